@@ -1,0 +1,60 @@
+# Finds every outside library. Sets UPCAST_HAS_CUDA and, with it, defines upcast::cudart and upcast::nccl.
+
+find_package(LibTorch 2.10 REQUIRED)
+find_package(Threads REQUIRED)
+find_package(MPI REQUIRED COMPONENTS C)
+find_package(HDF5 REQUIRED COMPONENTS C)
+find_package(yaml-cpp REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(fmt REQUIRED)
+find_package(hwy REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+
+if(NOT TARGET yaml-cpp::yaml-cpp)
+  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+endif()
+
+# The wheel ships headers of another fmt version. A link that is searched first selects the installed one.
+get_target_property(fmt_include fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")
+file(CREATE_LINK "${fmt_include}/fmt" "${PROJECT_BINARY_DIR}/include/fmt" SYMBOLIC)
+include_directories(BEFORE SYSTEM "${PROJECT_BINARY_DIR}/include")
+
+set(UPCAST_HAS_CUDA OFF)
+if(UPCAST_CUDA AND TARGET LibTorch::cuda)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(UPCAST_HAS_CUDA ON)
+  endif()
+endif()
+if(UPCAST_CUDA AND NOT UPCAST_CUDA STREQUAL "AUTO" AND NOT UPCAST_HAS_CUDA)
+  message(FATAL_ERROR "UPCAST_CUDA=ON needs nvcc and a CUDA build of LibTorch.")
+endif()
+message(STATUS "CUDA kernels and NCCL: ${UPCAST_HAS_CUDA}")
+
+if(UPCAST_HAS_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    # Machine code runs on later minor versions of its generation; the PTX serves later generations.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+
+  # One process must hold one CUDA runtime and one NCCL, so those that the wheel loads come first.
+  get_filename_component(wheels "${LibTorch_INCLUDE_DIR}/../../nvidia" ABSOLUTE)
+  find_library(CUDART_LIBRARY NAMES libcudart.so.${CUDAToolkit_VERSION_MAJOR} REQUIRED
+    HINTS "${wheels}/cu${CUDAToolkit_VERSION_MAJOR}/lib" "${wheels}/cuda_runtime/lib" "${CUDAToolkit_LIBRARY_DIR}")
+  find_library(NCCL_LIBRARY NAMES libnccl.so.2 REQUIRED HINTS "${wheels}/nccl/lib" "${CUDAToolkit_LIBRARY_DIR}")
+  find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED HINTS "${wheels}/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
+
+  add_library(upcast::cudart INTERFACE IMPORTED)
+  target_include_directories(upcast::cudart INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(upcast::cudart INTERFACE "${CUDART_LIBRARY}" LibTorch::cuda)
+
+  add_library(upcast::nccl INTERFACE IMPORTED)
+  target_include_directories(upcast::nccl INTERFACE "${NCCL_INCLUDE_DIR}")
+  target_link_libraries(upcast::nccl INTERFACE "${NCCL_LIBRARY}" upcast::cudart)
+endif()

@@ -1,0 +1,1 @@
+upcast_library(dist . MPI::MPI_C)

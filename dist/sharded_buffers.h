@@ -1,0 +1,37 @@
+// Byte buffers that are split evenly over a group of ranks, and gathered one at a time.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "dist/communicator.h"
+
+namespace upcast::dist {
+
+class ShardedBuffers {
+ public:
+  // Writes the bytes of `buffer` from `offset` on into host memory.
+  using Reader = std::function<void(int buffer, int64_t offset, std::span<std::byte> out)>;
+
+  // Reads this rank's part of every buffer, and nothing else. Not collective.
+  ShardedBuffers(Communicator& group, at::Device device, const std::vector<int64_t>& sizes,
+                 const Reader& read);
+  ~ShardedBuffers();
+
+  // Collective. Returns the whole of `buffer` as uint8, aligned to 64 bytes and valid until the next call,
+  // and starts to gather `next` into the other of two reused areas. A buffer that one of them still holds is
+  // not gathered again. A group of one holds every buffer whole and has no such areas.
+  at::Tensor acquire(int buffer, std::optional<int> next);
+
+  int64_t resident_bytes() const;  // this rank's parts and the two areas
+  int64_t gathered_bytes() const;  // the sizes of all gathers so far
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace upcast::dist

@@ -1,0 +1,6 @@
+upcast_library(kernels_reference reference)
+add_subdirectory(cpu)
+if(UPCAST_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()
+upcast_library(kernels . upcast_kernels_reference upcast_kernels_cpu $<TARGET_NAME_IF_EXISTS:upcast_kernels_cuda>)

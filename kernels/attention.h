@@ -1,0 +1,52 @@
+// Attention over examples that are packed without padding, in memory that is linear in their length.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace upcast::kernels {
+
+// Example i holds the tokens from offsets[i] to offsets[i + 1]. No example is empty.
+struct Segments {
+  std::vector<int64_t> offsets;
+  at::Tensor device_offsets;  // the same, int32, on the device of the tokens
+  int64_t longest = 0;
+};
+
+// score = softcap(scale * q . k) + bias. Scores and softmax are fp32.
+struct AttentionSpec {
+  const Segments* queries = nullptr;
+  const Segments* keys = nullptr;  // the queries' own, unless this is cross-attention
+  float scale = 1;
+  bool causal = true;
+  int64_t window = 0;  // causal only: query i sees the keys after i - window. 0: all of them
+  float softcap = 0;   // c * tanh(score / c). 0: none
+  // fp32 [heads, 2 * n - 1] with n >= longest: query i and key j add bias[head, j - i + n - 1]. May be
+  // undefined.
+  at::Tensor bias;
+  // What q, k, v and the output's gradient are rounded to: the dtype of the tensors, or fp16 for fp32
+  // tensors.
+  at::ScalarType operand_dtype = at::kFloat;
+};
+
+// q is [query tokens, heads, head_dim]; k and v are [key tokens, kv_heads, head_dim], where kv_heads divides
+// heads. They are fp32 or bf16, dense in their last two dimensions, with any stride between tokens.
+struct Qkv {
+  at::Tensor q;
+  at::Tensor k;
+  at::Tensor v;
+};
+
+struct AttentionResult {
+  at::Tensor out;                 // contiguous, with the shape and dtype of q
+  std::vector<at::Tensor> saved;  // whatever the same implementation's backward needs besides
+};
+
+using AttentionForward = AttentionResult(const Qkv& inputs, const AttentionSpec& spec);
+
+// Overwrites `gradients`, which are laid out like the inputs, and adds to `d_bias` (fp32) if that is defined.
+using AttentionBackward = void(const Qkv& gradients, const at::Tensor& d_bias, const at::Tensor& d_out,
+                               const Qkv& inputs, const AttentionResult& result, const AttentionSpec& spec);
+
+}  // namespace upcast::kernels

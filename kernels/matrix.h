@@ -1,0 +1,56 @@
+// A frozen weight matrix in the form it is stored in, and the operations that leave and enter that form.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace upcast::kernels {
+
+enum class Encoding {
+  plain,   // value = data: fp32, bf16, fp16, e4m3fn or e5m2
+  scaled,  // value[i, j] = data[i, j] * scales[i / block_rows, j / block_cols]: e4m3fn or e5m2
+  nf4,     // value[n] = nf4_codebook[code n] * absmax[n / block_cols], over the flattened matrix
+};
+
+// Views only: a Matrix usually points into a gather buffer, and must not outlive the stage's turn.
+// Every tensor is contiguous and starts on a 16-byte boundary.
+struct Matrix {
+  Encoding encoding = Encoding::plain;
+  int64_t rows = 0;  // as stored
+  int64_t cols = 0;
+  bool transposed = false;  // stored [in, out], as GPT-2 does, instead of [out, in]
+
+  // plain, scaled: [rows, cols]. nf4: uint8 [ceil(rows * cols / 2)], the earlier code in the high nibble.
+  at::Tensor data;
+  // scaled: fp32 [ceil(rows / block_rows), ceil(cols / block_cols)]. nf4: one absmax per block, fp32, or with
+  // double quantisation uint8: absmax[b] = dynamic_codebook[scales[b]] * nested[b / 256] + nested[last].
+  at::Tensor scales;
+  at::Tensor nested;  // fp32 [ceil(blocks / 256) + 1]; undefined without double quantisation
+  int64_t block_rows = 0;
+  int64_t block_cols = 0;
+
+  int64_t out_features() const { return transposed ? cols : rows; }
+  int64_t in_features() const { return transposed ? rows : cols; }
+
+  static Matrix dense(const at::Tensor& values, bool transposed = false) {
+    return {.rows = values.size(0), .cols = values.size(1), .transposed = transposed, .data = values};
+  }
+};
+
+// Decodes in fp32 and rounds once into `out`: contiguous [rows, cols], fp32, bf16 or fp16.
+using Widen = void(const Matrix& matrix, const at::Tensor& out);
+
+struct Rounding {
+  at::ScalarType dtype = at::kFloat;  // fp32, bf16, fp16, e4m3fn or e5m2
+  // Unset: to nearest, ties to even. Set: up with the probability that makes the result unbiased, decided by
+  // random_bits(*stochastic_key, flat index).
+  std::optional<uint64_t> stochastic_key;
+};
+
+// The merge: decodes `base`, adds `delta` (fp32 [rows, cols], or undefined) in fp32, clamps to the finite
+// range of the dtype and rounds once. A NaN stays a NaN. Returns [rows, cols].
+using WidenAddRound = at::Tensor(const Matrix& base, const at::Tensor& delta, const Rounding& rounding);
+
+}  // namespace upcast::kernels
