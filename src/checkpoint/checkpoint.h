@@ -1,0 +1,56 @@
+// Finding, verifying and reading checkpoints. checkpoint_writer.h writes them; docs/checkpoints.md has the format.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dist/job.h"
+#include "src/config/config.h"
+#include "src/formats/tensor_source.h"
+#include "src/support/files.h"
+#include "src/support/json.h"
+
+namespace upcast {
+
+// Hashes of contents, each under the config key that names the contents: "model.path", "data.train".
+using Fingerprints = std::map<std::string, std::string>;
+
+// All that a checkpoint holds besides tensors. It is the same on every rank; rank 0's is stored.
+struct CheckpointState {
+  int64_t step = 0;
+  std::optional<double> eval_loss;  // if evaluated at this step; decides which checkpoint is best
+  Json settings = Json::object();   // result_settings()
+  Fingerprints fingerprints;
+  Json trainer = Json::object();  // counters, the scaler, ...; finite doubles come back exactly
+};
+
+// A verified checkpoint. Its tensors read as wholes or ranges, however many ranks wrote them.
+class Checkpoint : public TensorSource {
+ public:
+  virtual const fs::path& folder() const = 0;
+  virtual const CheckpointState& state() const = 0;
+  virtual int ranks() const = 0;  // that wrote it
+
+  // The tensors whose names start with `prefix`, such as "adapter/", without it.
+  NamedTensors read_group(std::string_view prefix) const;
+};
+
+enum class OnDamage {
+  fail,
+  fall_back,  // for `latest` only: warn, and use the newest valid one
+};
+
+// Collective: the ranks share the work of verifying. Null if `from` is `latest` and `output` holds no checkpoint
+// at all. Throws InputError if the choice does not exist or is damaged, or if none is valid.
+std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& output,
+                                            const CheckpointChoice& from, OnDamage on_damage);
+
+// Refuses to resume under other result-changing settings or contents, listing each difference, unless
+// checkpoint.allow_changes names it. Only the fingerprints given are compared, so it can be called early with
+// none, and again once they are known.
+void check_same_run(const Checkpoint& checkpoint, const Config& config, const Fingerprints& fingerprints);
+
+}  // namespace upcast

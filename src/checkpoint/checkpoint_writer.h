@@ -1,0 +1,51 @@
+// Saving checkpoints in the background.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/checkpoint/checkpoint.h"
+#include "src/checkpoint/lease.h"
+
+namespace upcast {
+
+// Every rank lists the same names in the same order. A name is GROUP/PARAMETER: "adapter/...", "exp_avg/...".
+struct SavedTensor {
+  std::string name;
+  at::Tensor data;  // on any device; fp32, bf16, fp16 or uint8. Slices start at multiples of 256 elements
+
+  // Unset: `data` is the whole tensor, identical on every rank. Set (on every rank): `data` is this rank's own
+  // run of the flattened tensor, possibly empty, and the ranks' runs tile it.
+  struct Part {
+    std::vector<int64_t> shape;  // of the whole
+    int64_t first = 0;
+  };
+  std::optional<Part> part;
+};
+
+// Every method is collective and belongs to the main thread. A failure throws on the rank that met it.
+class CheckpointWriter {
+ public:
+  // `start_step` is where this job begins: 0, or the step it resumed from. Checkpoints past it are damaged or
+  // were passed over, and the first commit moves them to checkpoints/set-aside/. `keep` unset: all.
+  CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep, int64_t start_step);
+  ~CheckpointWriter();  // abandons a save under way; never communicates
+  CheckpointWriter(const CheckpointWriter&) = delete;
+  CheckpointWriter& operator=(const CheckpointWriter&) = delete;
+
+  // Waits for the previous save, confirms that the replicas are identical and copies this rank's slices. The
+  // tensors may change as soon as it returns. Saving a step again replaces its checkpoint.
+  void save(const CheckpointState& state, const std::vector<SavedTensor>& tensors);
+  // Moves a save along; call it every step. It communicates only while one is under way.
+  void poll();
+  // Returns once the last save is committed and older checkpoints are pruned.
+  void wait();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace upcast

@@ -1,0 +1,219 @@
+// The settings of a run, as typed values. docs/config.md describes each key. Paths are absolute.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace upcast {
+
+// `automatic` is spelt "auto" in YAML; for merge.dtype it is spelt "source".
+enum class Storage { automatic, fp32, bf16, fp16, fp8_e4m3, fp8_e5m2, nf4 };
+enum class UntrainedRows { repair, error, keep };
+enum class AdapterType { lora, loha, lokr, oft };
+enum class TrainedBias { none, all, adapted_only };  // the last is PEFT's lora_only or oft_only
+enum class LoraInit { uniform, gaussian };           // PEFT's true and "gaussian"
+enum class Compute { automatic, fp32, bf16, fp16, fp8 };
+enum class TrainOn { completion, all };
+enum class Overlong { truncate, drop, error };
+enum class OptimizerName { adamw, adamw_8bit };
+enum class Schedule { cosine, linear, constant };
+enum class DeviceChoice { automatic, cpu, cuda };
+enum class KernelChoice { tuned, reference };
+enum class MergeBase { trained, original };
+enum class MergeRounding { automatic, nearest, stochastic };
+
+// The YAML spelling of a value of any enum above.
+template <class Enum>
+std::string_view choice_name(Enum value);
+
+struct ModelConfig {
+  std::string path;  // an absolute path, or else a Hub id; empty if not given (see require_key)
+  std::string revision = "main";
+  std::string tokenizer;  // likewise; empty: that of `path`
+  Storage storage = Storage::automatic;
+  std::vector<std::string> new_tokens;
+  UntrainedRows untrained_rows = UntrainedRows::repair;
+};
+
+// PEFT's target_modules or exclude_modules. At most one of the three is set.
+struct ModuleSelector {
+  bool all_linear = false;
+  std::optional<std::string> regex;  // matches a whole name
+  std::vector<std::string> names;    // each matches a whole name, or a suffix after a dot
+};
+
+// PEFT's trainable_token_indices. At most one of the two is set.
+struct TokenIndices {
+  std::vector<int64_t> input_embedding;                                 // given as a list
+  std::vector<std::pair<std::string, std::vector<int64_t>>> by_module;  // given as a map
+};
+
+// The keys of other types than `type` have no effect: they are off, zero or empty.
+struct AdapterConfig {
+  AdapterType type = AdapterType::lora;
+  int64_t r = 16;  // LoHa and LoKr: 8. OFT: the number of blocks, or 0 when oft_block_size is used
+  ModuleSelector target_modules = {.all_linear = true};
+  ModuleSelector exclude_modules;
+  std::vector<int64_t> layers_to_transform;  // empty: all
+  std::vector<std::string> layers_pattern;
+  std::vector<std::string> modules_to_save;
+  std::vector<std::pair<std::string, int64_t>> rank_pattern;  // the first match wins
+  std::vector<std::pair<std::string, double>> alpha_pattern;
+  TrainedBias bias = TrainedBias::none;  // LoRA and OFT
+  bool autocast_adapter_dtype = true;
+  std::optional<std::filesystem::path> init_from;
+
+  // LoRA
+  double lora_alpha = 32;
+  double lora_dropout = 0;
+  bool use_rslora = false;
+  bool use_dora = false;
+  bool lora_bias = false;
+  LoraInit init_lora_weights = LoraInit::uniform;
+  std::vector<std::string> target_parameters;
+  TokenIndices trainable_token_indices;
+  bool ensure_weight_tying = false;
+
+  // LoHa and LoKr
+  double alpha = 8;
+  bool decompose_both = false;
+  int64_t decompose_factor = -1;
+
+  // OFT
+  int64_t oft_block_size = 32;  // 0 when r is used
+  bool block_share = false;
+  bool use_cayley_neumann = true;
+  int64_t num_cayley_neumann_terms = 5;
+};
+
+struct LossScaleConfig {
+  double initial = 65536;
+  int64_t growth_interval = 2000;
+  double minimum = 1;
+};
+
+struct PrecisionConfig {
+  Compute compute = Compute::automatic;
+  LossScaleConfig loss_scale;
+};
+
+// data.eval. At most one of the two is set.
+struct EvalData {
+  std::vector<std::string> files;
+  std::optional<double> fraction;  // of data.train, to hold out
+};
+
+struct DataConfig {
+  std::vector<std::string> train;  // absolute paths or globs, not expanded; hf:// addresses are kept as given
+  EvalData eval;
+  std::map<std::string, std::string> columns;  // our field: the file's
+  std::optional<std::filesystem::path> chat_template;
+  std::string template_kwargs = "{}";  // a JSON object, as text
+  TrainOn train_on = TrainOn::completion;
+  int64_t max_length = 2048;
+  std::optional<int64_t> max_target_length;  // unset: max_length
+  Overlong overlong = Overlong::truncate;
+  bool shuffle = true;
+};
+
+struct TrainConfig {
+  int64_t global_batch_size = 16;
+  std::optional<int64_t> micro_batch_tokens;  // unset: auto
+  std::optional<bool> recompute;              // unset: auto
+  bool offload_activations = false;
+  double epochs = 1;  // may be fractional: steps = ceil(epochs * steps per epoch)
+  std::optional<int64_t> max_steps;
+  std::optional<int64_t> stop_after_steps;
+  std::optional<std::chrono::milliseconds> time_limit;
+  std::optional<int64_t> eval_every;
+  std::optional<int64_t> early_stopping;
+  int64_t seed = 0;
+  bool trace = false;
+};
+
+struct OptimizerConfig {
+  OptimizerName name = OptimizerName::adamw;
+  double learning_rate = 2e-4;
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double max_grad_norm = 1;  // 0: no clipping
+  Schedule schedule = Schedule::cosine;
+  double warmup_steps = 0;  // below 1, a fraction; otherwise whole
+};
+
+struct ShardSize {
+  enum class Kind { automatic, node, all, fixed };
+  Kind kind = Kind::automatic;
+  int64_t ranks = 0;  // when fixed
+};
+
+struct ParallelConfig {
+  DeviceChoice device = DeviceChoice::automatic;
+  ShardSize shard_size;
+  bool shard_optimizer = false;
+  KernelChoice kernels = KernelChoice::tuned;
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+};
+
+struct CheckpointChoice {
+  enum class Kind { latest, best, step, path };
+  Kind kind = Kind::latest;
+  int64_t step = 0;
+  std::filesystem::path path;
+};
+
+struct CheckpointConfig {
+  int64_t every_steps = 200;
+  std::optional<int64_t> keep = 3;  // unset: all
+  CheckpointChoice from;
+  std::vector<std::string> allow_changes;
+  std::optional<bool> save_base;  // unset: auto
+};
+
+struct MergeConfig {
+  bool after_training = false;
+  std::filesystem::path output;  // resolved: OUTPUT/merged by default
+  bool overwrite = false;
+  Storage dtype = Storage::automatic;  // automatic: source
+  MergeBase base = MergeBase::trained;
+  MergeRounding rounding = MergeRounding::automatic;
+};
+
+struct Config {
+  std::filesystem::path output;
+  std::filesystem::path cache_dir;  // resolved
+  ModelConfig model;
+  AdapterConfig adapter;
+  PrecisionConfig precision;
+  DataConfig data;
+  TrainConfig train;
+  OptimizerConfig optimizer;
+  ParallelConfig parallel;
+  CheckpointConfig checkpoint;
+  MergeConfig merge;
+
+  // The dotted keys that the user set, each with where: "lora.yaml:12" or "command line". Values from a run
+  // folder's own config.yaml are not among them.
+  std::map<std::string, std::string> set_at;
+};
+
+// `target` is a YAML file, a run folder (its config.yaml is read, and `output` is that folder, wherever it has
+// moved) or empty. Each override is "dotted.key=YAML". Throws one InputError that lists every problem.
+Config load_config(const std::string& target, const std::vector<std::string>& overrides);
+
+// Throws InputError if `key` has no value. model.path and data.train are required in this way, by the commands
+// that need them, because a checkpoint can supply the first and only some commands read the second.
+void require_key(const Config& config, std::string_view key);
+
+// Every resolved value. Loading it gives the same settings, from any folder.
+std::string config_yaml(const Config& config);
+
+}  // namespace upcast

@@ -1,0 +1,45 @@
+// A PEFT adapter folder: adapter_config.json and adapter_model.safetensors.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "src/config/config.h"
+#include "src/formats/tensor_source.h"
+#include "src/support/files.h"
+#include "src/support/json.h"
+
+namespace upcast {
+
+struct PeftConfig {
+  AdapterConfig adapter;
+  std::string base_model;                // base_model_name_or_path; may be empty
+  std::array<int, 3> peft_version = {};  // zeros before 0.18, which did not record it
+};
+
+// Refuses, by name, every setting that changes the maths and that Upcast lacks.
+PeftConfig read_peft_config(const fs::path& folder);
+
+// On the host, as stored, under their keys in the file: "base_model.model.<module>.lora_A.weight".
+NamedTensors read_peft_tensors(const fs::path& folder);
+
+// Reads config.adapter.init_from, which must be set, and replaces the adapter section with its settings. A key
+// that the user set to another value is an error.
+PeftConfig adopt_init_from(Config& config);
+
+struct PeftExport {
+  AdapterConfig adapter;  // with all-linear expanded into names
+  std::string base_model;
+  std::string revision;          // of a Hub model; may be empty
+  bool encoder_decoder = false;  // decides task_type
+  bool fan_in_fan_out = false;   // the adapted weights are stored [in, out]
+  NamedTensors tensors;          // on any device, under their keys in the file
+  Json card = Json::object();    // flat: the settings and figures that the model card lists
+  fs::path tokenizer;            // a folder whose tokenizer files are copied in; may be empty
+};
+
+// Atomic. Replaces only a folder that this function wrote. Call it on one rank.
+void write_peft_folder(const fs::path& folder, const PeftExport& contents);
+
+}  // namespace upcast

@@ -1,0 +1,68 @@
+// Reading and writing safetensors files.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "src/formats/tensor_source.h"
+#include "src/support/files.h"
+
+namespace upcast {
+
+// The header is checked in full on opening. Any fault is an InputError that names the file and the cause.
+class SafetensorsFile final : public TensorSource {
+ public:
+  explicit SafetensorsFile(const fs::path& path);
+
+  std::string location() const override { return file_.path().string(); }
+  const std::vector<TensorInfo>& tensors() const override { return tensors_; }
+
+ private:
+  void read_range(size_t index, int64_t offset, std::span<std::byte> out) const override;
+
+  File file_;
+  std::vector<TensorInfo> tensors_;
+  std::vector<int64_t> starts_;  // in the file
+};
+
+// Writes the header at once. Tensors then come in any order, whole or in pieces, each byte once.
+class SafetensorsWriter {
+ public:
+  SafetensorsWriter(const fs::path& path, const std::vector<TensorInfo>& tensors);
+
+  void write(const std::string& name, int64_t offset, std::span<const std::byte> bytes);
+  void write(const std::string& name, const at::Tensor& tensor);  // on any device; dtype and size must fit
+  void finish();                                                  // checks that nothing is missing, and syncs
+
+ private:
+  struct Slot {
+    TensorInfo info;
+    int64_t start = 0;
+    int64_t written = 0;
+  };
+  Slot& slot(const std::string& name);
+
+  File file_;
+  std::map<std::string, Slot> slots_;
+};
+
+void write_safetensors(const fs::path& path, const NamedTensors& tensors);
+
+// The weights of a Hugging Face folder: model.safetensors, or numbered shards and their index. Shards are
+// filled in the order of `tensors`.
+class ModelWeightsWriter {
+ public:
+  ModelWeightsWriter(const fs::path& folder, const std::vector<TensorInfo>& tensors,
+                     int64_t max_shard_bytes = 5'000'000'000);
+
+  void write(const std::string& name, int64_t offset, std::span<const std::byte> bytes);
+  void write(const std::string& name, const at::Tensor& tensor);
+  void finish();
+
+ private:
+  std::vector<SafetensorsWriter> shards_;
+  std::map<std::string, size_t> shard_of_;
+};
+
+}  // namespace upcast

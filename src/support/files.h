@@ -1,0 +1,75 @@
+// Reading and durable writing. Errors name the path and the system's reason: InputError when reading,
+// SystemError when writing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace upcast {
+
+namespace fs = std::filesystem;
+
+// An open regular file. Reads and writes at different offsets may run on several threads.
+class File {
+ public:
+  static File open(const fs::path& path);    // to read
+  static File create(const fs::path& path);  // to write, emptied first
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const fs::path& path() const { return path_; }
+  int64_t size() const;
+  void read(int64_t offset, std::span<std::byte> out) const;  // all of `out`, or an error
+  void write(int64_t offset, std::span<const std::byte> bytes);
+  // Syncs and closes. Network file systems report a full disk only here.
+  void finish();
+
+ private:
+  File(int descriptor, fs::path path);
+  int descriptor_;
+  fs::path path_;
+};
+
+// Refuses a file of more than `max_bytes`.
+std::string read_file(const fs::path& path, int64_t max_bytes);
+// Writes and syncs in place: for files in a staging folder.
+void write_file(const fs::path& path, std::string_view bytes);
+// A reader, or a crash, sees the old contents or the new.
+void write_file_atomically(const fs::path& path, std::string_view bytes);
+// Copies the contents (through symbolic links, as the Hub's cache has), and syncs.
+void copy_contents(const fs::path& from, const fs::path& to);
+void make_folders(const fs::path& path);
+// Makes a file's contents, or a folder's entries, durable.
+void sync_path(const fs::path& path);
+// Renames, and makes the new name durable.
+void rename_durably(const fs::path& from, const fs::path& to);
+// Whether `path` is `folder` or lies under it, after following symbolic links. Neither needs to exist.
+bool is_within(const fs::path& path, const fs::path& folder);
+
+// A folder that is filled beside its destination and appears there whole, or not at all.
+class StagedFolder {
+ public:
+  // An existing destination is replaced only if it is empty or holds a file named `marker`, which shows that
+  // Upcast wrote it (with an empty marker: only if it is empty). Any other is refused here, before the work.
+  StagedFolder(const fs::path& destination, std::string marker);
+  ~StagedFolder();  // removes the staging folder unless it was committed
+  StagedFolder(const StagedFolder&) = delete;
+  StagedFolder& operator=(const StagedFolder&) = delete;
+
+  const fs::path& path() const { return staging_; }  // write here
+  void commit();                                     // syncs every file, then renames
+
+ private:
+  void check_destination() const;
+
+  fs::path destination_;
+  std::string marker_;
+  fs::path staging_;
+};
+
+}  // namespace upcast
