@@ -1,0 +1,76 @@
+"""Fixtures for whole runs. torch and transformers are imported on first use: many tests need neither."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def _once_per_session(tmp_path_factory, kind, make):
+    folders = {}
+
+    def cached(*arguments, **options):
+        key = json.dumps([arguments, options], default=str)
+        if key not in folders:
+            folders[key] = make(tmp_path_factory.mktemp(kind), *arguments, **options)
+        return folders[key]
+
+    return cached
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model("llama", dtype="bf16", tokenizer=True, hidden_size=64) is a folder. Copy it to change it."""
+    from harness.models import make_model
+
+    return _once_per_session(tmp_path_factory, "model", make_model)
+
+
+@pytest.fixture(scope="session")
+def start_adapter(tmp_path_factory):
+    """start_adapter(model_folder, type="lora", **peft_fields) is a folder. Copy it to change it."""
+    from harness.adapters import make_adapter
+
+    return _once_per_session(tmp_path_factory, "adapter", make_adapter)
+
+
+@pytest.fixture(scope="session")
+def make_job(tmp_path_factory, tiny_model, start_adapter):
+    """make_job(model, settings, adapter, records) is a Job of ten fp32 steps in file order, not yet run.
+
+    model     a name in FAMILIES, or a folder
+    settings  dotted keys; None removes one
+    adapter   PEFT's fields for the starting adapter, or its folder, or False to let Upcast make a new one
+    records   the training data; by default 14, so that every fourth batch is short
+    """
+    from harness.examples import make_examples
+    from harness.launch import Job, write_jsonl
+    from harness.models import read_config
+
+    def make(model="llama", settings=None, adapter=None, records=None):
+        folder = tmp_path_factory.mktemp("job")
+        model = model if isinstance(model, Path) else tiny_model(model)
+        if adapter is None or isinstance(adapter, dict):
+            adapter = start_adapter(model, **(adapter or {}))
+        seq2seq = read_config(model).get("is_encoder_decoder", False)
+        defaults = {
+            "model.path": model,
+            "adapter.init_from": adapter or None,
+            "precision.compute": "fp32",
+            "data.train": write_jsonl(folder / "train.jsonl", records or make_examples(seq2seq=seq2seq)),
+            "data.eval": write_jsonl(folder / "eval.jsonl", make_examples(7, 1, seq2seq)),
+            "data.shuffle": False,
+            "train.global_batch_size": 4,
+            "train.max_steps": 10,
+            "optimizer.learning_rate": 2e-3,
+            "parallel.device": "cpu",
+        }
+        return Job(folder, defaults | (settings or {}))
+
+    return make
