@@ -1,0 +1,63 @@
+// Every operation in plain LibTorch, for any device, and the pieces of them that other tables reuse. Operands
+// are rounded where a GPU rounds them and multiplied in fp32. Nothing here waits for the device.
+#pragma once
+
+#include "kernels/arithmetic.h"
+#include "kernels/kernels.h"
+
+namespace upcast::kernels::reference {
+
+Widen widen;
+WidenAddRound widen_add_round;
+FrozenProduct frozen_product;
+ExpertProduct expert_product;
+DenseProduct dense_product;
+NormForward norm_forward;
+NormBackward norm_backward;
+RopeForward rope_forward;
+RopeBackward rope_backward;
+ActivationForward activation_forward;
+ActivationBackward activation_backward;
+SoftmaxChunk softmax_chunk;
+Dropout dropout;
+SumOfSquares sum_of_squares;
+AdamW adamw;
+
+// A chunk of one example's queries at a time. Forward saves nothing and backward does not read its result, so
+// this backward can follow any forward. As fp16 operands, q and k are rounded as they are; v and the output's
+// gradient are scaled by one power of two per example.
+AttentionForward attention_forward;
+AttentionBackward attention_backward;
+
+// fp32 [rows, cols], as stored. It is `matrix.data` itself if that is fp32.
+at::Tensor decode(const Matrix& matrix);
+
+// row_scale() of each element of `largest` (fp32).
+at::Tensor row_scales(const at::Tensor& largest, RowScaling scaling);
+
+// fp32 `values` [rows, width] as a product sees them: each row scaled, rounded and scaled back.
+at::Tensor round_rows(const at::Tensor& values, RowScaling scaling);
+
+// How Compute::fp16 scales the rows of its input.
+constexpr RowScaling fp16_scaling(Direction direction) {
+  return direction == Direction::forward ? RowScaling::fp16 : RowScaling::fp16_up;
+}
+
+// An ExpertProduct from one call of `product` for each expert that has rows.
+at::Tensor product_per_expert(FrozenProduct* product, const at::Tensor& x, std::span<const int64_t> counts,
+                              std::span<const Matrix> parts, Direction direction, Compute compute);
+
+// The width of a FrozenProduct's result.
+int64_t product_width(std::span<const Matrix> parts, Direction direction);
+
+// random_bits() and random_unit(), broadcast over int64 tensors that hold the same bits.
+at::Tensor random_bits(const at::Tensor& keys, const at::Tensor& indices);
+at::Tensor random_unit(const at::Tensor& keys, const at::Tensor& indices);
+
+// `codebook` must live as long as the program: the copy is not waited for.
+at::Tensor codebook_on(std::span<const float> codebook, at::Device device);
+
+// codebook[codes], in the shape of `codes`.
+at::Tensor look_up(std::span<const float> codebook, const at::Tensor& codes);
+
+}  // namespace upcast::kernels::reference
