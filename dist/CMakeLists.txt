@@ -1,1 +1,7 @@
-upcast_library(dist . MPI::MPI_C)
+upcast_library(dist . MPI::MPI_C ${CMAKE_DL_LIBS})
+target_compile_definitions(upcast_dist PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
+if(UPCAST_HAS_CUDA)
+  target_sources(upcast_dist PRIVATE cuda/gpu.cpp cuda/nccl_communicator.cpp)
+  target_link_libraries(upcast_dist PRIVATE upcast::nccl)
+endif()

@@ -30,11 +30,15 @@ class Communicator {
                                                             const at::Tensor& mine) = 0;
   // Sums fp32 `values` in place. Every member gets the same bits.
   [[nodiscard]] virtual std::unique_ptr<Pending> all_reduce(const at::Tensor& values) = 0;
-  // Blocks the host until the device has done all queued work. Throws if a collective has failed.
+  // Blocks the host until the device has done all queued work. A collective that fails ends the job.
   virtual void synchronize() = 0;
 };
 
-// Collective over the job. Each run of `group_size` consecutive ranks forms one communicator.
+// Collective over the job. Each run of `group_size` consecutive ranks forms one communicator, so
+// `group_size` divides the job's size. All communicators of a rank run their collectives in the order of the
+// calls. Destroying one, or a Pending, never blocks.
+//
+// With UPCAST_RECORD_COLLECTIVES=FOLDER, each rank lists its calls in FOLDER/rank-R.txt.
 std::unique_ptr<Communicator> make_communicator(Job& job, at::Device device, int group_size);
 
 }  // namespace upcast::dist

@@ -3,6 +3,8 @@
 
 #include <c10/core/Device.h>
 
+#include <optional>
+#include <stdexcept>
 #include <string>
 
 #include "dist/job.h"
@@ -25,7 +27,14 @@ struct DeviceError : std::runtime_error {
 };
 
 // Collective. Makes the local rank's GPU current, and sets the number of threads from the affinity mask.
+// Ranks share a GPU only with UPCAST_SHARE_GPU=1, which is slow and meant for checks.
 DeviceInfo open_device(Job& job, DeviceRequest request);
+
+// For tests: makes open_device return `device`, whatever is requested. It is sized like a CPU.
+void substitute_device(std::optional<at::Device> device);
+
+// The versions of LibTorch, MPI and, in a CUDA build, the CUDA runtime, the driver and NCCL, on one line.
+std::string library_versions();
 
 // The most this process has held at once: the GPU allocator's peak, or the peak resident set on a CPU.
 int64_t peak_memory_bytes(at::Device device);

@@ -9,7 +9,8 @@
 
 namespace upcast::dist {
 
-// Owns MPI; there is one per process, used from the main thread. Without a launcher it is a job of one rank.
+// Owns MPI; there is one per process. Without a launcher it is a job of one rank, and MPI is never started.
+// Collectives are called from one thread; everything else from any.
 class Job {
  public:
   Job();
@@ -21,21 +22,41 @@ class Job {
   int size() const;
   int local_rank() const;  // among the ranks of this host
   int local_size() const;
+  const std::string& host() const;
 
   // Collective. They wait for as long as the other ranks are alive, however long rank 0 downloads or saves.
   void barrier();
   std::string broadcast(std::string_view from_rank_zero);
   std::vector<std::string> all_gather(std::string_view mine);
 
-  // How long a rank may be silent before the job is ended.
+  // The job is ended when a rank has been silent for this long, or when no rank has made progress for this
+  // long while one waits in a tensor collective. Progress is a collective or a call of set_activity.
   void set_timeout(std::chrono::milliseconds timeout);
   // What this rank is doing, for the message if it fails or falls silent. Cheap enough to call per stage.
   void set_activity(std::string_view activity);
 
-  // Ends every rank with `status`. If several ranks fail at once, one message is printed.
+  // While on, a wait in the collectives above is limited like one in a tensor collective. For loops in which
+  // all ranks do the same work.
+  void set_lockstep(bool on);
+
+  // While one exists on any rank, the job is not taken for stalled: a download, a wait for a slow disk.
+  class LongWork {
+   public:
+    LongWork(Job& job, std::string_view activity);
+    ~LongWork();
+    LongWork(const LongWork&) = delete;
+    LongWork& operator=(const LongWork&) = delete;
+
+   private:
+    Job& job_;
+  };
+
+  // Ends every rank with `status`, and prints one message: "error: MESSAGE" if all ranks fail alike, else
+  // "error: rank R on HOST (ACTIVITY): MESSAGE" for the first that failed.
   [[noreturn]] void fail(int status, std::string_view message);
-  // Collective: the orderly end.
-  void finish();
+  // Collective: the orderly end. Given a `status` other than 0 it exits with it, which keeps mpirun from
+  // reporting a crash.
+  void finish(int status = 0);
 
   struct State;  // for the backends
   State& state() const { return *state_; }

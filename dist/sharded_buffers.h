@@ -11,6 +11,16 @@
 
 namespace upcast::dist {
 
+// One rank's part of a buffer.
+struct Shard {
+  int64_t offset = 0;
+  int64_t bytes = 0;   // less than `stride`, or 0, at the end of the buffer
+  int64_t stride = 0;  // what every rank holds and sends: a multiple of 64
+};
+Shard shard_of(int64_t buffer_bytes, int rank, int ranks);
+
+// With UPCAST_POISON_BUFFERS=1, an area is filled with 0xFF bytes (NaN in every float type) as soon as it is
+// released, so that a reader that outlives its turn shows in the results.
 class ShardedBuffers {
  public:
   // Writes the bytes of `buffer` from `offset` on into host memory.

@@ -1,0 +1,39 @@
+// What the job shares with the communicators' backends. Not for use outside dist/.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "dist/communicator.h"
+#include "dist/watchdog.h"
+
+namespace upcast::dist {
+
+// Runs the collectives of all communicators of one kind, in one order. It belongs to the job and not to a
+// communicator, so that unwinding from an error has nothing to wait for.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  // Collective. Completes what is under way, and frees everything.
+  virtual void close() = 0;
+};
+
+struct Job::State {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+  std::string host;
+  bool uses_mpi = false;
+
+  Vitals vitals;
+  std::unique_ptr<Watchdog> watchdog;  // absent in a job of one rank
+  std::unique_ptr<Transport> mpi_transport;
+  std::unique_ptr<Transport> nccl_transport;
+};
+
+// These trust their arguments: make_communicator checks them.
+std::unique_ptr<Communicator> make_mpi_communicator(Job& job, int group_size);
+std::unique_ptr<Communicator> make_nccl_communicator(Job& job, at::Device device, int group_size);
+
+}  // namespace upcast::dist

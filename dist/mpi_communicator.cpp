@@ -1,0 +1,224 @@
+// Collectives on host memory. MPI moves data only while someone calls it, so a thread of ours does, and the
+// caller computes meanwhile. They are built from sends and receives: MPI's own count in int, and its
+// all-reduce promises neither an order of summation nor equal bits on all ranks.
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <future>
+#include <thread>
+
+#include "dist/backend.h"
+#include "dist/mpi_calls.h"
+#include "dist/sharded_buffers.h"
+
+namespace upcast::dist {
+namespace {
+
+// Bounds the all-reduce's scratch memory.
+constexpr size_t kReduceBlockBytes = size_t{16} << 20;
+
+struct Group {
+  int first;  // the job's rank of member 0
+  int rank;
+  int size;
+};
+
+std::span<std::byte> bytes_of(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+class MpiTransport final : public Transport {
+ public:
+  explicit MpiTransport(Job& job) : job_(job), vitals_(job.state().vitals), thread_([this] { run(); }) {}
+
+  // The tasks own their tensors, so these outlive a caller that unwinds.
+  std::shared_future<void> all_gather(Group group, const at::Tensor& all, const at::Tensor& mine) {
+    return submit([this, group, all, mine] { gather(group, bytes_of(all), bytes_of(mine)); });
+  }
+
+  std::shared_future<void> all_reduce(Group group, const at::Tensor& values) {
+    return submit([this, group, values] {
+      const std::span<std::byte> all = bytes_of(values);
+      for (size_t at = 0; at < all.size(); at += kReduceBlockBytes) {
+        reduce(group, all.subspan(at, std::min(kReduceBlockBytes, all.size() - at)));
+      }
+    });
+  }
+
+  void drain() const {
+    if (last_.valid()) last_.wait();
+  }
+
+  void close() override {
+    {
+      const std::lock_guard lock(mutex_);
+      closing_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+ private:
+  struct Task {
+    std::function<void()> work;
+    std::promise<void> done;
+  };
+
+  std::shared_future<void> submit(std::function<void()> work) {
+    vitals_.start_tensor_collective();
+    {
+      const std::lock_guard lock(mutex_);
+      last_ = tasks_.emplace_back(Task{std::move(work)}).done.get_future();
+    }
+    wake_.notify_one();
+    return last_;
+  }
+
+  void run() {
+    while (true) {
+      std::unique_lock lock(mutex_);
+      wake_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
+      if (tasks_.empty()) return;
+      Task task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      try {
+        task.work();
+      } catch (const std::exception& error) {
+        job_.fail(1, error.what());
+      }
+      task.work = nullptr;
+      vitals_.finish_tensor_collective();
+      task.done.set_value();
+    }
+  }
+
+  // Sends outgoing(m) to each other member m, and fills incoming(m) from it. Each starts at its next
+  // neighbour, so that not all turn to member 0 first.
+  template <class Outgoing, class Incoming>
+  void exchange_with_all(Group group, Outgoing outgoing, Incoming incoming) {
+    std::vector<Send> sends;
+    std::vector<Receive> receives;
+    for (int distance = 1; distance < group.size; ++distance) {
+      const int member = (group.rank + distance) % group.size;
+      sends.push_back({group.first + member, outgoing(member)});
+      receives.push_back({group.first + member, incoming(member)});
+    }
+    exchange(sends, receives, kTensorTag, vitals_.progress);
+  }
+
+  void gather(Group group, std::span<std::byte> all, std::span<const std::byte> mine) {
+    const auto place = [&](int member) { return all.subspan(member * mine.size(), mine.size()); };
+    exchange_with_all(group, [&](int) { return mine; }, place);
+    if (place(group.rank).data() != mine.data()) std::ranges::copy(mine, place(group.rank).begin());
+  }
+
+  // Each member sums one slice, in rank order, and hands it to the others. So a sum does not depend on where
+  // in a tensor its value lies, nor on how a buffer was cut into tensors.
+  void reduce(Group group, std::span<std::byte> block) {
+    const auto slice = [&](int member) {
+      const Shard shard = shard_of(std::ssize(block), member, group.size);
+      return block.subspan(shard.offset, shard.bytes);
+    };
+    const std::span<std::byte> own = slice(group.rank);
+    const size_t count = own.size() / sizeof(float);
+    scratch_.resize(std::max(scratch_.size(), count * group.size));
+    const auto term = [&](int member) { return std::span(scratch_).subspan(member * count, count); };
+    exchange_with_all(group, slice, [&](int member) { return std::as_writable_bytes(term(member)); });
+
+    auto* sum = reinterpret_cast<float*>(own.data());
+    if (group.rank != 0) {
+      std::copy_n(sum, count, term(group.rank).data());
+      std::copy_n(term(0).data(), count, sum);
+    }
+    for (int member = 1; member < group.size; ++member) {
+      const float* addend = term(member).data();
+#pragma omp simd
+      for (size_t i = 0; i < count; ++i) sum[i] += addend[i];
+    }
+    exchange_with_all(group, [&](int) { return own; }, slice);
+  }
+
+  Job& job_;
+  Vitals& vitals_;
+  std::shared_future<void> last_;  // the caller's
+  std::vector<float> scratch_;     // the thread's
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<Task> tasks_;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+class MpiPending final : public Pending {
+ public:
+  MpiPending() = default;
+  MpiPending(std::shared_future<void> done, at::Tensor on_host, at::Tensor result)
+      : done_(std::move(done)), on_host_(std::move(on_host)), result_(std::move(result)) {}
+
+  void wait() override {
+    if (!done_.valid()) return;
+    std::exchange(done_, {}).wait();
+    if (!result_.is_cpu()) result_.copy_(on_host_);
+  }
+
+ private:
+  std::shared_future<void> done_;
+  at::Tensor on_host_;
+  at::Tensor result_;
+};
+
+// Tensors of a device other than the CPU pass through a copy in host memory.
+class MpiCommunicator final : public Communicator {
+ public:
+  MpiCommunicator(MpiTransport& transport, Group group) : transport_(transport), group_(group) {}
+
+  int rank() const override { return group_.rank; }
+  int size() const override { return group_.size; }
+
+  std::unique_ptr<Pending> all_gather(const at::Tensor& all, const at::Tensor& mine) override {
+    const at::Tensor source = mine.cpu();
+    const at::Tensor target = all.is_cpu() ? all : source.new_empty(all.sizes());
+    return std::make_unique<MpiPending>(transport_.all_gather(group_, target, source), target, all);
+  }
+
+  std::unique_ptr<Pending> all_reduce(const at::Tensor& values) override {
+    const at::Tensor target = values.cpu();
+    return std::make_unique<MpiPending>(transport_.all_reduce(group_, target), target, values);
+  }
+
+  void synchronize() override { transport_.drain(); }
+
+ private:
+  MpiTransport& transport_;
+  Group group_;
+};
+
+// A group of one needs neither MPI nor host memory.
+class LoneCommunicator final : public Communicator {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+
+  std::unique_ptr<Pending> all_gather(const at::Tensor& all, const at::Tensor& mine) override {
+    if (all.data_ptr() != mine.data_ptr()) all.copy_(mine.view(all.sizes()));
+    return std::make_unique<MpiPending>();
+  }
+  std::unique_ptr<Pending> all_reduce(const at::Tensor&) override { return std::make_unique<MpiPending>(); }
+  void synchronize() override {}
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_mpi_communicator(Job& job, int group_size) {
+  if (group_size == 1) return std::make_unique<LoneCommunicator>();
+  std::unique_ptr<Transport>& transport = job.state().mpi_transport;
+  if (!transport) transport = std::make_unique<MpiTransport>(job);
+  const int rank = job.rank() % group_size;
+  return std::make_unique<MpiCommunicator>(static_cast<MpiTransport&>(*transport),
+                                           Group{job.rank() - rank, rank, group_size});
+}
+
+}  // namespace upcast::dist

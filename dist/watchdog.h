@@ -1,0 +1,62 @@
+// The thread that notices a dead, silent or stuck rank, and that ends the job with one message.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace upcast::dist {
+
+// What a rank's other threads tell its watchdog.
+struct Vitals {
+  std::atomic<std::chrono::milliseconds> timeout{std::chrono::minutes(10)};
+  std::atomic<uint64_t> progress = 0;  // only its changes matter
+  std::atomic<uint64_t> tensor_started = 0;
+  std::atomic<uint64_t> tensor_finished = 0;
+  std::atomic<uint64_t> host_started = 0;
+  std::atomic<uint64_t> host_finished = 0;
+  std::atomic<bool> lockstep = false;
+  std::atomic<int> long_work = 0;
+
+  std::mutex activity_mutex;
+  std::string activity = "starting";
+
+  void start_tensor_collective() {
+    ++tensor_started;
+    ++progress;
+  }
+  void finish_tensor_collective() {
+    ++tensor_finished;
+    ++progress;
+  }
+};
+
+// A process on this host, whose death can be seen at once.
+struct Neighbour {
+  int rank = -1;
+  pid_t pid = 0;
+};
+
+// Every rank exchanges heartbeats with rank 0, which judges the job and speaks for it. When rank 0 is the one
+// that is lost, the lowest rank left speaks.
+class Watchdog {
+ public:
+  Watchdog(int rank, std::vector<std::string> hosts, Neighbour neighbour, Vitals& vitals);
+  ~Watchdog();
+
+  // Hands over this rank's failure, from any thread. The watchdog then ends the process.
+  void report(int status, std::string message);
+  // Collective. Returns when the thread has ended and no heartbeat is left in flight.
+  void close();
+
+ private:
+  class Thread;
+  std::unique_ptr<Thread> thread_;
+};
+
+}  // namespace upcast::dist
