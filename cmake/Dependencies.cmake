@@ -37,7 +37,7 @@ message(STATUS "CUDA kernels and NCCL: ${UPCAST_HAS_CUDA}")
 if(UPCAST_HAS_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     # Machine code runs on later minor versions of its generation; the PTX serves later generations.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 89-real 90)
   endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)
   enable_language(CUDA)

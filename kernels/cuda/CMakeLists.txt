@@ -1,1 +1,19 @@
-upcast_library(kernels_cuda . upcast_kernels_reference upcast::cudart)
+# Three layers, so that the host tests can link the first to their own versions of the other two.
+
+# The operations: LibTorch calls and kernel arguments.
+add_library(upcast_kernels_cuda_operations OBJECT arguments.cpp attention.cpp product.cpp table.cpp)
+target_link_libraries(upcast_kernels_cuda_operations PUBLIC upcast_common)
+target_precompile_headers(upcast_kernels_cuda_operations REUSE_FROM upcast_pch)
+
+# Our kernels. Without fused multiply-adds they round where their source says, on a GPU and on the host alike.
+file(GLOB kernel_sources CONFIGURE_DEPENDS *.cu)
+add_library(upcast_kernels_cuda_device OBJECT ${kernel_sources})
+target_link_libraries(upcast_kernels_cuda_device PRIVATE upcast_common)
+target_compile_options(upcast_kernels_cuda_device PRIVATE --fmad=false -Xfatbin=-compress-all
+  -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+  "$<$<BOOL:${UPCAST_WERROR}>:--Werror=all-warnings;-Xptxas=--warning-as-error>")
+
+# The GPU itself.
+add_library(upcast_kernels_cuda STATIC gpu.cpp
+  $<TARGET_OBJECTS:upcast_kernels_cuda_operations> $<TARGET_OBJECTS:upcast_kernels_cuda_device>)
+target_link_libraries(upcast_kernels_cuda PUBLIC upcast_kernels_reference upcast::cudart ${CMAKE_DL_LIBS})

@@ -1,0 +1,75 @@
+// Reads a pack of any stored matrix as fp32.
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+
+namespace upcast::kernels::cuda {
+
+__device__ __forceinline__ Pack load_any(Array array, int64_t index, int count) {
+  if (array.type == Type::fp16) return load_as<Fp16>(array.data, index, count);
+  if (array.type == Type::e4m3) return load_as<E4m3>(array.data, index, count);
+  if (array.type == Type::e5m2) return load_as<E5m2>(array.data, index, count);
+  return load(array, index, count);
+}
+
+__device__ __forceinline__ void store_wide(Array array, int64_t index, int count, const Pack& pack) {
+  if (array.type == Type::fp16) return store_as<Fp16>(array.data, index, count, pack);
+  store(array, index, count, pack);
+}
+
+// The codes from number `first` on, which may be odd.
+__device__ __forceinline__ Pack load_nf4(const Source& source, int64_t first, int count) {
+  const uint8_t* bytes = source.codes + first / 2;
+  const float* codebook = source.codebooks->nf4;
+  Pack pack;
+  if (count == kPack && first % 2 == 0 && reinterpret_cast<uintptr_t>(bytes) % 4 == 0) {
+    const uint32_t word = *reinterpret_cast<const uint32_t*>(bytes);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) pack[i] = codebook[word >> 4 * (i ^ 1) & 15U];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      const int nibble = static_cast<int>(first % 2) + i;
+      pack[i] = i < count ? codebook[bytes[nibble / 2] >> (nibble % 2 == 0 ? 4 : 0) & 15] : 0.0F;
+    }
+  }
+  return pack;
+}
+
+__device__ __forceinline__ float block_scale(const Source& source, int64_t block) {
+  if (source.scale_codes == nullptr) return source.scales[block];
+  // Rounded twice, as in bitsandbytes: the build forbids fused multiply-adds.
+  return source.codebooks->dynamic_signed[source.scale_codes[block]] * source.nested[block / 256] +
+         *source.nested_offset;
+}
+
+// `count` is at least 1. Values past it are zero, unless a scale is not finite.
+__device__ __forceinline__ Pack decode(const Source& source, int64_t row, int64_t col, int count) {
+  const int64_t index = row * source.stride + col;
+  const bool nf4 = source.codes != nullptr;
+  Pack pack = nf4 ? load_nf4(source, index, count) : load_any(source.values, index, count);
+  if (source.block_cols == 0) return pack;
+
+  // NF4's blocks run over the flattened matrix; the others tile it.
+  const int64_t position = nf4 ? index : col;
+  int64_t block = position / source.block_cols;
+  int64_t block_end = (block + 1) * source.block_cols - position;  // counted from this pack
+  if (!nf4) block += row / source.block_rows * source.scale_stride;
+  float scale = block_scale(source, block);
+  if (block_end >= count) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) pack[i] *= scale;
+    return pack;
+  }
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    if (i == block_end && i < count) {
+      scale = block_scale(source, ++block);
+      block_end += source.block_cols;
+    }
+    pack[i] *= scale;
+  }
+  return pack;
+}
+
+}  // namespace upcast::kernels::cuda

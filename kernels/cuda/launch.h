@@ -1,0 +1,244 @@
+// The boundary between LibTorch and nvcc: each of our kernels as a struct of raw device pointers, and a
+// function that queues it on the current stream. Pointers need only the alignment of their element, sizes may
+// be zero, and a null pointer stands for an undefined tensor of kernels/*.h.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/scalar_rules.h"
+
+struct CUstream_st;
+
+namespace upcast::kernels::cuda {
+
+CUstream_st* current_stream();
+
+enum class Type { fp32, bf16, fp16, e4m3, e5m2 };
+
+// Values whose type is known at run time. These kernels wait for memory, so a branch that every thread takes
+// alike costs nothing, and one compiled kernel serves all types.
+struct Array {
+  void* data = nullptr;
+  Type type = Type::fp32;
+};
+
+// The tables of kernels/codebooks.h, on the device.
+struct Codebooks {
+  float nf4[16];
+  float dynamic_signed[256];
+  float dynamic_unsigned[256];
+};
+
+// A Matrix, or rows of activations.
+struct Source {
+  Array values;                    // null for NF4
+  const uint8_t* codes = nullptr;  // NF4 only
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t stride = 0;                    // between rows; NF4 has no gaps
+  const float* scales = nullptr;         // one per block
+  const uint8_t* scale_codes = nullptr;  // instead, with double quantisation
+  const float* nested = nullptr;
+  const float* nested_offset = nullptr;
+  int64_t block_rows = 0;
+  int64_t block_cols = 0;
+  int64_t scale_stride = 0;
+  const Codebooks* codebooks = nullptr;
+};
+
+struct WidenArgs {
+  Source source;
+  Array out;
+};
+void launch(const WidenArgs& args);
+
+struct MergeArgs {
+  Source source;
+  const float* delta;
+  Array out;
+  FloatFormat format;
+  bool stochastic;
+  uint64_t key;
+};
+void launch(const MergeArgs& args);
+
+// out[row] = source[row] * row_scale(), in fp16 or e4m3 as `scaling` says. Keeps 1 / scale for each row.
+struct QuantizeRowsArgs {
+  Source source;
+  void* out;
+  int64_t out_stride;
+  float* inverse_scales;
+  RowScaling scaling;
+};
+void launch(const QuantizeRowsArgs& args);
+
+// Raises largest[col] to the largest magnitude in that column. A NaN wins.
+struct ColumnMaxArgs {
+  Source source;
+  float* largest;
+};
+void launch(const ColumnMaxArgs& args);
+
+// out[col, row] = source[row, col] * row_scale(largest[col]) in e4m3. Keeps 1 / scale for each column.
+struct QuantizeColumnsArgs {
+  Source source;
+  const float* largest;
+  uint8_t* out;
+  int64_t out_stride;
+  float* inverse_scales;
+};
+void launch(const QuantizeColumnsArgs& args);
+
+// values[row] *= scales[row]
+struct ScaleRowsArgs {
+  float* values;
+  const float* scales;
+  int64_t rows;
+  int64_t cols;
+};
+void launch(const ScaleRowsArgs& args);
+
+// Rows that belong to packed examples: example i has those from offsets[i] to offsets[i + 1].
+struct PackedRows {
+  Array values;  // fp32, bf16 or fp16
+  int64_t stride;
+  int64_t rows;
+  int64_t cols;
+  const int32_t* offsets;
+  int examples;
+};
+
+// Raises largest[i] to the largest magnitude in example i. A NaN wins.
+struct ExampleMaxArgs {
+  PackedRows source;
+  float* largest;
+};
+void launch(const ExampleMaxArgs& args);
+
+// Converts rows. For each of `largest` that is set, they are multiplied by their example's fp16 row_scale()
+// times `headroom`, or with `undo` divided by it.
+struct ConvertRowsArgs {
+  PackedRows source;
+  Array out;
+  int64_t out_stride;
+  const float* largest[2];
+  float headroom;
+  bool undo;
+};
+void launch(const ConvertRowsArgs& args);
+
+// Carries a few numbers to the device inside the launch itself, where a copy would make the host wait.
+struct UploadArgs {
+  static constexpr int kCapacity = 64;
+  int32_t values[kCapacity];
+  int count;
+  int32_t* out;
+};
+void launch(const UploadArgs& args);
+
+struct NormForwardArgs {
+  Array x;
+  Array branch;
+  const float* gain;
+  const float* bias;
+  float* sum;  // written only with a branch
+  Array out;
+  float* stats;
+  int64_t tokens;
+  int64_t width;
+  bool centered;
+  float eps;
+};
+void launch(const NormForwardArgs& args);
+
+struct NormBackwardArgs {
+  Array d_out;
+  const float* d_sum;
+  Array sum;
+  const float* stats;
+  const float* gain;
+  float* gradient;
+  int64_t tokens;
+  int64_t width;
+  bool centered;
+};
+void launch(const NormBackwardArgs& args);
+
+struct RopeArgs {
+  Array out;  // backward: the gradient, read and written
+  int64_t out_stride;
+  Array x;
+  int64_t x_stride;
+  const float* cos;
+  const float* sin;
+  const float* gain;
+  float eps;
+  int64_t tokens;
+  int heads;
+  int head_dim;
+  int pairs;
+  bool backward;
+};
+void launch(const RopeArgs& args);
+
+enum class Function { silu, gelu, gelu_tanh, relu };
+
+struct ActivationArgs {
+  Array x;
+  Array d_out;  // set: the backward pass
+  Array out;
+  int64_t tokens;
+  int64_t width;  // of the forward result
+  Function function;
+  bool gated;
+};
+void launch(const ActivationArgs& args);
+
+struct DropoutArgs {
+  Array x;
+  Array out;
+  const int64_t* token_keys;
+  int64_t tokens;
+  int64_t width;
+  uint64_t key;
+  float probability;
+};
+void launch(const DropoutArgs& args);
+
+struct SoftmaxArgs {
+  Array logits;
+  const int64_t* targets;
+  float* result;
+  int64_t tokens;
+  int64_t width;
+  float softcap;
+};
+void launch(const SoftmaxArgs& args);
+
+struct SumOfSquaresArgs {
+  static constexpr int kPartials = 1024;
+  const float* values;
+  int64_t size;
+  double* partials;  // scratch
+  double* result;
+};
+void launch(const SumOfSquaresArgs& args);
+
+struct MomentArray {
+  void* data;     // fp32, or 8-bit codes
+  float* scales;  // set with codes
+};
+
+struct AdamArgs {
+  static constexpr int kBlock = 256;  // codes per scale
+  float* values;
+  const float* gradients;
+  MomentArray first;
+  MomentArray second;
+  const Codebooks* codebooks;
+  int64_t size;
+  AdamCoefficients coefficients;
+};
+void launch(const AdamArgs& args);
+
+}  // namespace upcast::kernels::cuda
