@@ -1,4 +1,4 @@
-"""What the whole-run tests share. Nothing here knows how Upcast works inside: only its command line and files.
+"""What the whole-run tests share. They know the program only by its command line and its files.
 
 launch        runs the program under mpirun and reads what a run leaves behind
 requirements  skips a test on a user's machine, and fails it in CI, when a tool or model is missing
@@ -7,4 +7,5 @@ examples      tokenised records of uneven length
 adapters      starting adapters, made by PEFT
 reference     the oracle: transformers, PEFT and torch's AdamW
 compare       the checks of a run against the oracle, and their tolerances
+scenarios     a run that is stopped, resumed on other ranks and merged, with all of those checks
 """

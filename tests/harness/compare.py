@@ -1,5 +1,6 @@
 """Checks of a finished run against the oracle, and against another run."""
 
+import re
 import warnings
 
 import pytest
@@ -13,6 +14,8 @@ LOSS_TOLERANCE = 1e-5
 GRAD_NORM_TOLERANCE = 1e-4  # Adam and clipping hide a gradient of the wrong size, so the norm is compared too
 CHANGE_TOLERANCE = 1e-3
 LOGITS_TOLERANCE = 1e-4
+# (loss, grad_norm) for types whose steps are 2^-11, 2^-8 and 2^-4 of a value.
+NARROW_TOLERANCES = {"fp16": (1e-3, 1e-2), "bf16": (1e-2, 5e-2), "fp8": (5e-2, 0.2)}
 
 
 def relative_error(actual, expected):
@@ -63,9 +66,9 @@ def assert_same_logits(actual_model, expected_model, records, tolerance=LOGITS_T
     assert relative_error(actual, expected) < tolerance
 
 
-def assert_merged(job, base=None, tolerance=LOGITS_TOLERANCE):
+def assert_merged(job, base=None, tolerance=LOGITS_TOLERANCE, **options):
     """transformers loads the merged folder, and gives the logits of PEFT with the job's exported adapter."""
-    adapted = load_adapter(base or job.settings["model.path"], job.adapter)
+    adapted = load_adapter(base or job.settings["model.path"], job.adapter, **options)
     records = read_jsonl(job.settings["data.train"])
     assert_same_logits(reference.load_model(job.merged), adapted, records, tolerance)
 
@@ -93,3 +96,28 @@ def assert_same_to_rounding(job, other):
     start = read_tensors(job.settings["adapter.init_from"])
     changes = [change(read_tensors(run.adapter), start) for run in (job, other)]
     assert relative_error(*changes) < CHANGE_TOLERANCE
+
+
+def assert_follows(job, expected, compute):
+    """A run in a narrow type stays near the fp32 trajectory, and is not secretly the same as it."""
+    loss_tolerance, grad_norm_tolerance = NARROW_TOLERANCES[compute]
+    assert job.column("loss") == pytest.approx(expected.losses, rel=loss_tolerance)
+    assert job.column("grad_norm") == pytest.approx(expected.grad_norms, rel=grad_norm_tolerance)
+    assert job.column("loss") != pytest.approx(expected.losses, rel=1e-6)
+
+
+def assert_peft_gives_the_eval_loss(job, base=None, tolerance=LOSS_TOLERANCE, **options):
+    """The exported adapter is the one that the run evaluated last."""
+    model = load_adapter(base or job.settings["model.path"], job.adapter, **options)
+    expected, _ = reference.evaluate(model, read_jsonl(job.settings["data.eval"]))
+    assert list(job.eval_losses().values())[-1] == pytest.approx(expected, rel=tolerance)
+
+
+def assert_nan_report(result, direction, file, line, *words):
+    """`line` is None where every example would do."""
+    assert re.search(rf"\b{direction}\b", result.stderr), result.stderr
+    assert re.search(r"\brank \d", result.stderr), result.stderr
+    place = rf"{re.escape(file)}(?::|,? line )({line or '[0-9]+'})\b"
+    assert len(re.findall(place, result.stderr)) == 1, result.stderr
+    for word in ("largest", *words):
+        assert word in result.stderr

@@ -25,6 +25,8 @@ ENVIRONMENT = {
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",  # containers forbid reading another process
     "OMP_NUM_THREADS": "1",
 }
+# mpirun otherwise lingers for seconds after a failure. Tests that signal a started job need that pause.
+NO_GRACE = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
 
 
 @dataclass
@@ -103,8 +105,8 @@ def start(*words, overrides=None, ranks=1, env=None, cwd=None):
     return Process([*launcher, PROGRAM, *words, *pairs], env, cwd)
 
 
-def run(*words, status=0, timeout=TIMEOUT_SECONDS, **options):
-    with start(*words, **options) as process:
+def run(*words, status=0, timeout=TIMEOUT_SECONDS, env=None, **options):
+    with start(*words, env=NO_GRACE | (env or {}), **options) as process:
         return process.wait(status, timeout)
 
 
@@ -145,8 +147,8 @@ class Job:
         self.config.write_text(yaml.safe_dump(nested, sort_keys=False))
         return start(verb, self.config, overrides=overrides, **({"cwd": self.folder} | options))
 
-    def run(self, verb="train", overrides=None, status=0, timeout=TIMEOUT_SECONDS, **options):
-        with self.start(verb, overrides, **options) as process:
+    def run(self, verb="train", overrides=None, status=0, timeout=TIMEOUT_SECONDS, env=None, **options):
+        with self.start(verb, overrides, env=NO_GRACE | (env or {}), **options) as process:
             return process.wait(status, timeout)
 
     def updates(self):

@@ -140,10 +140,23 @@ def train(job, base=None):
         value.backward()
         for owner, alias in aliases:
             owner.grad += alias.grad.T
-        norm = torch.nn.utils.clip_grad_norm_(parameters.values(), settings["optimizer.max_grad_norm"])
+        norm = torch.nn.utils.clip_grad_norm_(
+            parameters.values(), settings["optimizer.max_grad_norm"] or math.inf
+        )
         result.losses.append(value.item())
         result.grad_norms.append(norm.item())
         result.learning_rates.append(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
     return result
+
+
+def fp16_step(model, records):
+    """One update as the usual mixed-precision recipe takes it. It raises what that recipe raises."""
+    optimizer = torch.optim.AdamW(trainable(model).values())
+    scaler = torch.amp.GradScaler("cpu")
+    with torch.autocast("cpu", torch.float16):
+        value = loss(model, records)
+    scaler.scale(value).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
