@@ -2,21 +2,19 @@
 // over the ranks and gathered whole.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "kernels/matrix.h"
+#include "src/base/source.h"
+#include "src/precision/precision.h"
 
 namespace upcast {
 
-enum class WeightRole {
-  projection,  // the only role that is quantised while loading
-  other,       // embeddings, heads, routers, norms and biases
-};
-
 struct WeightRequest {
-  std::string name;            // the tensor's name in the model's files
+  std::string name;            // the tensor's full name in transformers
   std::vector<int64_t> shape;  // what the config implies for that tensor; any other is refused
   WeightRole role = WeightRole::other;
   bool transposed = false;  // stored [in, out]
@@ -24,13 +22,102 @@ struct WeightRequest {
   // Of a table, `row_count` rows alone (-1: all). Rows past the stored ones, as new tokens have, are zero.
   int64_t first_row = 0;
   int64_t row_count = -1;
+
+  std::vector<int64_t> part_shape() const;  // of the expert or the rows asked for
+  int64_t first_value() const;              // where that part starts in the flattened tensor
 };
 
 struct WeightId {
-  int unit = -1;
+  static constexpr int kNoUnit = -1;  // of a replaced weight
+  int unit = kNoUnit;
   int index = -1;
-  explicit operator bool() const { return unit >= 0; }
+  explicit operator bool() const { return index >= 0; }
   auto operator<=>(const WeightId&) const = default;
+};
+
+// A request, and what loading makes of it.
+struct Weight {
+  WeightRequest request;
+  std::shared_ptr<const StoredWeight> stored;
+  WeightFormat format;  // in memory
+  int64_t rows = 0;     // in memory; a vector is one row
+  int64_t cols = 0;
+  int64_t offset = 0;  // in its unit
+  int64_t bytes = 0;   // codes and scales
+  bool replaced = false;
+
+  // NF4 is always [out, in], as in bitsandbytes, so it is the transpose of a request that is [in, out].
+  bool flipped() const { return request.transposed && format.encoding == kernels::Encoding::nf4; }
+  bool changed_at_load() const { return !is_lossless(stored->format, format); }
+};
+
+// Weights lie in the order of declaration, each on a 256-byte boundary. Every rank makes the same calls.
+class BaseLayout {
+ public:
+  BaseLayout(BaseSource source, Storage storage);
+
+  int add_unit(std::string name);
+  // Throws InputError if the tensor is missing, or has another shape or a dtype that is not for weights.
+  WeightId add(int unit, WeightRequest request);
+  // A weight that a trainable copy replaces. It takes no bytes and is in no UnitView, but the merge knows it.
+  WeightId add_replaced(WeightRequest request);
+
+  const BaseSource& source() const { return source_; }
+  Storage storage() const { return storage_; }
+  int units() const { return static_cast<int>(units_.size()); }
+  const std::string& unit_name(int unit) const { return units_.at(unit).name; }
+  std::vector<int64_t> unit_sizes() const;
+  const std::vector<int>& unit_weights(int unit) const { return units_.at(unit).weights; }
+  const std::vector<Weight>& weights() const { return weights_; }  // by WeightId::index
+  const Weight& weight(WeightId id) const { return weights_.at(id.index); }
+
+  // Over all ranks, codes and scales, by WeightFormat::name().
+  std::map<std::string, int64_t> bytes_by_format() const;
+  bool changes_bits() const;  // whether loading rounds any weight; widening does not count
+
+  // The values that training sees (after conversion or quantisation), read from disk: fp32 on the host, of
+  // shape part_shape(). Not collective. The request need not have been added.
+  at::Tensor read(const WeightRequest& request) const;
+  at::Tensor read(WeightId id) const { return read(weight(id).request); }
+
+  // What loading would make of a request, which is checked but not added.
+  Weight resolve(WeightRequest request) const;
+  // The same units and ids under another model.storage.
+  BaseLayout with_storage(Storage storage) const;
+
+ private:
+  struct Unit {
+    std::string name;
+    int64_t size = 0;
+    std::vector<int> weights;
+  };
+
+  BaseSource source_;
+  Storage storage_;
+  std::vector<Unit> units_;
+  std::vector<Weight> weights_;
+};
+
+// The weights of one gathered unit. What it returns points into `bytes`, and is valid for as long as they
+// are.
+class UnitView {
+ public:
+  UnitView() = default;
+  UnitView(const BaseLayout& layout, int unit, at::Tensor bytes)
+      : layout_(&layout), unit_(unit), bytes_(std::move(bytes)) {}
+
+  int unit() const { return unit_; }
+  // Take the orientation from the result: an [in, out] weight in NF4 is not `transposed`.
+  kernels::Matrix matrix(WeightId id) const;
+  // A plain weight, as every one of WeightRole::other is: fp32, bf16 or fp16, of shape part_shape().
+  at::Tensor tensor(WeightId id) const;
+
+ private:
+  const Weight& find(WeightId id) const;
+
+  const BaseLayout* layout_ = nullptr;
+  int unit_ = -1;
+  at::Tensor bytes_;
 };
 
 }  // namespace upcast

@@ -1,0 +1,29 @@
+// The frozen weights in memory, split over a shard group.
+#pragma once
+
+#include <optional>
+
+#include "dist/sharded_buffers.h"
+#include "src/base/layout.h"
+
+namespace upcast {
+
+class FrozenBase {
+ public:
+  // Reads this rank's part of every unit. Not collective. `layout` and `group` must outlive it, unchanged.
+  FrozenBase(const BaseLayout& layout, dist::Communicator& group, at::Device device);
+
+  // Collective. The view is valid until the next call; `next` starts to be gathered meanwhile.
+  UnitView acquire(int unit, std::optional<int> next = std::nullopt) {
+    return {*layout_, unit, buffers_.acquire(unit, next)};
+  }
+
+  int64_t resident_bytes() const { return buffers_.resident_bytes(); }
+  int64_t gathered_bytes() const { return buffers_.gathered_bytes(); }
+
+ private:
+  const BaseLayout* layout_;
+  dist::ShardedBuffers buffers_;
+};
+
+}  // namespace upcast

@@ -1,0 +1,64 @@
+#include "src/base/grid.h"
+
+#include <vector>
+
+#include "kernels/codebooks.h"
+
+namespace upcast {
+namespace {
+
+template <class Float>
+const float* all_values() {
+  static const std::vector<float> values = [] {
+    std::vector<float> table(size_t{1} << (8 * sizeof(Float)));
+    for (size_t code = 0; code < table.size(); ++code) table[code] = Float(code, Float::from_bits());
+    return table;
+  }();
+  return values.data();
+}
+
+struct FloatType {
+  const float* values;
+  int mantissa_bits;
+  int exponent_bias;
+  Grid::Code largest_code;
+};
+
+FloatType float_type(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kBFloat16:
+      return {all_values<at::BFloat16>(), 7, 127, 0x7F7F};
+    case at::kHalf:
+      return {all_values<at::Half>(), 10, 15, 0x7BFF};
+    case at::kFloat8_e4m3fn:
+      return {all_values<at::Float8_e4m3fn>(), 3, 7, 0x7E};
+    case at::kFloat8_e5m2:
+      return {all_values<at::Float8_e5m2>(), 2, 15, 0x7B};
+    default:
+      throw std::logic_error("no grid for this dtype");
+  }
+}
+
+}  // namespace
+
+Grid::Grid(const WeightFormat& format) : values_(kernels::nf4_codebook().data()) {
+  if (format.encoding == kernels::Encoding::nf4) return;
+  const FloatType type = float_type(format.dtype);
+  values_ = type.values;
+  largest_code_ = type.largest_code;
+  sign_bit_ = is_fp8(format.dtype) ? 0x80 : 0x8000;
+  dropped_bits_ = 23 - type.mantissa_bits;
+  exponent_shift_ = static_cast<uint32_t>(127 - type.exponent_bias) << 23;
+  smallest_normal_ = std::ldexp(1.0F, 1 - type.exponent_bias);
+  subnormals_per_one_ = std::ldexp(1.0, type.mantissa_bits + type.exponent_bias - 1);
+}
+
+Blocks::Blocks(const WeightFormat& format, int64_t rows, int64_t cols)
+    : rows_(rows), cols_(cols), block_rows_(format.block_rows), block_cols_(format.block_cols) {
+  if (format.encoding == kernels::Encoding::scaled) return;
+  rows_ = block_rows_ = 1;
+  cols_ = rows * cols;
+  if (format.encoding == kernels::Encoding::plain) block_cols_ = std::max<int64_t>(cols_, 1);
+}
+
+}  // namespace upcast

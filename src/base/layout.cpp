@@ -1,0 +1,177 @@
+#include "src/base/layout.h"
+
+#include <c10/util/accumulate.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "src/base/frozen_base.h"
+#include "src/base/weight_reader.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+constexpr int64_t kAlignment = 256;
+
+std::vector<int64_t> shape_in(const WeightFormat& format, const WeightRequest& request) {
+  std::vector<int64_t> shape = request.shape;
+  if (request.transposed && format.encoding == kernels::Encoding::nf4) std::ranges::reverse(shape);
+  return shape;
+}
+
+// What the files of a model are likely to hold, from its config alone.
+StoredWeight assume_stored(const BaseSource& source, const WeightRequest& request) {
+  const at::ScalarType dtype = config_dtype(source.config());
+  const std::vector<WeightFormat>& announced = source.quantisation().formats;
+  const bool quantised = request.role == WeightRole::projection && !announced.empty();
+  const WeightFormat format = quantised ? announced.front() : WeightFormat{.dtype = dtype};
+  return plan_weight(request.name, shape_in(format, request), format, dtype);
+}
+
+StoredWeight find_stored(const BaseSource& source, const WeightRequest& request) {
+  if (!source.contains(request.name)) {
+    throw InputError(
+        "{} has no tensor {}, which its config.json calls for. The download may be incomplete, or "
+        "the config may belong to another model.",
+        source.folder().string(), request.name);
+  }
+  StoredWeight stored = source.describe(request.name);
+  if (stored.shape != shape_in(stored.format, request)) {
+    throw InputError("{}: tensor {} has shape {}, but config.json implies {}.", source.folder().string(),
+                     stored.data.name, stored.shape, shape_in(stored.format, request));
+  }
+  return stored;
+}
+
+}  // namespace
+
+std::vector<int64_t> WeightRequest::part_shape() const {
+  std::vector<int64_t> part = shape;
+  if (expert >= 0) {
+    part.erase(part.begin());
+  } else if (!part.empty()) {
+    part[0] = row_count >= 0 ? row_count : part[0] - first_row;
+  }
+  return part;
+}
+
+int64_t WeightRequest::first_value() const {
+  if (shape.empty()) return 0;
+  return (expert >= 0 ? expert : first_row) * c10::multiply_integers(shape.begin() + 1, shape.end());
+}
+
+BaseLayout::BaseLayout(BaseSource source, Storage storage) : source_(std::move(source)), storage_(storage) {}
+
+int BaseLayout::add_unit(std::string name) {
+  units_.push_back({std::move(name)});
+  return units() - 1;
+}
+
+Weight BaseLayout::resolve(WeightRequest request) const {
+  const bool sliced = request.first_row != 0 || request.row_count >= 0;
+  TORCH_CHECK(
+      request.expert < 0 || (request.shape.size() == 3 && request.expert < request.shape[0] && !sliced),
+      request.name, " has no expert ", request.expert);
+  const std::vector<int64_t> part = request.part_shape();
+  TORCH_CHECK(request.role != WeightRole::projection || (part.size() == 2 && !sliced), request.name,
+              ": a projection is one whole matrix");
+
+  Weight weight;
+  weight.stored = std::make_shared<StoredWeight>(source_.has_weights() ? find_stored(source_, request)
+                                                                       : assume_stored(source_, request));
+  if (weight.stored->format.encoding != kernels::Encoding::plain && part.size() != 2) {
+    throw InputError("{}: tensor {} is quantised, which Upcast reads only for matrices.",
+                     source_.folder().string(), request.name);
+  }
+  weight.format = choose_format(storage_, request.role, weight.stored->format);
+  weight.request = std::move(request);
+  weight.cols = part.empty() ? 1 : part.back();
+  weight.rows = part.empty() ? 1 : c10::multiply_integers(part.begin(), part.end() - 1);
+  if (weight.flipped()) std::swap(weight.rows, weight.cols);
+  weight.bytes = PackedSizes(weight.format, weight.rows, weight.cols).total;
+  return weight;
+}
+
+WeightId BaseLayout::add(int unit, WeightRequest request) {
+  Unit& target = units_.at(unit);
+  Weight& weight = weights_.emplace_back(resolve(std::move(request)));
+  weight.offset = target.size;
+  target.size += divide_up(weight.bytes, kAlignment) * kAlignment;
+  target.weights.push_back(static_cast<int>(weights_.size()) - 1);
+  return {unit, target.weights.back()};
+}
+
+WeightId BaseLayout::add_replaced(WeightRequest request) {
+  weights_.emplace_back(resolve(std::move(request))).replaced = true;
+  return {WeightId::kNoUnit, static_cast<int>(weights_.size()) - 1};
+}
+
+std::vector<int64_t> BaseLayout::unit_sizes() const {
+  std::vector<int64_t> sizes;
+  sizes.reserve(units_.size());
+  for (const Unit& unit : units_) sizes.push_back(unit.size);
+  return sizes;
+}
+
+std::map<std::string, int64_t> BaseLayout::bytes_by_format() const {
+  std::map<std::string, int64_t> bytes;
+  for (const Weight& weight : weights_) {
+    if (!weight.replaced) bytes[std::string(weight.format.name())] += weight.bytes;
+  }
+  return bytes;
+}
+
+bool BaseLayout::changes_bits() const {
+  return std::ranges::any_of(weights_, &Weight::changed_at_load);
+}
+
+at::Tensor BaseLayout::read(const WeightRequest& request) const {
+  const Weight weight = resolve(request);
+  const at::Tensor values = decode(WeightReader(source_).read_matrix(weight));
+  return weight.flipped() ? values.t().contiguous() : values.view(request.part_shape());
+}
+
+BaseLayout BaseLayout::with_storage(Storage storage) const {
+  BaseLayout other(source_, storage);
+  std::vector<int> unit_of(weights_.size());
+  for (const Unit& unit : units_) {
+    const int added = other.add_unit(unit.name);
+    for (const int index : unit.weights) unit_of[index] = added;
+  }
+  for (size_t index = 0; index < weights_.size(); ++index) {
+    const Weight& weight = weights_[index];
+    weight.replaced ? other.add_replaced(weight.request) : other.add(unit_of[index], weight.request);
+  }
+  return other;
+}
+
+const Weight& UnitView::find(WeightId id) const {
+  TORCH_CHECK(id && id.unit == unit_ && layout_ != nullptr, "weight ", id.index, " is not in unit ", unit_);
+  return layout_->weight(id);
+}
+
+kernels::Matrix UnitView::matrix(WeightId id) const {
+  const Weight& weight = find(id);
+  kernels::Matrix matrix = view_matrix(weight.format, weight.rows, weight.cols, bytes_, weight.offset);
+  matrix.transposed = weight.request.transposed && !weight.flipped();
+  return matrix;
+}
+
+at::Tensor UnitView::tensor(WeightId id) const {
+  const Weight& weight = find(id);
+  TORCH_CHECK(weight.format.encoding == kernels::Encoding::plain, weight.request.name, " is quantised");
+  at::Tensor values = view_matrix(weight.format, weight.rows, weight.cols, bytes_, weight.offset).data;
+  values.unsafeGetTensorImpl()->set_sizes_contiguous(weight.request.part_shape());
+  return values;
+}
+
+FrozenBase::FrozenBase(const BaseLayout& layout, dist::Communicator& group, at::Device device)
+    : layout_(&layout),
+      buffers_(group, device, layout.unit_sizes(),
+               [&layout, reader = WeightReader(layout.source())](int unit, int64_t offset,
+                                                                 std::span<std::byte> out) mutable {
+                 reader.read_unit(layout, unit, offset, out);
+               }) {}
+
+}  // namespace upcast

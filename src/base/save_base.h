@@ -1,0 +1,17 @@
+// checkpoint.save_base: a copy of the base inside the run, as it is trained against.
+#pragma once
+
+#include "dist/job.h"
+#include "src/base/layout.h"
+
+namespace upcast {
+
+// Whether `folder` holds a saved base, for BaseSource::from_saved.
+bool has_saved_base(const fs::path& folder);
+
+// Collective and atomic. Each rank writes one HDF5 file. Does nothing if `folder` already holds this model
+// in this storage. `fingerprint` is layout.source().fingerprint(), and matters on rank 0 only.
+void save_base(dist::Job& job, const BaseLayout& layout, const fs::path& folder,
+               const std::string& fingerprint);
+
+}  // namespace upcast

@@ -1,0 +1,70 @@
+#include "src/base/source.h"
+
+#include "src/base/saved_base.h"
+#include "src/formats/model_folder.h"
+
+namespace upcast {
+
+BaseSource::BaseSource(fs::path folder, Json config)
+    : folder_(std::move(folder)),
+      config_(std::move(config)),
+      quantisation_(read_quantisation_config(config_, (folder_ / "config.json").string())) {}
+
+BaseSource BaseSource::from_folder(const fs::path& folder) {
+  BaseSource source = from_config(folder);
+  source.tensors_ = std::make_shared<ModelFolder>(folder);
+  return source;
+}
+
+BaseSource BaseSource::from_saved(const fs::path& folder) {
+  BaseSource source = from_config(folder);
+  source.saved_ = std::make_shared<SavedBase>(folder);
+  source.tensors_ = source.saved_;
+  return source;
+}
+
+BaseSource BaseSource::from_config(const fs::path& folder) {
+  return {folder, read_model_config(folder)};
+}
+
+std::string BaseSource::fingerprint() const {
+  return saved_ ? saved_->fingerprint() : weights_fingerprint(tensors());
+}
+
+bool BaseSource::contains(const std::string& name) const {
+  return tensors_ && tensors_->find(resolve(name)) != nullptr;
+}
+
+std::vector<int64_t> BaseSource::shape(const std::string& name) const {
+  return describe(name).shape;
+}
+
+std::string BaseSource::resolve(const std::string& name) const {
+  if (!tensors_ || tensors_->find(name) != nullptr) return name;
+  for (const std::string_view prefix : {"model.", "transformer."}) {
+    if (name.starts_with(prefix) && tensors_->find(name.substr(prefix.size())) != nullptr) {
+      return name.substr(prefix.size());
+    }
+  }
+  return name;
+}
+
+StoredWeight BaseSource::describe(const std::string& name) const {
+  return describe_weight(tensors(), quantisation_, resolve(name));
+}
+
+const TensorSource& BaseSource::tensors() const {
+  if (!tensors_) throw std::logic_error("this model was opened for its sizes, and has no weights");
+  return *tensors_;
+}
+
+void copy_side_files(const fs::path& model, const fs::path& tokenizer, const fs::path& to) {
+  for (const fs::path& file : tokenizer_files(tokenizer)) {
+    make_folders((to / file).parent_path());
+    copy_contents(tokenizer / file, to / file);
+  }
+  const fs::path generation = "generation_config.json";
+  if (fs::is_regular_file(model / generation)) copy_contents(model / generation, to / generation);
+}
+
+}  // namespace upcast

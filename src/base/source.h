@@ -1,0 +1,59 @@
+// Where a base model comes from: its config, its weights as they are on disk, and the files beside them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "src/base/quantisation_config.h"
+#include "src/base/stored_weight.h"
+#include "src/formats/tensor_source.h"
+#include "src/support/files.h"
+#include "src/support/json.h"
+
+namespace upcast {
+
+class SavedBase;
+
+// Callers use transformers' full names. Files may lack the leading "model." or "transformer.". Opening
+// refuses a quantization_config that cannot be read. Copies share the open files.
+class BaseSource {
+ public:
+  static BaseSource from_folder(const fs::path& folder);
+  // OUTPUT/base, as save_base wrote it. It looks like the folder it was saved from.
+  static BaseSource from_saved(const fs::path& folder);
+  // For sizes only: it contains no tensor, every request is granted, and nothing can be read.
+  static BaseSource from_config(const fs::path& folder);
+
+  const fs::path& folder() const { return folder_; }  // holds config.json and the tokenizer's files
+  const Json& config() const { return config_; }
+  const QuantisationConfig& quantisation() const { return quantisation_; }
+  bool has_weights() const { return tensors_ != nullptr; }
+  // weights_fingerprint of the original folder. It reads up to 1 GiB: one rank is enough.
+  std::string fingerprint() const;
+
+  bool contains(const std::string& name) const;
+  // That of the values, however they are packed. InputError if the tensor is absent.
+  std::vector<int64_t> shape(const std::string& name) const;
+
+  // The name in the files, or `name` itself if they do not have it.
+  std::string resolve(const std::string& name) const;
+  StoredWeight describe(const std::string& name) const;
+  const TensorSource& tensors() const;                     // under their names on disk
+  const SavedBase* saved() const { return saved_.get(); }  // null unless from_saved
+
+ private:
+  BaseSource(fs::path folder, Json config);
+
+  fs::path folder_;
+  Json config_;
+  QuantisationConfig quantisation_;
+  std::shared_ptr<const TensorSource> tensors_;
+  std::shared_ptr<const SavedBase> saved_;
+};
+
+// Copies what belongs with a model besides config.json and the weights: the generation config from `model`,
+// and the tokenizer's files from `tokenizer`.
+void copy_side_files(const fs::path& model, const fs::path& tokenizer, const fs::path& to);
+
+}  // namespace upcast

@@ -1,0 +1,236 @@
+#include "src/merge/merge.h"
+
+#include <ATen/ops/empty.h>
+
+#include "dist/communicator.h"
+#include "kernels/random.h"
+#include "src/base/weight_reader.h"
+#include "src/formats/safetensors.h"
+#include "src/merge/plan.h"
+#include "src/merge/rounding.h"
+#include "src/support/error.h"
+#include "src/support/hash.h"
+
+namespace upcast {
+namespace {
+
+using kernels::Encoding;
+using kernels::Matrix;
+
+constexpr int64_t kCopyBytes = 8 << 20;
+constexpr int64_t kPartAlignment = 256;
+
+Matrix moved(Matrix matrix, at::Device device) {
+  for (at::Tensor* part : {&matrix.data, &matrix.scales, &matrix.nested}) {
+    if (part->defined()) *part = part->to(device);
+  }
+  return matrix;
+}
+
+// Collective. Each rank reads one part, straight into its place.
+at::Tensor gather_unit(dist::Job& job, dist::Communicator& group, at::Device device, const BaseLayout& layout,
+                       int unit, int64_t size) {
+  const int64_t part = divide_up(size, group.size() * kPartAlignment) * kPartAlignment;
+  at::Tensor all = at::empty({part * group.size()}, at::TensorOptions(device).dtype(at::kByte));
+  const at::Tensor mine = all.narrow(0, part * group.rank(), part);
+  const at::Tensor host = device.is_cpu() ? mine : at::empty({part}, at::kByte);
+  WeightReader(layout.source()).read_unit(layout, unit, part * group.rank(), tensor_bytes(host));
+  if (!device.is_cpu()) mine.copy_(host);
+  job.barrier();  // rank 0 may still be writing, for longer than a collective should wait
+  group.all_gather(all, mine)->wait();
+  group.synchronize();
+  return all;
+}
+
+// Rank 0's side of the merge.
+class Writer {
+ public:
+  Writer(at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout, const MergePlan& plan,
+         const MergeOptions& options)
+      : device_(device),
+        kernels_(&kernels),
+        layout_(&layout),
+        plan_(&plan),
+        options_(&options),
+        staged_(options.settings.output, kMergeReportFile),
+        weights_(staged_.path(), plan.tensors()),
+        reports_(plan.outputs.size()) {}
+
+  // `base` is the piece's weight, on the device.
+  void write(const Piece& piece, const Matrix& base) {
+    const Weight& weight = layout_->weights()[piece.weight];
+    const StoredWeight& output = plan_->outputs[piece.output];
+    const bool edited = piece.edit != nullptr && (piece.edit->delta || piece.edit->replacement.defined());
+    Matrix merged;
+    if (!edited && same_codes(weight.format, output.format)) {
+      merged = moved(base, at::kCPU);
+      if (weight.format.nested && !output.format.nested) merged = with_plain_scales(merged);
+    } else {
+      const Rounded rounded = merge(weight, base, edited ? piece.edit : nullptr, output);
+      TensorReport& report = reports_[piece.output];
+      report.name = output.data.name;
+      report.format = output.format.name();
+      if (edited)
+        report.rounding =
+            report.rounding.empty() || report.rounding == rounded.rounding ? rounded.rounding : "mixed";
+      report.sums += rounded.sums;
+      merged = rounded.matrix;
+    }
+    write_matrix(weights_, output, weight.request.first_value(), merged);
+  }
+
+  void copy(const TensorInfo& tensor) {
+    std::vector<std::byte> bytes;
+    for (int64_t at = 0; at < tensor.bytes(); at += kCopyBytes) {
+      bytes.resize(std::min(kCopyBytes, tensor.bytes() - at));
+      layout_->source().tensors().read(tensor.name, at, bytes);
+      weights_.write(tensor.name, at, bytes);
+    }
+  }
+
+  MergeReport commit() {
+    weights_.finish();
+    const fs::path& source = layout_->source().folder();
+    copy_side_files(source, options_->tokenizer.empty() ? source : options_->tokenizer, staged_.path());
+    write_file(staged_.path() / "config.json", json_text(plan_->config));
+    MergeReport report{options_->settings, options_->step, {}, std::ssize(plan_->copies)};
+    for (TensorReport& tensor : reports_) {
+      if (tensor.rounding.empty()) tensor.rounding = "nearest";
+      if (!tensor.name.empty()) report.tensors.push_back(std::move(tensor));
+    }
+    write_file(staged_.path() / kMergeReportFile, json_text(report.json()));
+    staged_.commit();
+    return report;
+  }
+
+ private:
+  // The delta, or the replacement, of `edit`: fp32 [rows, cols] as the request has them.
+  at::Tensor evaluate(const WeightEdit& edit, const Weight& weight, const at::Tensor& base) const {
+    const std::vector<int64_t> shape = weight.request.part_shape();
+    const at::Tensor result = edit.delta ? edit.delta(base.view(shape)) : edit.replacement;
+    TORCH_CHECK(result.sizes() == shape, "the edit of ", weight.request.name, " has shape ", result.sizes());
+    const at::Tensor values =
+        result.to(device_, at::kFloat, false, result.is_alias_of(base)).contiguous().view(base.sizes());
+    if (!std::isfinite(values.max().item<float>()) || !std::isfinite(values.min().item<float>())) {
+      throw NumericalError(
+          "What the adapter adds to {} is not finite, so nothing was merged. Choose an earlier "
+          "checkpoint with checkpoint.from.",
+          weight.request.name);
+    }
+    return values;
+  }
+
+  Rounded merge(const Weight& weight, Matrix base, const WeightEdit* edit, const StoredWeight& output) const {
+    const auto turned = [](const at::Tensor& values, bool turn) {
+      return turn ? values.t().contiguous() : values;
+    };
+    const bool flipped = weight.request.transposed && output.format.encoding == Encoding::nf4;
+    RoundingTask task{.format = output.format, .scale_rule = output.scale_rule};
+    task.key = kernels::random_bits(
+        options_->seed, Hasher().add(output.data.name).add(weight.request.first_value()).digest());
+    if (output.format.encoding != Encoding::plain && same_codes(weight.format, output.format))
+      task.base = moved(base, at::kCPU);
+
+    at::Tensor values = at::empty({base.rows, base.cols}, at::TensorOptions(device_).dtype(at::kFloat));
+    kernels_->widen(base, values);
+    values = turned(values, weight.flipped());
+    at::Tensor delta = edit != nullptr ? evaluate(*edit, weight, values) : at::Tensor();
+    const bool replaced = edit != nullptr && !edit->delta;
+    if (replaced) {
+      std::swap(values, delta);
+      delta.neg_().add_(values);
+    } else if (edit != nullptr) {
+      values.add_(delta);
+    }
+
+    task.values = turned(values, flipped).cpu();
+    if (delta.defined()) task.delta = turned(delta, flipped).cpu();
+    const bool from_sum = replaced || weight.flipped();
+    task.round_plain = [&](const kernels::Rounding& rounding) {
+      return kernels_
+          ->widen_add_round(from_sum ? Matrix::dense(values) : base, from_sum ? at::Tensor() : delta,
+                            rounding)
+          .cpu();
+    };
+    return round_merged(task, options_->settings.rounding);
+  }
+
+  at::Device device_;
+  const kernels::Kernels* kernels_;
+  const BaseLayout* layout_;
+  const MergePlan* plan_;
+  const MergeOptions* options_;
+  StagedFolder staged_;
+  ModelWeightsWriter weights_;
+  std::vector<TensorReport> reports_;  // by output
+};
+
+}  // namespace
+
+void check_merge_output(const BaseSource& source, const MergeOptions& options) {
+  const fs::path& output = options.settings.output;
+  std::vector<fs::path> kept = options.protected_folders;
+  kept.push_back(source.folder());
+  for (const fs::path& folder : kept) {
+    if (!is_within(folder, output)) continue;
+    throw InputError(
+        "merge.output: {} would replace {}, which the merge reads or must keep. Choose another folder.",
+        output.string(), folder.string());
+  }
+  if (!fs::exists(output) || (fs::is_directory(output) && fs::is_empty(output))) return;
+  if (!fs::exists(output / kMergeReportFile)) {
+    throw InputError(
+        "merge.output: {} exists and is not the result of a merge, so it is left alone, whatever "
+        "merge.overwrite says. Choose another folder.",
+        output.string());
+  }
+  if (!options.settings.overwrite) {
+    throw InputError("merge.output: {} holds an earlier merge. Set merge.overwrite=true to replace it.",
+                     output.string());
+  }
+}
+
+MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernels& kernels,
+                        const BaseLayout& trained, const std::vector<WeightEdit>& edits,
+                        const MergeOptions& options) {
+  const dist::Job::LongWork long_work(job, "merging");
+  const BaseLayout layout =
+      options.settings.base == MergeBase::original ? trained.with_storage(Storage::automatic) : trained;
+  const MergePlan plan = plan_merge(layout, edits, options);
+  std::optional<Writer> writer;
+  if (job.rank() == 0) {
+    check_merge_output(layout.source(), options);
+    writer.emplace(device, kernels, layout, plan, options);
+  }
+  std::vector<std::vector<const Piece*>> pieces_of(layout.weights().size());
+  for (const Piece& piece : plan.pieces) pieces_of[piece.weight].push_back(&piece);
+
+  const auto group = dist::make_communicator(job, device, job.size());
+  const std::vector<int64_t> sizes = layout.unit_sizes();
+  for (int unit = 0; unit < layout.units(); ++unit) {
+    const std::vector<int>& weights = layout.unit_weights(unit);
+    if (std::ranges::all_of(weights, [&](int index) { return pieces_of[index].empty(); })) continue;
+    job.set_activity("merging " + layout.unit_name(unit));
+    const UnitView view(layout, unit, gather_unit(job, *group, device, layout, unit, sizes[unit]));
+    if (!writer) continue;
+    for (const int index : weights) {
+      for (const Piece* piece : pieces_of[index]) writer->write(*piece, view.matrix({unit, index}));
+    }
+  }
+
+  MergeReport report{options.settings};
+  if (writer) {
+    job.set_activity("writing the merged model");
+    for (const Piece& piece : plan.pieces) {
+      const Weight& weight = layout.weights()[piece.weight];
+      if (weight.replaced)
+        writer->write(piece, moved(WeightReader(layout.source()).read_matrix(weight), device));
+    }
+    for (const TensorInfo& tensor : plan.copies) writer->copy(tensor);
+    report = writer->commit();
+  }
+  job.barrier();
+  return report;
+}
+
+}  // namespace upcast

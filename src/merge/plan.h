@@ -1,0 +1,31 @@
+// What a merge will write, decided before any weight is read.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "src/merge/merge.h"
+
+namespace upcast {
+
+// A declared weight on its way into an output tensor: all of it, one expert, or some rows.
+struct Piece {
+  int weight = 0;                    // WeightId::index
+  const WeightEdit* edit = nullptr;  // may be null
+  size_t output = 0;                 // into MergePlan::outputs
+};
+
+struct MergePlan {
+  std::vector<StoredWeight> outputs;  // the weights that are written anew, by name
+  std::vector<Piece> pieces;          // they tile every output
+  std::vector<TensorInfo> copies;     // the tensors that keep their bytes
+  Json config;
+
+  std::vector<TensorInfo> tensors() const;  // of the whole folder, by name
+};
+
+// `edits` must outlive the plan.
+MergePlan plan_merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits,
+                     const MergeOptions& options);
+
+}  // namespace upcast
