@@ -1,0 +1,100 @@
+#include "src/data/batch_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <stdexcept>
+
+namespace upcast {
+namespace {
+
+// SplitMix64's output function.
+uint64_t mix(uint64_t value) {
+  value += 0x9e3779b97f4a7c15;
+  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
+  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
+  return value ^ (value >> 31);
+}
+
+// Where a keyed permutation of [0, size) sends `position`, without building the permutation: a Feistel
+// network permutes the enclosing power of four, and is applied again until the value is back in range.
+// Resumed runs depend on these values, so they must never change.
+int64_t permute(int64_t position, int64_t size, uint64_t key) {
+  constexpr int kRounds = 8;
+  // Narrower halves than 4 bits reach too few permutations to shuffle a small data set evenly.
+  const int half = std::max(4, (static_cast<int>(std::bit_width(static_cast<uint64_t>(size - 1))) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  auto value = static_cast<uint64_t>(position);
+  do {
+    uint64_t left = value >> half;
+    uint64_t right = value & mask;
+    for (int round = 0; round < kRounds; ++round) {
+      left ^= mix(mix(key + round) ^ right) & mask;
+      std::swap(left, right);
+    }
+    value = left << half | right;
+  } while (value >= static_cast<uint64_t>(size));
+  return static_cast<int64_t>(value);
+}
+
+// Puts the examples into bins, longest first. `choose` gets each bin's tokens so far and the example's, and
+// returns a bin, or the number of bins to open another. Each bin keeps the examples' order.
+template <class Choose>
+std::vector<ExampleIndices> fill_bins(std::span<const int64_t> examples,
+                                      std::span<const int32_t> token_counts, size_t initial_bins,
+                                      Choose choose) {
+  const auto tokens = [&](size_t place) -> int64_t { return token_counts[examples[place]]; };
+  std::vector<size_t> longest_first(examples.size());
+  std::iota(longest_first.begin(), longest_first.end(), 0);
+  std::ranges::sort(longest_first, [&](size_t a, size_t b) {
+    return tokens(a) != tokens(b) ? tokens(a) > tokens(b) : a < b;
+  });
+
+  std::vector<int64_t> loads(initial_bins);
+  std::vector<size_t> bin_of(examples.size());
+  for (const size_t place : longest_first) {
+    const size_t bin = bin_of[place] = choose(loads, tokens(place));
+    if (bin == loads.size()) loads.push_back(0);
+    loads[bin] += tokens(place);
+  }
+  std::vector<ExampleIndices> bins(loads.size());
+  for (size_t place = 0; place < examples.size(); ++place) bins[bin_of[place]].push_back(examples[place]);
+  return bins;
+}
+
+}  // namespace
+
+BatchPlan::BatchPlan(int64_t examples, int64_t batch_size, bool shuffle, uint64_t seed)
+    : examples_(examples), batch_size_(std::min(batch_size, examples)), shuffle_(shuffle), seed_(seed) {
+  if (batch_size_ < 1) throw std::invalid_argument("A batch plan needs examples and a positive batch size");
+}
+
+ExampleIndices BatchPlan::batch(int64_t step) const {
+  if (step < 1) throw std::invalid_argument("Steps count from 1");
+  const int64_t epoch = (step - 1) / steps_per_epoch();
+  const int64_t first = (step - 1) % steps_per_epoch() * batch_size_;
+  ExampleIndices indices(std::min(batch_size_, examples_ - first));
+  std::iota(indices.begin(), indices.end(), first);
+  if (shuffle_) {
+    const uint64_t key = mix(mix(seed_) + epoch);
+    for (int64_t& index : indices) index = permute(index, examples_, key);
+  }
+  return indices;
+}
+
+std::vector<ExampleIndices> deal_to_ranks(std::span<const int64_t> batch,
+                                          std::span<const int32_t> token_counts, int ranks) {
+  return fill_bins(batch, token_counts, ranks, [](const std::vector<int64_t>& loads, int64_t) -> size_t {
+    return std::ranges::min_element(loads) - loads.begin();
+  });
+}
+
+std::vector<ExampleIndices> cut_micro_batches(std::span<const int64_t> share,
+                                              std::span<const int32_t> token_counts, int64_t token_budget) {
+  return fill_bins(share, token_counts, 0, [&](const std::vector<int64_t>& loads, int64_t tokens) -> size_t {
+    return std::ranges::find_if(loads, [&](int64_t load) { return load + tokens <= token_budget; }) -
+           loads.begin();
+  });
+}
+
+}  // namespace upcast

@@ -1,0 +1,80 @@
+// The part of prepare.h that concerns the model's folder.
+#include "src/data/prepare.h"
+#include "src/data/python.h"
+#include "src/formats/model_folder.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+// A Hub repository often holds the weights in several formats, and much else.
+Json hub_patterns(ModelFiles files) {
+  if (files == ModelFiles::kConfigOnly) return Json::array({"config.json"});
+  return Json::array({"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                      "tokenizer.model", "spiece.model", "vocab.json", "merges.txt",
+                      "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+                      "additional_chat_templates/*.jinja"});
+}
+
+fs::path locate(const char* key, const std::string& name, const std::string& revision, ModelFiles files,
+                bool weights) {
+  if (fs::path(name).is_absolute()) {
+    if (!fs::exists(name)) throw InputError("{}: {} does not exist.", key, name);
+    return name;
+  }
+  return run_python({{"task", "fetch_model"},
+                     {"key", key},
+                     {"id", name},
+                     {"revision", revision},
+                     {"files", hub_patterns(files)},
+                     {"weights", weights}})
+      .get<std::string>();
+}
+
+int64_t positive_setting(const Json& config, const char* key, const fs::path& folder) {
+  const auto found = config.find(key);
+  if (found == config.end() || !found->is_number_integer() || found->get<int64_t>() < 1) {
+    throw InputError("{}: '{}' must be a positive whole number, and is {}.",
+                     (folder / "config.json").string(), key,
+                     found == config.end() ? "missing" : brief(*found));
+  }
+  return found->get<int64_t>();
+}
+
+}  // namespace
+
+std::string ModelFolders::serialize() const {
+  return Json::array({model.string(), tokenizer.string()}).dump();
+}
+
+ModelFolders ModelFolders::deserialize(const std::string& text) {
+  const Json paths = Json::parse(text);
+  return {paths.at(0).get<std::string>(), paths.at(1).get<std::string>()};
+}
+
+ModelFolders resolve_model(const Config& config, ModelFiles files) {
+  require_key(config, "model.path");
+  const ModelConfig& model = config.model;
+  ModelFolders folders{
+      .model = locate("model.path", model.path, model.revision, files, files == ModelFiles::kAll)};
+  if (files == ModelFiles::kConfigOnly) return folders;
+  // model.revision names a commit of the model's repository, and of no other.
+  folders.tokenizer = model.tokenizer.empty() || model.tokenizer == model.path
+                          ? folders.model
+                          : locate("model.tokenizer", model.tokenizer, "main", files, /*weights=*/false);
+  return folders;
+}
+
+ModelFacts read_model_facts(const fs::path& model_folder) {
+  const Json config = read_model_config(model_folder);
+  const Json type = config.value("model_type", Json());
+  ModelFacts facts{.encoder_decoder = type == "t5",
+                   .embedding_rows = positive_setting(config, "vocab_size", model_folder)};
+  const char* positions = type == "gpt2"  ? "n_positions"
+                          : type == "opt" ? "max_position_embeddings"
+                                          : nullptr;
+  if (positions) facts.position_limit = positive_setting(config, positions, model_folder);
+  return facts;
+}
+
+}  // namespace upcast

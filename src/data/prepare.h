@@ -1,0 +1,76 @@
+// Finds the model's files and turns the config's data into token stores. One process calls these functions;
+// serialize() and deserialize() carry their results to the others, which must see the same cache folder.
+//
+// Python starts only to reach the Hub or to fill the cache. Its complaints arrive as InputError.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/config/config.h"
+#include "src/data/token_store.h"
+
+namespace upcast {
+
+struct ModelFolders {
+  std::filesystem::path model;
+  std::filesystem::path tokenizer;  // may hold no tokenizer: records of input_ids need none
+
+  std::string serialize() const;
+  static ModelFolders deserialize(const std::string& text);
+};
+
+enum class ModelFiles {
+  kConfigOnly,  // config.json, for planning; `tokenizer` is left empty
+  kAll,         // config, safetensors and tokenizer
+};
+
+// Local folders for model.path and model.tokenizer, downloading those that are Hub ids.
+ModelFolders resolve_model(const Config& config, ModelFiles files = ModelFiles::kAll);
+
+// What preparing the data needs to know about the model.
+struct ModelFacts {
+  bool encoder_decoder = false;
+  int64_t embedding_rows = 0;             // on disk, before any growth
+  std::optional<int64_t> position_limit;  // for learned positions; it caps data.max_length
+};
+
+// Reads the facts from the folder's config.json.
+ModelFacts read_model_facts(const std::filesystem::path& model_folder);
+
+struct PreparedTokenizer {
+  // Exactly the files that belong beside an adapter or a merged model, with model.new_tokens and
+  // data.chat_template applied. Empty if there is no tokenizer.
+  std::filesystem::path folder;
+  // The embedding rows that it needs, which may be fewer or more than the model has. 0 if there is none.
+  int64_t size = 0;
+  // Ascending: what model.new_tokens or a larger tokenizer added. It holds every id in
+  // [embedding_rows, size), and may hold lower ones where the table was padded beyond the old tokenizer.
+  std::vector<int64_t> new_token_ids;
+  std::optional<int64_t> pad_id;  // the tokenizer's, else that of config.json
+};
+
+struct PreparedData {
+  PreparedTokenizer tokenizer;
+  std::optional<StoreRef> train;
+  std::optional<StoreRef> eval;  // absent without data.eval
+
+  std::string serialize() const;
+  static PreparedData deserialize(const std::string& text);
+};
+
+enum class DataParts { kTrainAndEval, kEvalOnly, kTokenizerOnly };
+
+// Builds what the cache lacks, and checks that each store has a supervised token and no id beyond
+// max(embedding_rows, tokenizer.size).
+PreparedData find_or_build_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
+                                DataParts parts);
+
+// The same, and reports each store's counts on stderr, with what was truncated or dropped.
+PreparedData prepare_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
+                          DataParts parts = DataParts::kTrainAndEval);
+
+}  // namespace upcast

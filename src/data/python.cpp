@@ -1,0 +1,166 @@
+#include "src/data/python.h"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "src/support/error.h"
+#include "src/support/files.h"
+#include "src/support/log.h"
+
+namespace upcast {
+namespace {
+
+// The working directory leaves the module path, where a user's json.py or tokenizers/ would shadow ours.
+constexpr const char* kBootstrap =
+    "import sys; sys.path = [sys.argv[1], *filter(None, sys.path)]; "
+    "from upcast_data.__main__ import main; main()";
+
+fs::path program_folder() {
+  return fs::read_symlink("/proc/self/exe").parent_path();
+}
+
+std::string find_interpreter() {
+  if (const char* chosen = std::getenv("UPCAST_PYTHON"); chosen && *chosen) return chosen;
+  const fs::path checkout = (python_package() / "../../..").lexically_normal();
+  for (const fs::path& candidate :
+       {program_folder() / "python3", checkout / ".venv/bin/python3", checkout / ".conda/bin/python3"}) {
+    if (access(candidate.c_str(), X_OK) == 0) return candidate;
+  }
+  return "python3";
+}
+
+std::vector<char*> c_strings(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+std::vector<std::string> child_environment() {
+  std::vector<std::string> variables;
+  for (char** variable = environ; *variable; ++variable) variables.emplace_back(*variable);
+  const auto by_default = [&](const char* name) {
+    if (!std::getenv(name)) variables.push_back(fmt::format("{}=1", name));
+  };
+  by_default("OPENBLAS_NUM_THREADS");  // NumPy would start a thread for every core, and use none
+  by_default("PYTHONUTF8");
+  if (terminal_columns() == 0) by_default("HF_HUB_DISABLE_PROGRESS_BARS");
+  return variables;
+}
+
+// A child whose stdin and stdout are one socket. It stops when our end closes, however this process ends.
+class Child {
+ public:
+  explicit Child(std::vector<std::string> command) {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+      throw SystemError("Cannot start Python: {}.", std::strerror(errno));
+    }
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    sigset_t none;
+    sigemptyset(&none);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+
+    std::vector<std::string> environment = child_environment();
+    const int error = posix_spawnp(&pid_, command[0].c_str(), &actions, &attributes,
+                                   c_strings(command).data(), c_strings(environment).data());
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    if (error != 0) {
+      close(ends[0]);
+      throw SystemError(
+          "Cannot start {}: {}. Preparing data and reaching the Hub need Python. Run launch/setup, or set "
+          "UPCAST_PYTHON to an interpreter.",
+          command[0], std::strerror(error));
+    }
+    socket_ = ends[0];
+  }
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+  ~Child() { close(socket_); }
+
+  // A child that has died shows in its status, so neither direction reports errors.
+  std::string exchange(std::string_view request) const {
+    while (!request.empty()) {
+      const ssize_t sent = send(socket_, request.data(), request.size(), MSG_NOSIGNAL);
+      if (sent < 0 && errno != EINTR) break;
+      if (sent > 0) request.remove_prefix(sent);
+    }
+    std::string reply;
+    std::array<char, 4096> buffer{};
+    while (true) {
+      const ssize_t received = read(socket_, buffer.data(), buffer.size());
+      if (received > 0) {
+        reply.append(buffer.data(), received);
+      } else if (received == 0 || errno != EINTR) {
+        return reply;
+      }
+    }
+  }
+
+  int wait() const {
+    int status = 0;
+    while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) continue;
+    return status;
+  }
+
+ private:
+  pid_t pid_ = 0;
+  int socket_ = -1;
+};
+
+}  // namespace
+
+fs::path python_package() {
+  const fs::path folder = program_folder();
+  for (const char* place : {"upcast_data", "../share/upcast/upcast_data"}) {
+    if (fs::is_regular_file(folder / place / "__main__.py")) return fs::canonical(folder / place);
+  }
+  throw SystemError("This copy of Upcast is incomplete: {} is missing. Install it again.",
+                    (folder.parent_path() / "share/upcast/upcast_data").string());
+}
+
+Json run_python(const Json& request) {
+  std::string line;
+  try {
+    line = request.dump() + "\n";
+  } catch (const Json::type_error& error) {
+    throw InputError("A path or a setting under model or data is not UTF-8 ({}). Rename it.", error.what());
+  }
+  const std::string interpreter = find_interpreter();
+  const Child child({interpreter, "-c", kBootstrap, python_package().parent_path()});
+  Json reply = Json::parse(child.exchange(line), nullptr, /*allow_exceptions=*/false);
+  const int status = child.wait();
+
+  if (WIFSIGNALED(status)) {
+    throw SystemError("{} was ended by signal {} ({}) while it prepared the data.", interpreter,
+                      WTERMSIG(status), strsignal(WTERMSIG(status)));
+  }
+  if (!reply.is_object()) {
+    throw SystemError("{} stopped with status {} while it prepared the data.", interpreter,
+                      WEXITSTATUS(status));
+  }
+  if (!reply.contains("error")) return std::move(reply.at("result"));
+  const auto message = reply.at("error").get<std::string>();
+  if (reply.at("bad_input").get<bool>()) throw InputError("{}", message);
+  throw SystemError("{}", message);
+}
+
+}  // namespace upcast

@@ -1,0 +1,152 @@
+#include "src/data/store_summary.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+struct Outcome {
+  const char* name;   // in facts.json
+  const char* words;  // {} is the length limit
+  bool loses_tokens = true;
+};
+
+constexpr std::array kOutcomes = {
+    Outcome{"truncated", "truncated to {}"},
+    Outcome{"split", "split into windows of {}", false},
+    Outcome{"dropped_overlong", "dropped for passing {}"},
+    Outcome{"dropped_answer_cut", "dropped because {} cuts off the whole answer"},
+    Outcome{"dropped_unsupervised", "dropped for having no answer to learn"},
+    Outcome{"dropped_empty", "dropped for being empty"},
+    Outcome{"kept_unsupervised", "kept although no label counts in the loss", false},
+};
+
+std::string grouped(const Json& number) {
+  std::string digits = std::to_string(number.get<int64_t>());
+  for (auto cut = std::ssize(digits) - 3; cut > 0; cut -= 3) digits.insert(cut, ",");
+  return digits;
+}
+
+// Data must not be able to steer the terminal, and white space matters in a template.
+std::string visible(std::string_view text) {
+  std::string shown;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const auto byte = static_cast<unsigned char>(text[at]);
+    const auto next = static_cast<unsigned char>(at + 1 < text.size() ? text[at + 1] : 0);
+    if (byte == '\n') {
+      shown += "\\n";
+    } else if (byte < 0x20 || byte == 0x7f) {
+      shown += fmt::format("\\x{:02x}", byte);
+    } else if (byte == 0xc2 && next >= 0x80 && next < 0xa0) {  // the C1 controls, in UTF-8
+      shown += fmt::format("\\x{:02x}", next);
+      ++at;
+    } else {
+      shown += text[at];
+    }
+  }
+  return shown;
+}
+
+}  // namespace
+
+StoreSummary::StoreSummary(const std::filesystem::path& entry, std::vector<std::string> sources)
+    : entry_(entry), sources_(std::move(sources)), facts_(read_entry_facts(entry)) {}
+
+StoreSummary::StoreSummary(const StoreRef& store) : StoreSummary(store.path.parent_path(), store.sources) {}
+
+StoreRef StoreSummary::require_store(std::string_view key, bool held_out) const {
+  const Json& stores = facts_.at("stores");
+  // Data without a supervised token is never split.
+  const std::string name = held_out && stores.contains("held_out") ? "held_out" : "examples";
+  if (stores.at(name).at("supervised") > 0) {
+    return {entry_ / (name + ".h5"), sources_, stores.at(name).at("fingerprint").get<std::string>()};
+  }
+  const std::string files = sources_[0] + (sources_.size() > 1 ? " and the others" : "");
+  if (facts_.at("records") == 0) throw InputError("{}: there are no records in {}.", key, files);
+  const Json& counts = facts_.at("counts");
+  const bool too_long = counts.contains("dropped_answer_cut") || counts.contains("dropped_overlong");
+  throw InputError(
+      "{} has no supervised token: {}. {}", key, fmt::join(remarks(), "; "),
+      too_long ? "Raise data.max_length." : "Give it records with an answer, or labels other than -100.");
+}
+
+std::string StoreSummary::totals(const StoreRef& store) const {
+  const Json& totals = facts_.at("stores").at(store.path.stem().string());
+  return fmt::format("{} examples, {} tokens, {} supervised", grouped(totals.at("examples")),
+                     grouped(totals.at("tokens")), grouped(totals.at("supervised")));
+}
+
+std::vector<std::string> StoreSummary::remarks() const {
+  std::vector<std::string> lines;
+  for (const auto& [name, words, loses_tokens] : kOutcomes) {
+    const auto found = facts_.at("counts").find(name);
+    if (found == facts_.at("counts").end()) continue;
+    const std::string what = fmt::format(fmt::runtime(words), facts_.at("limit").get<std::string>());
+    lines.push_back(fmt::format("{} of {} records {} (first at {})", grouped(found->at("count")),
+                                grouped(facts_.at("records")), what, place(found->at("first"))));
+  }
+  for (const auto& [note, count] : facts_.at("notes").items()) {
+    lines.push_back(fmt::format("{}: {}", note, grouped(count)));
+  }
+  return lines;
+}
+
+bool StoreSummary::lost_tokens() const {
+  return std::ranges::any_of(kOutcomes, [&](const Outcome& outcome) {
+    return outcome.loses_tokens && facts_.at("counts").contains(outcome.name);
+  });
+}
+
+std::string StoreSummary::samples(bool colour) const {
+  std::string text;
+  for (const Json& sample : facts_.at("samples")) {
+    text += fmt::format("  {}\n    ", place(sample.at("place")));
+    for (const Json& run : sample.at("runs")) {
+      const std::string shown = visible(run.at(0).get<std::string>());
+      const bool supervised = run.at(1).get<bool>();
+      text += !supervised ? shown : colour ? "\x1b[30;42m" + shown + "\x1b[0m" : "[[" + shown + "]]";
+    }
+    text += "\n";
+  }
+  return text;
+}
+
+std::string StoreSummary::place(const Json& source_and_position) const {
+  return record_place(sources_.at(source_and_position.at(0).get<size_t>()),
+                      source_and_position.at(1).get<int64_t>());
+}
+
+Json read_entry_facts(const std::filesystem::path& entry) {
+  try {
+    return read_json(entry / "facts.json");
+  } catch (const InputError& error) {
+    throw InputError("The cache is damaged. Delete {} and it will be built again. {}", entry.string(),
+                     error.what());
+  }
+}
+
+std::string length_histogram(std::span<const int32_t> token_counts) {
+  constexpr int64_t kMostRanges = 10;
+  constexpr int64_t kBarWidth = 40;
+  const auto [shortest, longest] = std::ranges::minmax(token_counts);
+  const int64_t width = (longest - shortest) / kMostRanges + 1;
+  std::vector<int64_t> counts((longest - shortest) / width + 1);
+  for (const int32_t tokens : token_counts) ++counts[(tokens - shortest) / width];
+
+  const int64_t most = std::ranges::max(counts);
+  std::string text;
+  for (int64_t range = 0; range < std::ssize(counts); ++range) {
+    const int64_t first = shortest + range * width;
+    const int64_t last = std::min<int64_t>(first + width - 1, longest);
+    const std::string bar((counts[range] * kBarWidth + most - 1) / most, '#');
+    text += fmt::format("  {:>6} - {:<6} {:<{}} {}\n", first, last, bar, kBarWidth, grouped(counts[range]));
+  }
+  return text;
+}
+
+}  // namespace upcast

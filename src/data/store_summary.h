@@ -1,0 +1,46 @@
+// What building a store did to its records, in words. The figures lie beside the store, so a cached one tells
+// the same story as a new one.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "src/data/token_store.h"
+#include "src/support/json.h"
+
+namespace upcast {
+
+class StoreSummary {
+ public:
+  // `entry` is the store's folder in the cache, and `sources` the files as this run names them.
+  StoreSummary(const std::filesystem::path& entry, std::vector<std::string> sources);
+  explicit StoreSummary(const StoreRef& store);
+
+  // Throws an InputError, naming the setting `key`, unless the store has a supervised token.
+  StoreRef require_store(std::string_view key, bool held_out) const;
+
+  // "96 examples, 11,520 tokens, 2,304 supervised"
+  std::string totals(const StoreRef& store) const;
+  // One sentence for each way in which records were truncated, dropped or otherwise not taken as they were.
+  std::vector<std::string> remarks() const;
+  // Whether any record was truncated or dropped.
+  bool lost_tokens() const;
+  // The first few examples. Supervised text is coloured, or else stands between [[ and ]].
+  std::string samples(bool colour) const;
+
+ private:
+  std::string place(const Json& source_and_position) const;
+
+  std::filesystem::path entry_;
+  std::vector<std::string> sources_;
+  Json facts_;
+};
+
+// The facts.json that every cache entry has.
+Json read_entry_facts(const std::filesystem::path& entry);
+
+// Examples by length, one line for each range.
+std::string length_histogram(std::span<const int32_t> token_counts);
+
+}  // namespace upcast

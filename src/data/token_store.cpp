@@ -1,0 +1,115 @@
+#include "src/data/token_store.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "src/formats/hdf5.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+
+// Sequences of different lengths, end to end. Sequence i is values[offsets[i], offsets[i + 1]).
+struct Ragged {
+  Hdf5Dataset values;
+  Hdf5Dataset offsets;
+
+  std::vector<int32_t> read(int64_t index) const {
+    const auto bounds = offsets.read<int64_t>(index, 2);
+    if (bounds[0] < 0 || bounds[0] > bounds[1] || bounds[1] > values.size()) {
+      throw InputError("The offsets of example {} are out of range.", index);
+    }
+    return values.read<int32_t>(bounds[0], bounds[1] - bounds[0]);
+  }
+};
+
+std::vector<int32_t> read_whole(const Hdf5File& file, const std::string& name) {
+  const Hdf5Dataset dataset = file.dataset(name);
+  return dataset.read<int32_t>(0, dataset.size());
+}
+
+// A store is a cache, so the remedy for any damage is the same.
+template <class Read>
+auto reading(const StoreRef& ref, Read read) {
+  try {
+    return read();
+  } catch (const InputError& error) {
+    throw InputError("The token store is damaged. Delete {} and it will be built again. {}",
+                     ref.path.parent_path().string(), error.what());
+  }
+}
+
+}  // namespace
+
+struct TokenStore::Datasets {
+  Hdf5File file;
+  Ragged ids{file.dataset("ids"), file.dataset("id_offsets")};
+  Ragged labels{file.dataset("labels"), file.dataset("label_offsets")};
+};
+
+std::string record_place(const std::string& file, int64_t position) {
+  return position > 0 ? fmt::format("{}:{}", file, position) : fmt::format("{}, record {}", file, -position);
+}
+
+TokenStore::TokenStore(StoreRef ref) : ref_(std::move(ref)) {
+  if (!std::filesystem::exists(ref_.path.parent_path())) {
+    throw InputError(
+        "This rank cannot see the token store {}. Set cache_dir to a folder that all nodes share.",
+        ref_.path.string());
+  }
+  reading(ref_, [&] {
+    const Hdf5File file = Hdf5File::open(ref_.path);
+    if (file.integers_attribute("format_version") != std::vector{kFormatVersion}) {
+      throw InputError("Its format is not version {}.", kFormatVersion);
+    }
+    datasets_ = std::make_unique<Datasets>(Datasets{file});
+    token_counts_ = read_whole(file, "token_counts");
+    supervised_counts_ = read_whole(file, "supervised_counts");
+    if (supervised_counts_.size() != token_counts_.size()) throw InputError("Its arrays differ in length.");
+  });
+}
+
+TokenStore::TokenStore(TokenStore&&) noexcept = default;
+TokenStore& TokenStore::operator=(TokenStore&&) noexcept = default;
+TokenStore::~TokenStore() = default;
+
+Example TokenStore::example(int64_t index) const {
+  if (index < 0 || index >= size())
+    throw std::out_of_range(fmt::format("No example {} of {}", index, size()));
+  return reading(ref_, [&] { return Example{datasets_->ids.read(index), datasets_->labels.read(index)}; });
+}
+
+std::string TokenStore::origin(int64_t index) const {
+  const auto entry = [&](const char* name) {
+    return datasets_->file.dataset(name).read<int64_t>(index, 1)[0];
+  };
+  return record_place(ref_.sources.at(entry("sources")), entry("positions"));
+}
+
+std::vector<int32_t> TokenStore::used_ids() const {
+  return reading(ref_, [&] { return read_whole(datasets_->file, "used_ids"); });
+}
+
+int32_t TokenStore::largest_id() const {
+  return reading(
+      ref_, [&] { return static_cast<int32_t>(datasets_->file.integers_attribute("largest_id").at(0)); });
+}
+
+void TokenStore::require_vocabulary(int64_t rows) const {
+  if (largest_id() < rows) return;
+  for (int64_t index = 0; index < size(); ++index) {
+    const Example found = example(index);
+    for (const auto& [field, values] : {std::pair{"input_ids", &found.ids}, {"labels", &found.labels}}) {
+      const auto beyond = std::ranges::find_if(*values, [&](int32_t id) { return id >= rows; });
+      if (beyond == values->end()) continue;
+      throw InputError(
+          "{}: the field '{}' holds the token id {}, and the vocabulary has {} tokens. Tokenize with this "
+          "model's tokenizer, or add the tokens through model.tokenizer or model.new_tokens.",
+          origin(index), field, *beyond, rows);
+    }
+  }
+}
+
+}  // namespace upcast

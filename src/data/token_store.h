@@ -1,0 +1,67 @@
+// Reads a token store: the HDF5 file of tokenized examples that prepare.h builds. docs/data.md has its
+// layout.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace upcast {
+
+constexpr int32_t kIgnoredLabel = -100;
+
+// A store is shared by every copy of the same data, so the names of its source files travel beside it.
+struct StoreRef {
+  std::filesystem::path path;
+  std::vector<std::string> sources;
+  std::string fingerprint;  // of the examples' ids, labels and order alone
+};
+
+// "FILE:LINE", or "FILE, record N" for a position of -N, which formats without useful lines have.
+std::string record_place(const std::string& file, int64_t position);
+
+// For a decoder, `labels` is as long as `ids` and unshifted: position t predicts labels[t + 1].
+// For an encoder-decoder, `ids` is the source and `labels` the decoder's targets.
+struct Example {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;
+};
+
+// Holds 8 bytes an example in memory, and reads tokens on demand. Use it from one thread.
+class TokenStore {
+ public:
+  explicit TokenStore(StoreRef ref);
+  TokenStore(TokenStore&&) noexcept;
+  TokenStore& operator=(TokenStore&&) noexcept;
+  ~TokenStore();
+
+  int64_t size() const { return static_cast<int64_t>(token_counts_.size()); }
+  // Per example, the tokens that pass through the model: for an encoder-decoder, source and target together.
+  std::span<const int32_t> token_counts() const { return token_counts_; }
+  // Per example, the labels that count in the loss; a decoder's first label does not. Only a record that
+  // came as input_ids can have none.
+  std::span<const int32_t> supervised_counts() const { return supervised_counts_; }
+
+  Example example(int64_t index) const;
+  // Where the example came from, as record_place() puts it.
+  std::string origin(int64_t index) const;
+
+  // The distinct ids that are looked up in the embedding, ascending. An encoder-decoder's targets count.
+  std::vector<int32_t> used_ids() const;
+  // The largest id or label.
+  int32_t largest_id() const;
+  // Throws an InputError, with file and line, unless every id and label is below `rows`.
+  void require_vocabulary(int64_t rows) const;
+
+ private:
+  struct Datasets;
+  StoreRef ref_;
+  std::unique_ptr<Datasets> datasets_;
+  std::vector<int32_t> token_counts_;
+  std::vector<int32_t> supervised_counts_;
+};
+
+}  // namespace upcast

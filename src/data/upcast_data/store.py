@@ -1,0 +1,132 @@
+"""Writes token stores, which src/data/token_store.cpp reads. docs/data.md has the layout."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import h5py
+import numpy as np
+
+from . import InputError, Json
+from .examples import Example
+from .records import IGNORED
+
+_FORMAT_VERSION = 1
+_BUFFERED_VALUES = 1 << 18
+_DTYPES = {
+    **dict.fromkeys(("ids", "labels", "token_counts", "supervised_counts", "sources"), "i"),
+    **dict.fromkeys(("id_offsets", "label_offsets", "positions"), "q"),
+}
+
+
+class StoreWriter:
+    """Columns grow in plain files beside the store and move into it at the end. So its datasets are
+    contiguous, and a full disk mostly shows as an ordinary write error, away from HDF5."""
+
+    def __init__(self, path: Path, encoder_decoder: bool) -> None:
+        self._path = path
+        self._encoder_decoder = encoder_decoder
+        self._buffers = {name: array(code) for name, code in _DTYPES.items()}
+        self._buffers["id_offsets"].append(0)
+        self._buffers["label_offsets"].append(0)
+        self._digests = {name: hashlib.sha256() for name in ("ids", "labels", "id_offsets", "label_offsets")}
+        self._used = np.empty(0, np.int32)
+        self._largest = 0
+        self._ids = self._labels = self._supervised = 0
+        self.size = 0
+
+    def add(self, example: Example, supervised: int, source: int, position: int) -> None:
+        self.size += 1
+        self._ids += len(example.ids)
+        self._labels += len(example.labels)
+        self._supervised += supervised
+        buffers = self._buffers
+        buffers["ids"].extend(example.ids)
+        buffers["labels"].extend(example.labels)
+        buffers["id_offsets"].append(self._ids)
+        buffers["label_offsets"].append(self._labels)
+        buffers["token_counts"].append(
+            len(example.ids) + (len(example.labels) if self._encoder_decoder else 0)
+        )
+        buffers["supervised_counts"].append(supervised)
+        buffers["sources"].append(source)
+        buffers["positions"].append(position)
+        if len(buffers["ids"]) + len(buffers["labels"]) > _BUFFERED_VALUES:
+            self._flush()
+
+    def finish(self) -> Json:
+        """Writes the store, and returns its totals."""
+        self._flush()
+        with h5py.File(self._path, "w", locking=False, libver=("earliest", "v110")) as file:
+            file.attrs.update(format_version=_FORMAT_VERSION, largest_id=self._largest)
+            file["used_ids"] = self._used
+            for name, code in _DTYPES.items():
+                with self._column(name).open("rb") as column:
+                    _copy_column(column, file, name, np.dtype(code))
+                self._column(name).unlink()
+        return {
+            "fingerprint": hashlib.sha256(b"".join(d.digest() for d in self._digests.values())).hexdigest()[
+                :32
+            ],
+            "examples": self.size,
+            "tokens": self._ids + (self._labels if self._encoder_decoder else 0),
+            "supervised": self._supervised,
+        }
+
+    def _column(self, name: str) -> Path:
+        return self._path.with_suffix(f".{name}")
+
+    def _flush(self) -> None:
+        ids, labels = (np.array(self._buffers[name], np.int32) for name in ("ids", "labels"))
+        self._largest = max(self._largest, int(ids.max(initial=0)), int(labels.max(initial=0)))
+        looked_up = [ids, labels[labels != IGNORED]] if self._encoder_decoder else [ids]
+        self._used = np.unique(np.concatenate([self._used, *looked_up]))
+        for name, buffer in self._buffers.items():
+            with self._column(name).open("ab") as column:
+                buffer.tofile(column)
+            if name in self._digests:
+                self._digests[name].update(buffer)
+            del buffer[:]
+
+
+def _copy_column(column: BinaryIO, file: h5py.File, name: str, dtype: np.dtype[np.generic]) -> None:
+    size = column.seek(0, 2) // dtype.itemsize
+    column.seek(0)
+    dataset = file.create_dataset(name, (size,), dtype)
+    for first in range(0, size, _BUFFERED_VALUES):
+        values = np.frombuffer(column.read(_BUFFERED_VALUES * dtype.itemsize), dtype)
+        dataset[first : first + len(values)] = values
+
+
+def read_store(path: Path) -> Iterator[tuple[Example, int, int, int]]:
+    """StoreWriter.add's arguments for each example."""
+    with h5py.File(path, "r", locking=False) as file:
+        for first in range(0, len(file["sources"]), 256):
+            sequences = []
+            for values, offsets in (("ids", "id_offsets"), ("labels", "label_offsets")):
+                bounds = file[offsets][first : first + 257]
+                sequences.append(np.split(file[values][bounds[0] : bounds[-1]], bounds[1:-1] - bounds[0]))
+            facts = [
+                file[name][first : first + 256].tolist()
+                for name in ("supervised_counts", "sources", "positions")
+            ]
+            for ids, labels, supervised, source, position in zip(*sequences, *facts, strict=True):
+                yield Example(ids.tolist(), labels.tolist()), supervised, source, position
+
+
+def held_out(size: int, fraction: float) -> Iterator[bool]:
+    """For each example, whether evaluation takes it. The choice ignores train.seed, so that runs compare."""
+    if size < 2:
+        raise InputError(f"data.eval holds out a fraction of data.train, which has only {size} example.")
+    wanted = min(max(math.floor(size * fraction + 0.5), 1), size - 1)
+    for index in range(size):
+        # Selection sampling: exactly `wanted`, and every such set is as likely.
+        draw = int.from_bytes(hashlib.sha256(index.to_bytes(8, "little")).digest()[:8], "little")
+        chosen = draw % (size - index) < wanted
+        wanted -= chosen
+        yield chosen

@@ -1,0 +1,98 @@
+#include "src/report/run_log.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "src/report/event_file.h"
+#include "src/report/metrics_file.h"
+#include "src/support/log.h"
+
+namespace upcast {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+std::string clock_time(double seconds) {
+  const auto whole = static_cast<int64_t>(seconds);
+  return whole < 3600 ? fmt::format("{}:{:02}", whole / 60, whole % 60)
+                      : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+const fs::path& with_folders(const fs::path& path) {
+  make_folders(path);
+  return path;
+}
+
+}  // namespace
+
+struct RunLog::Sinks {
+  MetricsFile metrics;
+  EventFile events;
+  int64_t resumed_at;
+  int64_t total_steps;
+  Clock::time_point started = Clock::now();
+  bool on_terminal = terminal_columns() > 0;
+
+  // `group` prefixes TensorBoard's tags, as in transformers: train/loss, eval/loss.
+  void write(Json record, const ExtraMetrics& extra, const std::string& group) {
+    for (const auto& [name, value] : extra) record[name] = value;
+    if (!metrics.append(record)) return;  // an event cannot be taken back
+    ExtraMetrics scalars;
+    for (const auto& [name, value] : record.items()) {
+      if (name == "step") continue;
+      const size_t prefix = name.starts_with(group + "_") ? group.size() + 1 : 0;
+      scalars.emplace_back(fmt::format("{}/{}", group, name.substr(prefix)), value.get<double>());
+    }
+    events.add_scalars(record.at("step").get<int64_t>(), scalars);
+  }
+
+  void show(const UpdateRecord& update) const {
+    const double elapsed = std::chrono::duration<double>(Clock::now() - started).count();
+    const int64_t steps_left = std::max<int64_t>(total_steps - update.step, 0);
+    const std::string left =
+        clock_time(elapsed * steps_left / std::max<int64_t>(update.step - resumed_at, 1));
+    const std::string scale = update.loss_scale == 1 ? "" : fmt::format("  scale {:g}", update.loss_scale);
+    if (!on_terminal || steps_left == 0) {
+      show_status("");
+      info("step {}/{}  loss {:.4f}  grad_norm {:.3g}  lr {:.2e}{}  {:.0f} tokens/s  {} left", update.step,
+           total_steps, update.loss, update.grad_norm, update.learning_rate, scale, update.tokens_per_second,
+           left);
+      return;
+    }
+    constexpr int64_t kBarWidth = 20;
+    show_status(fmt::format("[{:-<{}}] {}/{}  {} left  loss {:.4f}  {:.0f} tokens/s{}",
+                            std::string(kBarWidth * update.step / total_steps, '#'), kBarWidth, update.step,
+                            total_steps, left, update.loss, update.tokens_per_second, scale));
+  }
+};
+
+RunLog::RunLog(const fs::path& output, int64_t completed_steps, int64_t total_steps)
+    : sinks_(new Sinks{MetricsFile(with_folders(output) / kMetricsFileName, completed_steps),
+                       EventFile(output / "tensorboard", completed_steps == 0 ? 0 : completed_steps + 1),
+                       completed_steps, total_steps}) {}
+
+RunLog::~RunLog() {
+  show_status("");
+}
+
+void RunLog::record(const UpdateRecord& update) {
+  sinks_->write({{"step", update.step},
+                 {"loss", update.loss},
+                 {"grad_norm", update.grad_norm},
+                 {"learning_rate", update.learning_rate},
+                 {"loss_scale", update.loss_scale},
+                 {"overflow_retries", update.overflow_retries},
+                 {"tokens", update.tokens},
+                 {"tokens_per_second", update.tokens_per_second},
+                 {"peak_memory_bytes", update.peak_memory_bytes},
+                 {"gathered_bytes", update.gathered_bytes}},
+                update.extra, "train");
+  sinks_->show(update);
+}
+
+void RunLog::record(const EvalRecord& evaluation) {
+  sinks_->write({{"step", evaluation.step}, {"eval_loss", evaluation.eval_loss}}, evaluation.extra, "eval");
+  info("step {}/{}  eval_loss {:.4f}", evaluation.step, sinks_->total_steps, evaluation.eval_loss);
+}
+
+}  // namespace upcast

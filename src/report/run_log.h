@@ -1,0 +1,53 @@
+// What a run shows while it trains: OUTPUT/metrics.jsonl, TensorBoard events and progress on stderr.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace upcast {
+
+// Further figures of a record, by name.
+using ExtraMetrics = std::vector<std::pair<std::string, double>>;
+
+struct UpdateRecord {
+  int64_t step = 0;  // from 1
+  double loss = 0;
+  double grad_norm = 0;  // before clipping
+  double learning_rate = 0;
+  double loss_scale = 1;
+  int64_t overflow_retries = 0;
+  int64_t tokens = 0;
+  double tokens_per_second = 0;
+  int64_t peak_memory_bytes = 0;
+  int64_t gathered_bytes = 0;
+  ExtraMetrics extra;
+};
+
+struct EvalRecord {
+  int64_t step = 0;  // 0 is before the first update
+  double eval_loss = 0;
+  ExtraMetrics extra;
+};
+
+// One rank owns it. Each record has reached the files when its call returns.
+class RunLog {
+ public:
+  // `completed_steps` is the step resumed from, or 0 for a fresh run. Records of later steps, left by a run
+  // that died after its last checkpoint, are dropped.
+  RunLog(const std::filesystem::path& output, int64_t completed_steps, int64_t total_steps);
+  ~RunLog();
+
+  void record(const UpdateRecord& update);
+  // Replaces an earlier evaluation of the same step.
+  void record(const EvalRecord& evaluation);
+
+ private:
+  struct Sinks;
+  std::unique_ptr<Sinks> sinks_;
+};
+
+}  // namespace upcast
