@@ -1,4 +1,5 @@
-// Finding, verifying and reading checkpoints. checkpoint_writer.h writes them; docs/checkpoints.md has the format.
+// Finding, verifying and reading checkpoints. checkpoint_writer.h writes them; docs/checkpoints.md has the
+// format.
 #pragma once
 
 #include <map>
@@ -33,9 +34,6 @@ class Checkpoint : public TensorSource {
   virtual const fs::path& folder() const = 0;
   virtual const CheckpointState& state() const = 0;
   virtual int ranks() const = 0;  // that wrote it
-
-  // The tensors whose names start with `prefix`, such as "adapter/", without it.
-  NamedTensors read_group(std::string_view prefix) const;
 };
 
 enum class OnDamage {
@@ -43,8 +41,8 @@ enum class OnDamage {
   fall_back,  // for `latest` only: warn, and use the newest valid one
 };
 
-// Collective: the ranks share the work of verifying. Null if `from` is `latest` and `output` holds no checkpoint
-// at all. Throws InputError if the choice does not exist or is damaged, or if none is valid.
+// Collective: the ranks share the work of verifying. Null if `from` is `latest` and `output` holds no
+// checkpoint at all. Throws InputError if the choice does not exist or is damaged, or if none is valid.
 std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& output,
                                             const CheckpointChoice& from, OnDamage on_damage);
 

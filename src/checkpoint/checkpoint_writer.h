@@ -16,8 +16,8 @@ struct SavedTensor {
   std::string name;
   at::Tensor data;  // on any device; fp32, bf16, fp16 or uint8. Slices start at multiples of 256 elements
 
-  // Unset: `data` is the whole tensor, identical on every rank. Set (on every rank): `data` is this rank's own
-  // run of the flattened tensor, possibly empty, and the ranks' runs tile it.
+  // Unset: `data` is the whole tensor, identical on every rank. Set (on every rank): `data` is this rank's
+  // own run of the flattened tensor, possibly empty, and the ranks' runs tile it.
   struct Part {
     std::vector<int64_t> shape;  // of the whole
     int64_t first = 0;
@@ -25,11 +25,11 @@ struct SavedTensor {
   std::optional<Part> part;
 };
 
-// Every method is collective and belongs to the main thread. A failure throws on the rank that met it.
+// Every method is collective and belongs to the main thread. A failure throws on every rank.
 class CheckpointWriter {
  public:
   // `start_step` is where this job begins: 0, or the step it resumed from. Checkpoints past it are damaged or
-  // were passed over, and the first commit moves them to checkpoints/set-aside/. `keep` unset: all.
+  // were passed over, and the first save moves them to checkpoints/set-aside/. `keep` unset: all.
   CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep, int64_t start_step);
   ~CheckpointWriter();  // abandons a save under way; never communicates
   CheckpointWriter(const CheckpointWriter&) = delete;

@@ -14,8 +14,8 @@ namespace upcast {
 // over if its heart does not beat.
 class OutputLease {
  public:
-  // Collective. Makes the folder, and checks that every rank sees it and can write to it. Throws InputError if
-  // another job holds it.
+  // Collective. Makes the folder, and checks that every rank sees it and can write to it. Throws InputError
+  // if another job holds it.
   OutputLease(dist::Job& job, const std::filesystem::path& output,
               std::chrono::milliseconds patience = std::chrono::seconds(20));
   ~OutputLease();  // releases it; never communicates

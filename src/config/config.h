@@ -55,7 +55,7 @@ struct TokenIndices {
   std::vector<std::pair<std::string, std::vector<int64_t>>> by_module;  // given as a map
 };
 
-// The keys of other types than `type` have no effect: they are off, zero or empty.
+// The keys of other types than `type` keep the defaults below.
 struct AdapterConfig {
   AdapterType type = AdapterType::lora;
   int64_t r = 16;  // LoHa and LoKr: 8. OFT: the number of blocks, or 0 when oft_block_size is used
@@ -205,12 +205,12 @@ struct Config {
   std::map<std::string, std::string> set_at;
 };
 
-// `target` is a YAML file, a run folder (its config.yaml is read, and `output` is that folder, wherever it has
-// moved) or empty. Each override is "dotted.key=YAML". Throws one InputError that lists every problem.
+// `target` is a YAML file, a run folder (its config.yaml is read, and `output` is that folder, wherever it
+// has moved) or empty. Each override is "dotted.key=YAML". Throws one InputError that lists every problem.
 Config load_config(const std::string& target, const std::vector<std::string>& overrides);
 
-// Throws InputError if `key` has no value. model.path and data.train are required in this way, by the commands
-// that need them, because a checkpoint can supply the first and only some commands read the second.
+// Throws InputError if `key` has no value. model.path and data.train are required in this way, by the
+// commands that need them, because a checkpoint can supply the first and only some commands read the second.
 void require_key(const Config& config, std::string_view key);
 
 // Every resolved value. Loading it gives the same settings, from any folder.

@@ -1,6 +1,7 @@
-// The part of HDF5 that Upcast uses: flat arrays with attributes. Files are never locked. One mutex guards every
-// call, because the library may have been built without thread safety, so nothing else may call it directly.
-// Failures throw InputError when reading and SystemError when writing, and leave the library usable.
+// The part of HDF5 that Upcast uses: flat arrays with attributes. Files are never locked. One mutex guards
+// every call, because the library may have been built without thread safety, so nothing else may call it
+// directly. Failures throw InputError when reading and SystemError when writing, and leave the library
+// usable.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -19,7 +20,7 @@ namespace upcast {
 class Hdf5Object {
  public:
   bool has_attribute(const std::string& name) const;
-  std::string text_attribute(const std::string& name) const;              // fixed or variable length
+  std::string text_attribute(const std::string& name) const;               // fixed or variable length
   std::vector<int64_t> integers_attribute(const std::string& name) const;  // a scalar gives one
   void set_attribute(const std::string& name, const std::string& text);
   void set_attribute(const std::string& name, const std::vector<int64_t>& integers);

@@ -40,5 +40,6 @@ std::string weights_fingerprint(const TensorSource& weights);
 
 // The files of `folder` that make up its tokenizer and chat templates, as paths relative to it.
 std::vector<fs::path> tokenizer_files(const fs::path& folder);
+void copy_tokenizer(const fs::path& from, const fs::path& to);
 
 }  // namespace upcast

@@ -24,8 +24,8 @@ PeftConfig read_peft_config(const fs::path& folder);
 // On the host, as stored, under their keys in the file: "base_model.model.<module>.lora_A.weight".
 NamedTensors read_peft_tensors(const fs::path& folder);
 
-// Reads config.adapter.init_from, which must be set, and replaces the adapter section with its settings. A key
-// that the user set to another value is an error.
+// Reads config.adapter.init_from, which must be set, and replaces the adapter section with its settings. A
+// key that the user set to another value is an error.
 PeftConfig adopt_init_from(Config& config);
 
 struct PeftExport {
@@ -38,6 +38,9 @@ struct PeftExport {
   Json card = Json::object();    // flat: the settings and figures that the model card lists
   fs::path tokenizer;            // a folder whose tokenizer files are copied in; may be empty
 };
+
+// Throws if write_peft_folder would refuse `folder`: for finding that out before training.
+void check_peft_destination(const fs::path& folder);
 
 // Atomic. Replaces only a folder that this function wrote. Call it on one rank.
 void write_peft_folder(const fs::path& folder, const PeftExport& contents);

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "src/support/json.h"
+
 namespace upcast {
 
 struct TensorInfo {
@@ -20,6 +22,9 @@ struct TensorInfo {
   int64_t elements() const;
   int64_t bytes() const;
 };
+
+// Checks and reads {"dtype": "F32", "shape": [2, 3]}. Errors start with `source`.
+TensorInfo parse_tensor_info(const std::string& name, const Json& entry, std::string_view source);
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
@@ -37,6 +42,8 @@ class TensorSource {
   // Fills `out` with the tensor's row-major bytes from byte `offset` on.
   void read(std::string_view name, int64_t offset, std::span<std::byte> out) const;
   at::Tensor read(std::string_view name) const;  // whole, on the host
+  // The tensors whose names start with `prefix`, such as "adapter/", without it.
+  NamedTensors read_group(std::string_view prefix) const;
 
  private:
   // `index` is into tensors(), and the range has been checked.

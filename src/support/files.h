@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,6 +26,7 @@ class File {
   const fs::path& path() const { return path_; }
   int64_t size() const;
   void read(int64_t offset, std::span<std::byte> out) const;  // all of `out`, or an error
+  void for_each_chunk(const std::function<void(int64_t offset, std::span<const std::byte>)>& visit) const;
   void write(int64_t offset, std::span<const std::byte> bytes);
   // Syncs and closes. Network file systems report a full disk only here.
   void finish();
@@ -37,6 +39,9 @@ class File {
 
 // Refuses a file of more than `max_bytes`.
 std::string read_file(const fs::path& path, int64_t max_bytes);
+// Throws if `start`, the first bytes of `path`, is the stub that Git LFS leaves for a file it has not
+// fetched.
+void refuse_lfs_pointer(const fs::path& path, std::string_view start);
 // Writes and syncs in place: for files in a staging folder.
 void write_file(const fs::path& path, std::string_view bytes);
 // A reader, or a crash, sees the old contents or the new.
@@ -50,6 +55,9 @@ void sync_path(const fs::path& path);
 void rename_durably(const fs::path& from, const fs::path& to);
 // Whether `path` is `folder` or lies under it, after following symbolic links. Neither needs to exist.
 bool is_within(const fs::path& path, const fs::path& folder);
+
+// Differs between calls, processes and hosts: for the names of temporary files.
+std::string unique_token();
 
 // A folder that is filled beside its destination and appears there whole, or not at all.
 class StagedFolder {

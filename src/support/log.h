@@ -26,6 +26,11 @@ void warn(fmt::format_string<Args...> format, Args&&... args) {
   log_line("warning: ", fmt::format(format, std::forward<Args>(args)...));
 }
 
+// The width of the terminal that stderr reaches, directly or through mpirun. 0 if it goes to a log.
+int terminal_columns();
+// On a terminal, keeps `text` on the last line, below the messages. Empty text removes it.
+void show_status(std::string_view text);
+
 // "512 B", "1.5 MiB".
 std::string human_bytes(int64_t bytes);
 

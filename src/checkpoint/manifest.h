@@ -1,0 +1,57 @@
+// A checkpoint's manifest.json, and the checkpoints that a run's folder holds.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/checkpoint/checkpoint.h"
+
+namespace upcast {
+
+inline constexpr const char* kManifestFile = "manifest.json";
+
+struct Manifest {
+  // A run of a flattened tensor, in elements, and the file that holds it.
+  struct Slice {
+    int64_t rank = 0;
+    int64_t offset = 0;
+    int64_t count = 0;
+  };
+  struct RankFile {
+    int64_t bytes = 0;
+    std::string checksum;
+  };
+
+  CheckpointState state;
+  std::vector<TensorInfo> tensors;         // sorted by name
+  std::vector<std::vector<Slice>> slices;  // of each tensor, in order
+  std::vector<RankFile> files;             // by rank
+};
+
+std::string manifest_text(const Manifest& manifest);
+
+std::string read_manifest_text(const fs::path& checkpoint);
+// Whether the text has the checksum that it ends with. Every format version keeps this rule.
+bool is_intact(std::string_view text);
+// Throws InputError if it is damaged, inconsistent or from a later version.
+Manifest parse_manifest(std::string_view text, const fs::path& checkpoint);
+
+std::string rank_file_name(int64_t rank);
+fs::path checkpoints_folder(const fs::path& output);
+fs::path checkpoint_folder(const fs::path& output, int64_t step);
+
+struct ListedCheckpoint {
+  int64_t step = 0;
+  fs::path folder;
+};
+
+// By their names alone, oldest first.
+std::vector<ListedCheckpoint> list_checkpoints(const fs::path& output);
+
+// The earliest with the lowest evaluation loss, if any has one. `unreadable` decides what a damaged manifest
+// does.
+std::optional<ListedCheckpoint> best_checkpoint(const std::vector<ListedCheckpoint>& listed,
+                                                OnDamage unreadable);
+
+}  // namespace upcast

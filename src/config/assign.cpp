@@ -1,0 +1,214 @@
+// Sets keys through the schema, and checks what no single key can.
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "src/config/schema.h"
+#include "src/support/error.h"
+#include "src/support/suggest.h"
+
+namespace upcast {
+namespace {
+
+class Checker {
+ public:
+  explicit Checker(const Assignments& assignments) : assignments_(assignments) {}
+  std::vector<std::string> problems;
+
+  bool given(const std::string& key) const {
+    const auto found = assignments_.find(key);
+    return found != assignments_.end() && found->second.value.kind != YamlNode::Kind::null;
+  }
+
+  // The problem is placed at `key`, or at `other` if only that one was given.
+  void refuse_if(bool wrong, const std::string& key, std::string_view message,
+                 const std::string& other = "") {
+    if (!wrong) return;
+    const auto found = assignments_.find(given(key) ? key : other);
+    problems.push_back(
+        fmt::format("{}{} {}", found == assignments_.end() ? "" : found->second.origin + ": ", key, message));
+  }
+
+  void set(const Key& key) {
+    const auto found = assignments_.find(key.name);
+    if (found == assignments_.end() || (!given(key.name) && !key.field.takes_null)) return;
+    const auto& [value, origin, base] = found->second;
+    try {
+      if (key.field.set({value, base})) return;
+      problems.push_back(fmt::format("{}: {} must be {}; found {}.{}", origin, key.name, key.field.type,
+                                     found_text(value), did_you_mean(value.text, key.field.words)));
+    } catch (const InputError& error) {
+      problems.push_back(fmt::format("{}: {}: {}", origin, key.name, error.what()));
+    }
+  }
+
+ private:
+  static std::string found_text(const YamlNode& value) {
+    if (value.kind == YamlNode::Kind::scalar || value.items.size() > 8) return value.describe();
+    std::vector<std::string> items;
+    for (const YamlNode& item : value.items) {
+      items.push_back((item.key.empty() ? "" : item.key + ": ") + item.describe());
+    }
+    const bool is_map = value.kind == YamlNode::Kind::map;
+    return fmt::format("{}{}{}", is_map ? '{' : '[', fmt::join(items, ", "), is_map ? '}' : ']');
+  }
+
+  const Assignments& assignments_;
+};
+
+template <class T>
+bool has_repeats(const std::vector<T>& items) {
+  return std::set<T>(items.begin(), items.end()).size() != items.size();
+}
+
+void check_adapter(const AdapterConfig& adapter, Checker& check) {
+  if (adapter.type == AdapterType::oft) {
+    check.refuse_if((adapter.r == 0) == (adapter.oft_block_size == 0), "adapter.oft_block_size",
+                    "and adapter.r each fix the blocks: give exactly one of them, above 0.", "adapter.r");
+  } else {
+    check.refuse_if(adapter.r == 0, "adapter.r", "must be 1 or more; found 0.");
+  }
+  check.refuse_if(adapter.decompose_factor == 0, "adapter.decompose_factor",
+                  "must be -1, or 1 or more; found 0.");
+  check.refuse_if(adapter.lora_bias && adapter.use_dora, "adapter.lora_bias",
+                  "cannot be used with adapter.use_dora. Turn one of them off.");
+
+  const bool on_parameters = !adapter.target_parameters.empty();
+  const char* conflict = "cannot be used with adapter.target_parameters. Remove one of them.";
+  check.refuse_if(on_parameters && adapter.lora_dropout > 0, "adapter.lora_dropout", conflict);
+  check.refuse_if(on_parameters && adapter.use_dora, "adapter.use_dora", conflict);
+  check.refuse_if(on_parameters && adapter.lora_bias, "adapter.lora_bias", conflict);
+
+  const ModuleSelector& targets = adapter.target_modules;
+  const bool listed = !targets.all_linear && !targets.regex;
+  check.refuse_if(listed && targets.names.empty() && !on_parameters, "adapter.target_modules",
+                  "is empty, so nothing would be adapted. Name some modules, or use all-linear.");
+  check.refuse_if(!listed && !adapter.layers_to_transform.empty(), "adapter.layers_to_transform",
+                  "needs a list in adapter.target_modules, such as [q_proj, v_proj].");
+  check.refuse_if(!adapter.layers_pattern.empty() && adapter.layers_to_transform.empty(),
+                  "adapter.layers_pattern", "has no effect without adapter.layers_to_transform.");
+
+  bool repeats = has_repeats(adapter.trainable_token_indices.input_embedding);
+  for (const auto& [name, ids] : adapter.trainable_token_indices.by_module) repeats |= has_repeats(ids);
+  check.refuse_if(repeats, "adapter.trainable_token_indices", "lists a token twice.");
+}
+
+void check_run(const Config& config, const std::vector<Key>& keys, Checker& check) {
+  check.refuse_if(has_repeats(config.model.new_tokens), "model.new_tokens", "lists a token twice.");
+  const LossScaleConfig& scale = config.precision.loss_scale;
+  check.refuse_if(scale.initial < scale.minimum, "precision.loss_scale.initial",
+                  fmt::format("is {}, below precision.loss_scale.minimum, {}.", scale.initial, scale.minimum),
+                  "precision.loss_scale.minimum");
+  const double warmup = config.optimizer.warmup_steps;
+  check.refuse_if(warmup > 1 && warmup != std::floor(warmup), "optimizer.warmup_steps",
+                  fmt::format("must be a whole number, or a fraction below 1; found {}.", warmup));
+  const bool evaluates = config.data.eval.fraction || !config.data.eval.files.empty();
+  check.refuse_if(config.train.eval_every && !evaluates, "train.eval_every",
+                  "needs data.eval: a file, or a fraction of data.train to hold out.");
+  check.refuse_if(config.train.early_stopping && !config.train.eval_every, "train.early_stopping",
+                  "counts evaluations, so it needs train.eval_every and data.eval.");
+
+  for (const std::string& allowed : config.checkpoint.allow_changes) {
+    const bool known =
+        std::ranges::any_of(keys, [&](const Key& key) { return lies_under(key.name, allowed); });
+    check.refuse_if(
+        !known, "checkpoint.allow_changes",
+        fmt::format("names {}, which is not a key.{}", brief(allowed), suggest_key(allowed, keys)));
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> assign(Config& config, const Assignments& assignments) {
+  Checker check(assignments);
+  AdapterConfig& adapter = config.adapter;
+  check.set(*find_key(schema(config), "adapter.type"));
+  if (!check.problems.empty()) return check.problems;
+  if (adapter.type == AdapterType::oft) {
+    adapter.r = 0;
+  } else if (adapter.type != AdapterType::lora) {
+    adapter.r = 8;
+  }
+
+  // An adapter folder brings its own type and settings, and the user's are compared with those later.
+  const bool from_folder = check.given("adapter.init_from");
+  const bool type_is_known = check.given("adapter.type") || !from_folder;
+  const std::vector<Key> keys = schema(config);
+  for (const Key& key : keys) {
+    if (key.applies_to(adapter.type) || !type_is_known) {
+      check.set(key);
+    } else if (check.given(key.name)) {
+      check.refuse_if(true, key.name,
+                      fmt::format("is a key of {}, and adapter.type is {}. Remove it, or change the type.",
+                                  key.type_names(), choice_name(adapter.type)));
+    }
+  }
+  if (adapter.type == AdapterType::oft && adapter.r != 0 && !check.given("adapter.oft_block_size")) {
+    adapter.oft_block_size = 0;
+  }
+  if (!check.problems.empty()) return check.problems;  // a half-set value would only add noise
+  if (!from_folder) check_adapter(adapter, check);
+  check_run(config, keys, check);
+  return check.problems;
+}
+
+std::string suggest_key(std::string_view unknown, const std::vector<Key>& keys) {
+  // What TRL, transformers and Axolotl call them.
+  static const std::map<std::string, std::string, std::less<>> foreign = {
+      {"base_model", "model.path"},
+      {"batch_size", "train.global_batch_size"},
+      {"dropout", "adapter.lora_dropout"},
+      {"eval_steps", "train.eval_every"},
+      {"gradient_accumulation_steps", "train.global_batch_size"},
+      {"gradient_checkpointing", "train.recompute"},
+      {"load_in_4bit", "model.storage"},
+      {"lora_r", "adapter.r"},
+      {"lr", "optimizer.learning_rate"},
+      {"lr_scheduler_type", "optimizer.schedule"},
+      {"max_seq_length", "data.max_length"},
+      {"model_name_or_path", "model.path"},
+      {"num_epochs", "train.epochs"},
+      {"num_train_epochs", "train.epochs"},
+      {"output_dir", "output"},
+      {"per_device_train_batch_size", "train.global_batch_size"},
+      {"rank", "adapter.r"},
+      {"save_steps", "checkpoint.every_steps"},
+      {"save_total_limit", "checkpoint.keep"},
+      {"sequence_len", "data.max_length"},
+      {"warmup_ratio", "optimizer.warmup_steps"},
+  };
+  const auto leaf = [](std::string_view name) { return name.substr(name.rfind('.') + 1); };
+  if (const auto found = foreign.find(leaf(unknown)); found != foreign.end()) {
+    return fmt::format(" Did you mean '{}'?", found->second);
+  }
+  std::vector<std::string> names;
+  std::vector<std::string> leaves;
+  for (const Key& key : keys) {
+    for (size_t end = 0; end != std::string::npos;) {
+      end = key.name.find('.', end + 1);
+      names.push_back(key.name.substr(0, end));
+      leaves.emplace_back(leaf(names.back()));
+    }
+  }
+  // A right name in the wrong section comes first, then a misspelling in this section, then one in any.
+  auto match = std::ranges::find(leaves, leaf(unknown));
+  if (std::ranges::count(leaves, leaf(unknown)) != 1) {
+    if (std::string near = did_you_mean(unknown, names); !near.empty()) return near;
+    match = std::ranges::find(leaves, closest(leaf(unknown), leaves).value_or(""));
+  }
+  if (match == leaves.end()) return " `upcast train --help` lists the keys.";
+  return fmt::format(" Did you mean '{}'?", names[match - leaves.begin()]);
+}
+
+void raise_problems(const std::vector<std::string>& problems) {
+  constexpr size_t kShown = 20;
+  if (problems.empty()) return;
+  if (problems.size() == 1) throw InputError("{}", problems.front());
+  const auto shown = std::span(problems).first(std::min(problems.size(), kShown));
+  throw InputError("the config has {} problems:\n  {}{}", problems.size(), fmt::join(shown, "\n  "),
+                   problems.size() > kShown ? "\n  ..." : "");
+}
+
+}  // namespace upcast

@@ -1,0 +1,443 @@
+#include "src/config/fields.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <regex>
+
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+using Kind = YamlNode::Kind;
+using std::chrono::milliseconds;
+
+std::string lower(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+// YAML allows 1_000 and +1.
+template <class T>
+std::optional<T> parse_number(std::string text) {
+  if (text.starts_with('_')) return std::nullopt;
+  std::erase(text, '_');
+  if (text.starts_with('+')) text.erase(0, 1);
+  T value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+bool is_whole(double value) {
+  return value == std::floor(value) && std::abs(value) < 9e15;
+}
+
+Json number_json(double value) {
+  return is_whole(value) ? Json(static_cast<int64_t>(value)) : Json(value);
+}
+
+template <class T, class U>
+bool assign(T& target, std::optional<U> value) {
+  if (value) target = std::move(*value);
+  return value.has_value();
+}
+
+template <class T, class Read>
+bool assign_list(std::vector<T>& target, const Given& given, Read read) {
+  target.clear();
+  return std::ranges::all_of(given.items(),
+                             [&](const Given& item) { return assign(target.emplace_back(), read(item)); });
+}
+
+template <class T>
+void make_set(std::vector<T>& items) {
+  std::ranges::sort(items);
+  items.erase(std::unique(items.begin(), items.end()), items.end());
+}
+
+bool assign_indices(std::vector<int64_t>& target, const Given& given) {
+  return assign_list(target, given, [](const Given& item) { return item.integer(0); });
+}
+
+std::optional<double> in_range(const Given& given, fields::Range range) {
+  const auto value = given.number();
+  if (!value || *value < 0) return std::nullopt;
+  if (range == fields::Range::positive && *value == 0) return std::nullopt;
+  if (range == fields::Range::below_one && *value >= 1) return std::nullopt;
+  return value;
+}
+
+constexpr std::pair<std::string_view, int64_t> kTimeUnits[] = {
+    {"d", 86'400'000}, {"h", 3'600'000}, {"m", 60'000}, {"s", 1000}, {"ms", 1}};
+constexpr const char* kDurationType = "a duration such as 90s, 10m or 3h50m";
+
+std::optional<milliseconds> parse_duration(const Given& given) {
+  std::string text = given.node.text + (given.number() ? "s" : "");
+  std::erase(text, ' ');
+  double total = 0;
+  for (size_t start = 0; start < text.size();) {
+    const size_t letters = std::min(text.find_first_not_of("0123456789.", start), text.size());
+    const size_t end = std::min(text.find_first_of("0123456789.", letters), text.size());
+    const auto amount = parse_number<double>(text.substr(start, letters - start));
+    const auto* unit = std::ranges::find(kTimeUnits, text.substr(letters, end - letters),
+                                         &std::pair<std::string_view, int64_t>::first);
+    if (!amount || unit == std::end(kTimeUnits)) return std::nullopt;
+    total += *amount * static_cast<double>(unit->second);
+    start = end;
+  }
+  if (total < 1 || total > 1e12) return std::nullopt;  // clocks overflow after some centuries
+  return milliseconds(std::llround(total));
+}
+
+Json duration_json(milliseconds duration) {
+  std::string text;
+  int64_t rest = duration.count();
+  for (const auto& [unit, length] : kTimeUnits) {
+    if (rest >= length) text += fmt::format("{}{}", rest / length, unit);
+    rest %= length;
+  }
+  return text;
+}
+
+// By YAML 1.2's core schema.
+Json typed(const Given& given) {
+  const YamlNode& node = given.node;
+  if (node.kind == Kind::null) return nullptr;
+  if (node.kind == Kind::scalar) {
+    if (node.quoted) return node.text;
+    if (lower(node.text) == "true" || lower(node.text) == "false") return *given.boolean();
+    if (const auto whole = parse_number<int64_t>(node.text)) return *whole;
+    return given.number() ? Json(*given.number()) : Json(node.text);
+  }
+  Json::object_t members;
+  Json::array_t items;
+  for (const YamlNode& item : node.items) {
+    if (node.kind == Kind::map) members.emplace_back(item.key, typed({item, given.base}));
+    if (node.kind == Kind::list) items.push_back(typed({item, given.base}));
+  }
+  return node.kind == Kind::map ? Json(std::move(members)) : Json(std::move(items));
+}
+
+void check_regex(const std::string& pattern) {
+  // The compiler of regular expressions recurses.
+  if (pattern.size() > 2000) throw InputError("a regular expression may have at most 2000 characters");
+  try {
+    [[maybe_unused]] const std::regex compiled(pattern);
+  } catch (const std::regex_error& error) {
+    throw InputError("{} is not a regular expression in ECMAScript's syntax: {}", brief(pattern),
+                     error.what());
+  }
+}
+
+template <class T, class Read>
+Field pattern(std::vector<std::pair<std::string, T>>& value, const std::string& of, Read read) {
+  return {.type = "a map from regular expressions to " + of,
+          .get =
+              [&] {
+                Json::object_t map;
+                for (const auto& [key, number] : value) map.emplace_back(key, number_json(number));
+                return Json(std::move(map));
+              },
+          .set =
+              [&value, read](const Given& given) {
+                value.clear();
+                if (given.node.kind != Kind::map) return false;
+                return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+                  check_regex(item.key);
+                  return assign(value.emplace_back(item.key, T{}).second, read(Given{item, given.base}));
+                });
+              },
+          .is_map = true};
+}
+
+}  // namespace
+
+bool Given::is(std::string_view word) const {
+  return node.kind == Kind::scalar && lower(node.text) == word;
+}
+
+std::optional<std::string> Given::text() const {
+  if (node.text.empty()) return std::nullopt;
+  return node.text;
+}
+
+std::optional<bool> Given::boolean() const {
+  if (is("true") || is("yes") || is("on")) return true;
+  if (is("false") || is("no") || is("off")) return false;
+  return std::nullopt;
+}
+
+std::optional<double> Given::number() const {
+  const auto value = parse_number<double>(node.text);
+  return value && std::isfinite(*value) ? value : std::nullopt;
+}
+
+std::optional<int64_t> Given::integer(int64_t minimum, int64_t maximum) const {
+  auto value = parse_number<int64_t>(node.text);
+  if (const auto real = number(); !value && real && is_whole(*real)) value = static_cast<int64_t>(*real);
+  return value && *value >= minimum && *value <= maximum ? value : std::nullopt;
+}
+
+std::optional<fs::path> Given::path() const {
+  if (!text()) return std::nullopt;
+  const char* home = std::getenv("HOME");
+  const bool in_home = home != nullptr && node.text.starts_with("~/");
+  const fs::path full =
+      (in_home ? fs::path(home) / node.text.substr(2) : base / node.text).lexically_normal();
+  return full.has_filename() ? full : full.parent_path();
+}
+
+std::vector<Given> Given::items() const {
+  if (node.kind != Kind::list) return {*this};
+  std::vector<Given> all;
+  all.reserve(node.items.size());
+  for (const YamlNode& item : node.items) all.push_back({item, base});
+  return all;
+}
+
+namespace fields {
+
+Field boolean(bool& value) {
+  return {"true or false", [&] { return Json(value); },
+          [&](const Given& given) { return assign(value, given.boolean()); }};
+}
+
+Field boolean_or_auto(std::optional<bool>& value) {
+  return {"auto, true or false", [&] { return value ? Json(*value) : Json("auto"); },
+          [&](const Given& given) { return (value = given.boolean()).has_value() || given.is("auto"); }};
+}
+
+Field integer(int64_t& value, int64_t minimum, int64_t maximum) {
+  return {fmt::format("a whole number, {} or more", minimum), [&] { return Json(value); },
+          [=, &value](const Given& given) { return assign(value, given.integer(minimum, maximum)); }};
+}
+
+Field count(std::optional<int64_t>& value, const std::string& word) {
+  return {word + (word.empty() ? "" : ", or ") + "a whole number, 1 or more",
+          [=, &value] { return value          ? Json(*value)
+                               : word.empty() ? Json()
+                                              : Json(word); },
+          [=, &value](const Given& given) { return (value = given.integer(1)) || given.is(word); }};
+}
+
+Field number(double& value, Range range) {
+  constexpr const char* kTypes[] = {"a number, 0 or more", "a number above 0", "a number from 0 to below 1"};
+  return {kTypes[static_cast<int>(range)], [&] { return number_json(value); },
+          [=, &value](const Given& given) { return assign(value, in_range(given, range)); }};
+}
+
+Field limit(double& value) {
+  Field field = number(value, Range::not_negative);
+  field.takes_null = true;
+  field.set = [&value, set = field.set](const Given& given) {
+    value = 0;
+    return given.node.kind == Kind::null || set(given);
+  };
+  return field;
+}
+
+Field betas(std::pair<double, double>& value) {
+  return {"a list of two numbers from 0 to below 1", [&] { return Json::array({value.first, value.second}); },
+          [&](const Given& given) {
+            const auto items = given.items();
+            return items.size() == 2 && assign(value.first, in_range(items[0], Range::below_one)) &&
+                   assign(value.second, in_range(items[1], Range::below_one));
+          }};
+}
+
+Field duration(milliseconds& value) {
+  return {kDurationType, [&] { return duration_json(value); },
+          [&](const Given& given) { return assign(value, parse_duration(given)); }};
+}
+
+Field duration(std::optional<milliseconds>& value) {
+  return {kDurationType, [&] { return value ? duration_json(*value) : Json(); },
+          [&](const Given& given) { return assign(value, parse_duration(given)); }};
+}
+
+Field text(std::string& value) {
+  return {"text", [&] { return Json(value); },
+          [&](const Given& given) { return assign(value, given.text()); }};
+}
+
+Field texts(std::vector<std::string>& value) {
+  return {"a list of texts", [&] { return Json(value); },
+          [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::text)); }};
+}
+
+Field name_set(std::vector<std::string>& value) {
+  return {"a list of names", [&] { return Json(value); },
+          [&](const Given& given) {
+            const bool valid = texts(value).set(given);
+            make_set(value);
+            return valid;
+          }};
+}
+
+Field text_map(std::map<std::string, std::string>& value) {
+  return {.type = "a map from names to names",
+          .get = [&] { return Json(Json::object_t(value.begin(), value.end())); },
+          .set =
+              [&](const Given& given) {
+                return given.node.kind == Kind::map &&
+                       std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+                         return assign(value[item.key], Given{item, given.base}.text());
+                       });
+              },
+          .is_map = true};
+}
+
+Field json_object(std::string& value) {
+  return {.type = "a map",
+          .get = [&] { return parse_json(value, "a map in the config"); },
+          .set =
+              [&](const Given& given) {
+                if (given.node.kind == Kind::map) value = typed(given).dump();
+                return given.node.kind == Kind::map;
+              },
+          .is_map = true};
+}
+
+Field path(fs::path& value) {
+  return {"a path", [&] { return value.empty() ? Json() : Json(value.string()); },
+          [&](const Given& given) { return assign(value, given.path()); }};
+}
+
+Field path(std::optional<fs::path>& value) {
+  return {"a path", [&] { return value ? Json(value->string()) : Json(); },
+          [&](const Given& given) { return assign(value, given.path()); }};
+}
+
+Field folder_or_hub_id(std::string& value) {
+  return {"a folder or a Hub id", [&] { return value.empty() ? Json() : Json(value); },
+          [&](const Given& given) {
+            if (!assign(value, given.path())) return false;
+            const std::string& name = given.node.text;
+            const bool could_be_id = std::isalnum(static_cast<unsigned char>(name[0])) != 0 &&
+                                     std::ranges::count(name, '/') <= 1 && !name.ends_with('/');
+            std::error_code ignored;
+            if (could_be_id && !fs::exists(value, ignored)) value = name;
+            return true;
+          }};
+}
+
+Field files(std::vector<std::string>& value) {
+  return {"a file, a glob or a list of them", [&] { return value.empty() ? Json() : Json(value); },
+          [&](const Given& given) {
+            return assign_list(value, given, [](const Given& item) -> std::optional<std::string> {
+              if (item.node.text.find("://") != std::string::npos || !item.path()) return item.text();
+              return item.path()->string();
+            });
+          }};
+}
+
+Field files_or_fraction(EvalData& value) {
+  return {"a file, a glob, a list of them, or a fraction between 0 and 1",
+          [&] { return value.fraction ? Json(*value.fraction) : files(value.files).get(); },
+          [&](const Given& given) {
+            value.fraction = given.number();
+            return value.fraction ? *value.fraction > 0 && *value.fraction < 1
+                                  : files(value.files).set(given);
+          }};
+}
+
+Field modules(ModuleSelector& value, bool offer_all_linear) {
+  return {
+      std::string(offer_all_linear ? "all-linear, " : "") + "a list of names or a regular expression",
+      [&] {
+        return value.all_linear ? Json("all-linear") : value.regex ? Json(*value.regex) : Json(value.names);
+      },
+      [=, &value](const Given& given) {
+        value = {.all_linear = given.is("all-linear")};
+        if (value.all_linear) return offer_all_linear;
+        if (given.node.kind == Kind::list) return name_set(value.names).set(given);
+        if (given.is("all_linear")) throw InputError("did you mean 'all-linear'?");
+        check_regex(given.node.text);
+        return assign(value.regex, given.text());
+      }};
+}
+
+Field index_set(std::vector<int64_t>& value) {
+  return {"a list of whole numbers, 0 or more", [&] { return Json(value); },
+          [&](const Given& given) {
+            const bool valid = assign_indices(value, given);
+            make_set(value);
+            return valid;
+          }};
+}
+
+Field rank_pattern(std::vector<std::pair<std::string, int64_t>>& value) {
+  return pattern(value, "whole numbers, 1 or more", [](const Given& item) { return item.integer(1); });
+}
+
+Field alpha_pattern(std::vector<std::pair<std::string, double>>& value) {
+  return pattern(value, "numbers above 0", [](const Given& item) { return in_range(item, Range::positive); });
+}
+
+Field token_indices(TokenIndices& value) {
+  return {.type = "a list of token ids, or a map from module names to such lists",
+          .get =
+              [&] {
+                if (value.by_module.empty()) return Json(value.input_embedding);
+                return Json(Json::object_t(value.by_module.begin(), value.by_module.end()));
+              },
+          .set =
+              [&](const Given& given) {
+                value = {};
+                if (given.node.kind != Kind::map) return assign_indices(value.input_embedding, given);
+                return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+                  value.by_module.emplace_back().first = item.key;
+                  return assign_indices(value.by_module.back().second, {item, given.base});
+                });
+              },
+          .is_map = true};
+}
+
+Field shard_size(ShardSize& value) {
+  const Field word = choice(
+      {"auto", "node", "all"}, [&] { return static_cast<size_t>(value.kind); },
+      [&](size_t index) { value = {static_cast<ShardSize::Kind>(index)}; });
+  return {"auto, node, all or a number of ranks",
+          [=, &value] { return value.kind == ShardSize::Kind::fixed ? Json(value.ranks) : word.get(); },
+          [=, &value](const Given& given) {
+            value.kind = ShardSize::Kind::fixed;
+            return word.set(given) || assign(value.ranks, given.integer(1));
+          },
+          word.words};
+}
+
+Field checkpoint_choice(CheckpointChoice& value) {
+  using enum CheckpointChoice::Kind;
+  return {"latest, best, a step or a path",
+          [&] {
+            if (value.kind == step) return Json(value.step);
+            return value.kind == path ? Json(value.path.string())
+                                      : Json(value.kind == best ? "best" : "latest");
+          },
+          [&](const Given& given) {
+            value = {given.is("latest") ? latest : given.is("best") ? best : given.number() ? step : path};
+            if (value.kind == step) return assign(value.step, given.integer(0));
+            return value.kind != path || assign(value.path, given.path());
+          }};
+}
+
+Field choice(const std::vector<std::string>& words, const std::function<size_t()>& get,
+             const std::function<void(size_t)>& set) {
+  return {fmt::format("{} or {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back()),
+          [=] { return words[get()] == "true" ? Json(true) : Json(words[get()]); },
+          [=](const Given& given) {
+            const auto found = std::ranges::find_if(words, [&](const auto& word) { return given.is(word); });
+            if (found != words.end()) set(found - words.begin());
+            return found != words.end();
+          },
+          words};
+}
+
+}  // namespace fields
+}  // namespace upcast

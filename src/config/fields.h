@@ -1,0 +1,82 @@
+// The kinds of value that a key can have. A Field reads and writes one member of a Config, which must outlive
+// it.
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/config/config.h"
+#include "src/config/yaml.h"
+#include "src/support/files.h"
+
+namespace upcast {
+
+// A value as the user gave it. Each reading gives nothing if the value is not of that kind.
+struct Given {
+  const YamlNode& node;
+  const fs::path& base;  // of relative paths
+
+  bool is(std::string_view word) const;
+  std::optional<std::string> text() const;  // not empty
+  std::optional<bool> boolean() const;
+  std::optional<double> number() const;  // finite
+  std::optional<int64_t> integer(int64_t minimum,
+                                 int64_t maximum = std::numeric_limits<int32_t>::max()) const;
+  std::optional<fs::path> path() const;
+  std::vector<Given> items() const;  // of a list; any other value is a list of one
+};
+
+struct Field {
+  std::string type;  // completes "must be ..."
+  std::function<Json()> get;
+  // False if the value is not of `type`. May throw InputError to say more.
+  std::function<bool(const Given&)> set;
+  std::vector<std::string> words;  // to suggest
+  bool is_map = false;             // whose entries can be overridden one by one
+  bool takes_null = false;         // otherwise null asks for the default
+};
+
+namespace fields {
+
+enum class Range { not_negative, positive, below_one };
+
+Field boolean(bool& value);
+Field boolean_or_auto(std::optional<bool>& value);
+Field integer(int64_t& value, int64_t minimum, int64_t maximum = std::numeric_limits<int32_t>::max());
+// At least 1. `word` spells the unset value, which is otherwise null.
+Field count(std::optional<int64_t>& value, const std::string& word = "");
+Field number(double& value, Range range);
+Field limit(double& value);  // null or 0: none
+Field betas(std::pair<double, double>& value);
+Field duration(std::chrono::milliseconds& value);
+Field duration(std::optional<std::chrono::milliseconds>& value);
+
+Field text(std::string& value);
+Field texts(std::vector<std::string>& value);
+Field name_set(std::vector<std::string>& value);  // sorted, without repeats
+Field text_map(std::map<std::string, std::string>& value);
+Field json_object(std::string& value);
+
+Field path(fs::path& value);
+Field path(std::optional<fs::path>& value);
+Field folder_or_hub_id(std::string& value);
+Field files(std::vector<std::string>& value);
+Field files_or_fraction(EvalData& value);
+
+Field modules(ModuleSelector& value, bool offer_all_linear);
+Field index_set(std::vector<int64_t>& value);
+Field rank_pattern(std::vector<std::pair<std::string, int64_t>>& value);
+Field alpha_pattern(std::vector<std::pair<std::string, double>>& value);
+Field token_indices(TokenIndices& value);
+Field shard_size(ShardSize& value);
+Field checkpoint_choice(CheckpointChoice& value);
+
+// One of `words`, by its position.
+Field choice(const std::vector<std::string>& words, const std::function<size_t()>& get,
+             const std::function<void(size_t)>& set);
+
+}  // namespace fields
+}  // namespace upcast

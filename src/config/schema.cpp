@@ -1,0 +1,364 @@
+#include "src/config/schema.h"
+
+#include <algorithm>
+#include <tuple>
+
+namespace upcast {
+namespace {
+
+// The YAML spellings of an enum's values, in their order.
+template <class Enum>
+struct Words {
+  std::vector<std::string> list;
+};
+
+template <class Enum>
+const std::vector<std::string>& words_of() {
+  static const std::tuple all = {
+      Words<Storage>{{"auto", "fp32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "nf4"}},
+      Words<UntrainedRows>{{"repair", "error", "keep"}},
+      Words<AdapterType>{{"lora", "loha", "lokr", "oft"}},
+      Words<TrainedBias>{{"none", "all", "lora_only"}},
+      Words<LoraInit>{{"true", "gaussian"}},
+      Words<Compute>{{"auto", "fp32", "bf16", "fp16", "fp8"}},
+      Words<TrainOn>{{"completion", "all"}},
+      Words<Overlong>{{"truncate", "drop", "error"}},
+      Words<OptimizerName>{{"adamw", "adamw_8bit"}},
+      Words<Schedule>{{"cosine", "linear", "constant"}},
+      Words<DeviceChoice>{{"auto", "cpu", "cuda"}},
+      Words<KernelChoice>{{"tuned", "reference"}},
+      Words<MergeBase>{{"trained", "original"}},
+      Words<MergeRounding>{{"auto", "nearest", "stochastic"}},
+  };
+  return std::get<Words<Enum>>(all).list;
+}
+
+template <class Enum>
+Field one_of(Enum& value, const std::vector<std::string>& words = words_of<Enum>()) {
+  return fields::choice(
+      words, [&] { return static_cast<size_t>(value); },
+      [&](size_t index) { value = static_cast<Enum>(index); });
+}
+
+using namespace fields;
+using enum KeyRole;
+using enum Range;
+
+std::vector<Key> model_keys(ModelConfig& model) {
+  return {
+      {"model.path", location, folder_or_hub_id(model.path),
+       "The base model, in Hugging Face's format. Required."},
+      {"model.revision", location, text(model.revision), "The branch, tag or commit of a Hub model."},
+      {"model.tokenizer", location, folder_or_hub_id(model.tokenizer),
+       "Default: model.path. It may have more tokens than the model has rows."},
+      {"model.storage", result, one_of(model.storage),
+       "How the frozen base is held in memory. auto: as it is on disk."},
+      {"model.new_tokens", result, texts(model.new_tokens), "Tokens to add to the vocabulary."},
+      {"model.untrained_rows", result, one_of(model.untrained_rows),
+       "What to do about near-zero embedding rows that the training data uses."},
+  };
+}
+
+std::vector<Key> adapter_keys(AdapterConfig& adapter) {
+  using enum AdapterType;
+  return {
+      {"adapter.type", result, one_of(adapter.type),
+       "The kind of adapter. A key of another kind is an error."},
+      {"adapter.r", result, integer(adapter.r, 0),
+       "The rank; 8 by default for LoHa and LoKr. For OFT, the number of blocks, in place of "
+       "oft_block_size."},
+      {"adapter.target_modules", result, modules(adapter.target_modules, true),
+       "What to adapt. A listed name matches the end of a module's name, and an expression all of it. "
+       "all-linear is never the head, experts or routers."},
+      {"adapter.exclude_modules", result, modules(adapter.exclude_modules, false),
+       "Modules to leave out, matched in the same way."},
+      {"adapter.layers_to_transform", result, index_set(adapter.layers_to_transform),
+       "Adapt only these layers. Needs a list in target_modules."},
+      {"adapter.layers_pattern", result, texts(adapter.layers_pattern),
+       "What precedes the layer's number in a module's name. Default: the first number counts."},
+      {"adapter.modules_to_save", result, name_set(adapter.modules_to_save),
+       "Modules to train in full, such as lm_head."},
+      {"adapter.autocast_adapter_dtype", result, boolean(adapter.autocast_adapter_dtype),
+       "Keep trainable values in fp32. false keeps them in the base's 16-bit dtype."},
+      {"adapter.init_from", location, path(adapter.init_from),
+       "A PEFT adapter folder to start from. Its config and weights are used, and a conflict is an error."},
+      {"adapter.rank_pattern",
+       result,
+       rank_pattern(adapter.rank_pattern),
+       "Other ranks for some modules. The first match wins.",
+       {lora, loha, lokr}},
+      {"adapter.alpha_pattern",
+       result,
+       alpha_pattern(adapter.alpha_pattern),
+       "Other alphas for some modules. The first match wins.",
+       {lora, loha, lokr}},
+      {"adapter.bias",
+       result,
+       one_of(adapter.bias, {"none", "all", adapter.type == oft ? "oft_only" : "lora_only"}),
+       "Which of the base's biases to train. For OFT the last choice is oft_only.",
+       {lora, oft}},
+      {"adapter.lora_alpha",
+       result,
+       number(adapter.lora_alpha, positive),
+       "The update is scaled by lora_alpha / r.",
+       {lora}},
+      {"adapter.lora_dropout",
+       result,
+       number(adapter.lora_dropout, below_one),
+       "Dropout on the adapter's input.",
+       {lora}},
+      {"adapter.use_rslora",
+       result,
+       boolean(adapter.use_rslora),
+       "Scale by lora_alpha / sqrt(r) instead.",
+       {lora}},
+      {"adapter.use_dora",
+       result,
+       boolean(adapter.use_dora),
+       "DoRA: also train each row's magnitude.",
+       {lora}},
+      {"adapter.lora_bias", result, boolean(adapter.lora_bias), "Give B a bias.", {lora}},
+      {"adapter.init_lora_weights",
+       result,
+       one_of(adapter.init_lora_weights),
+       "How A starts: true is uniform. B starts at zero.",
+       {lora}},
+      {"adapter.target_parameters",
+       result,
+       name_set(adapter.target_parameters),
+       "Parameters to adapt, such as mlp.experts.gate_up_proj.",
+       {lora}},
+      {"adapter.trainable_token_indices",
+       result,
+       token_indices(adapter.trainable_token_indices),
+       "Embedding rows to train. A list means the input embedding.",
+       {lora}},
+      {"adapter.ensure_weight_tying",
+       result,
+       boolean(adapter.ensure_weight_tying),
+       "A tied head shares what is trained on the embedding.",
+       {lora}},
+      {"adapter.alpha",
+       result,
+       number(adapter.alpha, positive),
+       "The update is scaled by alpha / r.",
+       {loha, lokr}},
+      {"adapter.decompose_both",
+       result,
+       boolean(adapter.decompose_both),
+       "Give the smaller Kronecker factor a low rank too.",
+       {lokr}},
+      {"adapter.decompose_factor",
+       result,
+       integer(adapter.decompose_factor, -1),
+       "The size of the smaller factor. -1: the most even split.",
+       {lokr}},
+      {"adapter.oft_block_size",
+       result,
+       integer(adapter.oft_block_size, 0),
+       "The size of each rotated block. 0 when r is given.",
+       {oft}},
+      {"adapter.block_share",
+       result,
+       boolean(adapter.block_share),
+       "A module's blocks share one rotation.",
+       {oft}},
+      {"adapter.use_cayley_neumann",
+       result,
+       boolean(adapter.use_cayley_neumann),
+       "Approximate the Cayley transform by a series.",
+       {oft}},
+      {"adapter.num_cayley_neumann_terms",
+       result,
+       integer(adapter.num_cayley_neumann_terms, 1),
+       "The length of that series.",
+       {oft}},
+  };
+}
+
+std::vector<Key> precision_keys(PrecisionConfig& precision) {
+  LossScaleConfig& scale = precision.loss_scale;
+  return {
+      {"precision.compute", result, one_of(precision.compute),
+       "The type of matrix products. auto: bf16 on Ampere and later, fp16 on older GPUs, and the fastest "
+       "native "
+       "type on a CPU."},
+      {"precision.loss_scale.initial", result, number(scale.initial, positive),
+       "The first loss scale, with fp16."},
+      {"precision.loss_scale.growth_interval", result, integer(scale.growth_interval, 1),
+       "The scale doubles after this many updates without overflow."},
+      {"precision.loss_scale.minimum", result, number(scale.minimum, positive),
+       "An overflow at this scale stops the run."},
+  };
+}
+
+std::vector<Key> data_keys(DataConfig& data) {
+  return {
+      {"data.train", location, files(data.train), "The training data. Required for training."},
+      {"data.eval", location, files_or_fraction(data.eval),
+       "The evaluation data, or the share of data.train to hold out. Changing a share changes the result."},
+      {"data.columns", result, text_map(data.columns),
+       "Upcast's field names and the file's, such as {prompt: source, completion: target}."},
+      {"data.chat_template", location, path(data.chat_template),
+       "A Jinja file. Default: the tokenizer's template."},
+      {"data.template_kwargs", result, json_object(data.template_kwargs), "Variables for the chat template."},
+      {"data.train_on", result, one_of(data.train_on),
+       "completion supervises answers, assistant turns and all of a plain text."},
+      {"data.max_length", result, integer(data.max_length, 1), "The most tokens in one example."},
+      {"data.max_target_length", result, count(data.max_target_length),
+       "The same for an encoder-decoder's target. Default: max_length."},
+      {"data.overlong", result, one_of(data.overlong),
+       "What to do with longer examples. They are always counted."},
+      {"data.shuffle", result, boolean(data.shuffle), "Shuffle each epoch. false keeps the files' order."},
+  };
+}
+
+std::vector<Key> train_keys(TrainConfig& train) {
+  return {
+      {"train.global_batch_size", result, integer(train.global_batch_size, 1),
+       "Examples per update, over all ranks. An epoch's last batch may be short."},
+      {"train.micro_batch_tokens", neutral, count(train.micro_batch_tokens, "auto"),
+       "Tokens that a rank computes on at once. It changes memory and speed only."},
+      {"train.recompute", neutral, boolean_or_auto(train.recompute),
+       "Recompute activations in the backward pass, to save memory."},
+      {"train.offload_activations", neutral, boolean(train.offload_activations),
+       "Keep each stage's input in host memory."},
+      {"train.epochs", result, number(train.epochs, positive), "Passes over the data. It may be fractional."},
+      {"train.max_steps", result, count(train.max_steps), "The number of updates. It wins over epochs."},
+      {"train.stop_after_steps", neutral, count(train.stop_after_steps),
+       "Checkpoint and stop at this step. The schedule is unchanged."},
+      {"train.time_limit", neutral, duration(train.time_limit),
+       "Checkpoint and stop, with status 75, this long after the process started."},
+      {"train.eval_every", neutral, count(train.eval_every),
+       "Steps between evaluations. There is always one at the end."},
+      {"train.early_stopping", neutral, count(train.early_stopping),
+       "Finish after this many evaluations without improvement."},
+      {"train.seed", result, integer(train.seed, 0, std::numeric_limits<int64_t>::max()),
+       "Seeds the adapter's first values, the order of the data, and dropout."},
+      {"train.trace", neutral, boolean(train.trace), "Write a timeline of the run to OUTPUT/trace.json."},
+  };
+}
+
+std::vector<Key> optimizer_keys(OptimizerConfig& optimizer) {
+  return {
+      {"optimizer.name", result, one_of(optimizer.name), "adamw_8bit keeps the moments in 8 bits."},
+      {"optimizer.learning_rate", result, number(optimizer.learning_rate, not_negative), "The peak rate."},
+      {"optimizer.betas", result, betas(optimizer.betas), "The decay rates of Adam's moments."},
+      {"optimizer.eps", result, number(optimizer.eps, positive), "Added to Adam's denominator."},
+      {"optimizer.weight_decay", result, number(optimizer.weight_decay, not_negative),
+       "Decoupled decay. It never applies to biases or norms."},
+      {"optimizer.max_grad_norm", result, limit(optimizer.max_grad_norm),
+       "Clip gradients to this global norm. 0 or null: no clipping."},
+      {"optimizer.schedule", result, one_of(optimizer.schedule),
+       "The rate after warm-up, by transformers' formulas."},
+      {"optimizer.warmup_steps", result, number(optimizer.warmup_steps, not_negative),
+       "Steps of linear warm-up, under every schedule. Below 1, a fraction of all steps."},
+  };
+}
+
+std::vector<Key> parallel_keys(ParallelConfig& parallel) {
+  return {
+      {"parallel.device", neutral, one_of(parallel.device),
+       "A GPU that is present but unusable is an error."},
+      {"parallel.shard_size", neutral, shard_size(parallel.shard_size),
+       "The ranks that share one copy of the base. auto: a node, or more if needed."},
+      {"parallel.shard_optimizer", neutral, boolean(parallel.shard_optimizer),
+       "Split Adam's moments over the ranks too."},
+      {"parallel.kernels", neutral, one_of(parallel.kernels),
+       "reference uses plain LibTorch for every operation."},
+      {"parallel.timeout", neutral, duration(parallel.timeout),
+       "A rank that is silent for this long ends the job."},
+  };
+}
+
+std::vector<Key> checkpoint_keys(CheckpointConfig& checkpoint) {
+  return {
+      {"checkpoint.every_steps", neutral, integer(checkpoint.every_steps, 1),
+       "Steps between checkpoints. There is always one at the end."},
+      {"checkpoint.keep", neutral, count(checkpoint.keep, "all"),
+       "How many of the newest to keep. The best by evaluation loss is kept besides."},
+      {"checkpoint.from", neutral, checkpoint_choice(checkpoint.from),
+       "The checkpoint that train, eval, merge and export use."},
+      {"checkpoint.allow_changes", neutral, texts(checkpoint.allow_changes),
+       "Keys, or whole sections, that may differ on resuming although they change the result."},
+      {"checkpoint.save_base", neutral, boolean_or_auto(checkpoint.save_base),
+       "Save the base in OUTPUT/base. auto: when loading changed its bits. true makes the run "
+       "self-contained."},
+  };
+}
+
+std::vector<Key> merge_keys(MergeConfig& merge) {
+  std::vector<std::string> dtypes = words_of<Storage>();
+  dtypes.front() = "source";
+  return {
+      {"merge.after_training", neutral, boolean(merge.after_training), "Merge when training has finished."},
+      {"merge.output", neutral, path(merge.output), "The merged model's folder. Default: OUTPUT/merged."},
+      {"merge.overwrite", neutral, boolean(merge.overwrite), "Replace an earlier merge in that folder."},
+      {"merge.dtype", neutral, one_of(merge.dtype, dtypes),
+       "How the result is stored. source: as the base is on disk."},
+      {"merge.base", neutral, one_of(merge.base),
+       "Merge into the bits that were trained against, or into the weights before loading quantised them."},
+      {"merge.rounding", neutral, one_of(merge.rounding), "How sums are rounded to that type."},
+  };
+}
+
+}  // namespace
+
+template <class Enum>
+std::string_view choice_name(Enum value) {
+  return words_of<Enum>().at(static_cast<size_t>(value));
+}
+
+template std::string_view choice_name(Storage);
+template std::string_view choice_name(UntrainedRows);
+template std::string_view choice_name(AdapterType);
+template std::string_view choice_name(TrainedBias);
+template std::string_view choice_name(LoraInit);
+template std::string_view choice_name(Compute);
+template std::string_view choice_name(TrainOn);
+template std::string_view choice_name(Overlong);
+template std::string_view choice_name(OptimizerName);
+template std::string_view choice_name(Schedule);
+template std::string_view choice_name(DeviceChoice);
+template std::string_view choice_name(KernelChoice);
+template std::string_view choice_name(MergeBase);
+template std::string_view choice_name(MergeRounding);
+
+bool Key::applies_to(AdapterType type) const {
+  return only_for.empty() || std::ranges::find(only_for, type) != only_for.end();
+}
+
+std::string Key::type_names() const {
+  std::string names;
+  for (const AdapterType type : only_for) names.append(names.empty() ? "" : ", ").append(choice_name(type));
+  return names;
+}
+
+bool lies_under(std::string_view name, std::string_view section) {
+  return name.starts_with(section) && (name.size() == section.size() || name[section.size()] == '.');
+}
+
+std::vector<Key> schema(Config& config) {
+  std::vector<Key> keys = {
+      {"output", neutral, fields::path(config.output),
+       "The run's folder. Default: runs/NAME under the working directory, where NAME is the config file's "
+       "stem, "
+       "or run."},
+      {"cache_dir", neutral, fields::path(config.cache_dir),
+       "Where token stores are kept. Default: $UPCAST_CACHE, or else upcast in the user's cache folder."},
+  };
+  for (const auto& section :
+       {model_keys(config.model), adapter_keys(config.adapter), precision_keys(config.precision),
+        data_keys(config.data), train_keys(config.train), optimizer_keys(config.optimizer),
+        parallel_keys(config.parallel), checkpoint_keys(config.checkpoint), merge_keys(config.merge)}) {
+    keys.insert(keys.end(), section.begin(), section.end());
+  }
+  return keys;
+}
+
+const Key* find_key(const std::vector<Key>& keys, std::string_view name) {
+  const auto found = std::ranges::find(keys, name, &Key::name);
+  return found == keys.end() ? nullptr : &*found;
+}
+
+}  // namespace upcast

@@ -1,0 +1,53 @@
+// The one table of keys. Parsing, checks, config.yaml, resume checks, --help and the reference all read it.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "src/config/fields.h"
+
+namespace upcast {
+
+enum class KeyRole {
+  neutral,   // free: may differ when a run resumes
+  result,    // changes the result
+  location,  // may differ, but the contents that it names may not
+};
+
+struct Key {
+  std::string name;
+  KeyRole role;
+  Field field;
+  std::string help;
+  std::vector<AdapterType> only_for;  // empty: every type
+
+  bool applies_to(AdapterType type) const;
+  std::string type_names() const;  // "loha, lokr"
+};
+
+// In the order of the reference. The fields refer to `config`.
+std::vector<Key> schema(Config& config);
+const Key* find_key(const std::vector<Key>& keys, std::string_view name);
+
+// Whether the dotted `name` is `section`, or a key within it.
+bool lies_under(std::string_view name, std::string_view section);
+// A sentence to follow "unknown key".
+std::string suggest_key(std::string_view unknown, const std::vector<Key>& keys);
+
+// Values to set, by dotted key.
+struct Assignment {
+  YamlNode value;
+  std::string origin;  // "lora.yaml:12"
+  fs::path base;       // of relative paths
+};
+using Assignments = std::map<std::string, Assignment>;
+
+// Sets known keys, fills in the defaults that depend on the adapter's type, and checks each value and their
+// combinations. Returns one line for each problem.
+std::vector<std::string> assign(Config& config, const Assignments& assignments);
+
+// Throws InputError with all of them, unless there are none.
+void raise_problems(const std::vector<std::string>& problems);
+
+}  // namespace upcast
