@@ -29,7 +29,10 @@ class Deadline {
 // Sets what leave() does first: aborting NCCL. An empty function clears it.
 void before_leaving(std::function<void()> action);
 
+// When all ranks leave, one leads: it tells the launcher.
+enum class Role { leader, follower };
+
 // Exits within seconds, from any thread, without running destructors.
-[[noreturn]] void leave(int status);
+[[noreturn]] void leave(int status, Role role = Role::leader);
 
 }  // namespace upcast::dist

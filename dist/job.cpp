@@ -265,7 +265,7 @@ void Job::finish(int status) {
   barrier();
   if (state_->watchdog) state_->watchdog->close();
   state_->watchdog.reset();
-  if (status != 0) leave(status);
+  if (status != 0) leave(status, rank() == 0 ? Role::leader : Role::follower);
   if (!std::exchange(state_->uses_mpi, false)) return;
   const Deadline deadline(
       state_->vitals.timeout, 1,

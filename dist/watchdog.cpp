@@ -228,7 +228,7 @@ class Watchdog::Thread {
 
   void handle(Mailbox::Message message) {
     note(message.from, message.pulse);
-    if (message.pulse.kind == Kind::end) leave(message.pulse.value);
+    if (message.pulse.kind == Kind::end) leave(message.pulse.value, Role::follower);
     if (message.pulse.kind == Kind::death) announce_death(message.pulse.value);
     if (message.pulse.kind == Kind::failure) add({message.from, message.pulse, std::move(message.text)});
   }

@@ -1,0 +1,97 @@
+"""How a job ends when one rank misbehaves, tried on a program that does nothing else (unit/dist/scenario)."""
+
+import os
+import re
+import socket
+
+import pytest
+
+from harness.launch import MPIRUN, PROGRAM, Process
+
+SCENARIO = PROGRAM.parent / "tests" / "dist_scenario"
+HOST = re.escape(socket.gethostname())
+
+
+def play(*words, status, launcher=(*MPIRUN, "-np", 3), env=None):
+    with Process([*launcher, SCENARIO, *words], env) as process:
+        return process.wait(status, timeout=90)
+
+
+def errors(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+
+
+def assert_one_error(result, pattern):
+    assert len(errors(result)) == 1, result.stderr
+    assert re.match("error: " + pattern, errors(result)[0]), result.stderr
+
+
+@pytest.mark.parametrize("launcher", [(), (*MPIRUN, "-np", 3)], ids=["alone", "mpirun"])
+def test_ranks_that_fail_alike_say_it_once_and_plainly(launcher):
+    result = play("fail", "all", "tensor", status=2, launcher=launcher)
+    assert errors(result) == ["error: the data is bad"]
+    assert "-----" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("action", "victim", "wait", "status", "message"),
+    [
+        ("fail", 0, "host", 2, rf"rank 0 on {HOST} \(about to fail\): the data is bad"),
+        ("fail-in-thread", 2, "tensor", 3, r"rank 2 .*: the disk is full"),
+        ("fail-in-own-words", "all", "tensor", 2, r"rank (\d) .*: file \1 is bad"),
+        ("freeze", 0, "tensor", 1, r"rank 0 .*\(about to freeze\) has been silent for 2 s"),
+        ("freeze", 2, "host", 1, r"rank 2 .*\(about to freeze\) has been silent for 2 s"),
+        ("hang", 0, "lockstep", 1, r"rank 0 .*\(about to hang\) has made no progress for 2 s"),
+        ("hang", 1, "tensor", 1, r"rank 1 .*\(about to hang\) has made no progress for 2 s"),
+    ],
+)
+def test_one_rank_ends_the_job_with_one_message(action, victim, wait, status, message):
+    result = play(action, victim, wait, status=status)
+    assert_one_error(result, message)
+    assert "-----" not in result.stderr
+    assert "finished" not in result.stdout
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_rank_is_named_with_its_activity(victim):
+    # mpirun kills the other ranks too, after this many seconds.
+    result = play("crash", victim, "tensor", status=137, env={"OMPI_MCA_odls_base_sigkill_timeout": 1})
+    assert_one_error(result, rf"rank {victim} on {HOST} \(about to crash\) has died")
+
+
+@pytest.mark.parametrize(
+    ("action", "wait"), [("dawdle", "host"), ("download", "lockstep"), ("compute", "tensor")]
+)
+def test_work_that_outlasts_the_timeout_is_not_a_hang(action, wait):
+    assert play(action, 0, wait, status=0).stdout.count("finished") == 3
+
+
+def test_an_orderly_stop_passes_on_its_status_quietly():
+    result = play("stop", "all", "tensor", status=75)
+    assert result.stdout.count("finished") == 3
+    assert "-----" not in result.stderr
+
+
+def test_processes_that_form_no_world_are_refused():
+    under_srun_without_pmi = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 0}
+    result = play("none", "all", "host", status=1, launcher=(), env=under_srun_without_pmi)
+    assert_one_error(result, r"srun started 4 processes .* world of 1\. .*--mpi=pmix")
+
+
+def test_threads_follow_the_affinity_mask():
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    confined = ["taskset", "-c", ",".join(map(str, cpus))]
+
+    def threads(*launcher, asked=""):
+        result = play("none", "all", "host", status=0, launcher=launcher, env={"OMP_NUM_THREADS": asked})
+        return [int(count) for count in re.findall(r"with (\d+) threads", result.stdout)]
+
+    assert threads(*confined) == [len(cpus)]
+    assert threads(*confined, *MPIRUN, "-np", 2) == [1, 1]
+    assert threads(*confined, *MPIRUN, "-np", 2, asked=3) == [3, 3]
+
+
+def test_binding_that_leaves_cores_idle_gets_one_hint():
+    bound = play("none", "all", "host", status=0, launcher=("mpirun", "--bind-to", "hwthread", "-np", 1))
+    assert bound.stderr.count("--bind-to none") == (len(os.sched_getaffinity(0)) > 1)
+    assert "hint" not in play("none", "all", "host", status=0).stderr

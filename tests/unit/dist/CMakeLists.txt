@@ -1,0 +1,18 @@
+upcast_test_program(dist . upcast_dist)
+
+function(dist_test name ranks filter)
+  add_test(NAME ${name} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
+    $<TARGET_FILE:dist_test> --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+foreach(ranks 1 2 3 4)
+  dist_test(dist_on_${ranks}_ranks ${ranks} "-*Gibibytes")
+endforeach()
+dist_test(dist_beyond_2_gib 2 "*Gibibytes")
+
+# Run by tests/test_watchdog.py.
+add_executable(dist_scenario scenario/main.cpp)
+target_link_libraries(dist_scenario PRIVATE upcast_dist)
+target_precompile_headers(dist_scenario REUSE_FROM upcast_pch)
+set_target_properties(dist_scenario PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
