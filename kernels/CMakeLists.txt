@@ -1,6 +1,7 @@
 upcast_library(kernels_reference reference)
+upcast_library(kernels_checks checks upcast_kernels_reference)
 add_subdirectory(cpu)
 if(UPCAST_HAS_CUDA)
   add_subdirectory(cuda)
 endif()
-upcast_library(kernels . upcast_kernels_reference upcast_kernels_cpu $<TARGET_NAME_IF_EXISTS:upcast_kernels_cuda>)
+upcast_library(kernels . upcast_kernels_checks upcast_kernels_cpu $<TARGET_NAME_IF_EXISTS:upcast_kernels_cuda>)

@@ -1,53 +1,12 @@
-// Scalar rules that every implementation shares, so that all of them round in the same places.
+// The constants of kernels/scalar_rules.h for a dtype or an optimizer step.
 #pragma once
 
-#include <c10/macros/Macros.h>
-#include <c10/util/floating_point_utils.h>
-
 #include <cmath>
-#include <cstdint>
 
 #include "kernels/optimizer.h"
+#include "kernels/scalar_rules.h"
 
 namespace upcast::kernels {
-
-// A row is multiplied by a power of two before it is rounded. That is exact, so the scale costs no precision,
-// an unscaled e4m3fn weight keeps its value, and devices cannot disagree about a division.
-enum class RowScaling {
-  fp16,     // the largest magnitude lands in [2^14, 2^15)
-  fp16_up,  // the same, but the scale is at least 1
-  fp8,      // the largest magnitude lands in (224, 448]
-};
-
-// The scale's biased exponent is offset - (the biased exponent of largest + carry), from lowest to kHighest.
-struct RowScaleRule {
-  static constexpr int32_t kHighest = 253;  // keeps 1 / scale a normal number
-  int32_t carry;
-  int32_t offset;
-  int32_t lowest;
-};
-
-C10_HOST_DEVICE constexpr RowScaleRule row_scale_rule(RowScaling scaling) {
-  // The carry takes mantissas above 1.75, which is 448's, to the next exponent.
-  if (scaling == RowScaling::fp8) return {0x1FFFFF, 2 * 127 + 8, 1};
-  return {0, 2 * 127 + 14, scaling == RowScaling::fp16_up ? 127 : 1};
-}
-
-// `largest` is the row's largest magnitude. The scale is finite and positive whatever that is.
-C10_HOST_DEVICE inline float row_scale(float largest, RowScaling scaling) {
-  const RowScaleRule rule = row_scale_rule(scaling);
-  const uint32_t bits = c10::detail::fp32_to_bits(largest) & 0x7FFFFFFFU;
-  int32_t exponent = rule.offset - static_cast<int32_t>((bits + rule.carry) >> 23);
-  exponent = exponent < rule.lowest ? rule.lowest : exponent;
-  exponent = exponent > RowScaleRule::kHighest ? RowScaleRule::kHighest : exponent;
-  return c10::detail::fp32_from_bits(static_cast<uint32_t>(exponent) << 23);
-}
-
-struct FloatFormat {
-  float largest;
-  float smallest_normal;
-  float epsilon;  // the spacing of values in [1, 2)
-};
 
 constexpr FloatFormat float_format(at::ScalarType dtype) {
   switch (dtype) {
@@ -63,30 +22,6 @@ constexpr FloatFormat float_format(at::ScalarType dtype) {
       return {0x1.FFFFFEp127F, 0x1p-126F, 0x1p-23F};
   }
 }
-
-// One of the two neighbours of `value`, which is within the format's range: the one further from zero if
-// `unit` is below the share of the way to it. Every step is exact.
-C10_HOST_DEVICE inline float round_stochastically(float value, FloatFormat format, float unit) {
-  const float power = c10::detail::fp32_from_bits(c10::detail::fp32_to_bits(value) & 0x7F800000U);
-  const float spacing = fmaxf(power, format.smallest_normal) * format.epsilon;
-  const float steps = fabsf(value) / spacing;
-  const float whole = floorf(steps);
-  return copysignf((whole + (unit < steps - whole ? 1.0F : 0.0F)) * spacing, value);
-}
-
-// With g = gradient * gradient_factor:
-//   m += (g - m) * first_rate;  v = v * beta2 + g * g * second_rate;
-//   value = value * decay - step_size * (m / (sqrt(v) * second_correction + eps))
-struct AdamCoefficients {
-  float gradient_factor;
-  float first_rate;
-  float beta2;
-  float second_rate;
-  float decay;
-  float step_size;
-  float second_correction;
-  float eps;
-};
 
 inline AdamCoefficients adam_coefficients(const AdamStep& step) {
   const auto t = static_cast<double>(step.step);

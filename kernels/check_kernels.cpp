@@ -1,0 +1,76 @@
+#include <c10/util/Exception.h>
+#include <fmt/format.h>
+
+#include "kernels/checks/cases.h"
+
+namespace upcast::kernels {
+namespace {
+
+using checks::Case;
+
+void add_matrix_cases(std::vector<Case>& cases, Compute compute) {
+  const at::ScalarType dtype = activation_dtype(compute);
+  const std::vector<checks::Storage> storages{
+      {.dtype = at::kBFloat16},
+      {.encoding = Encoding::scaled, .dtype = at::kFloat8_e4m3fn, .block_rows = 32, .block_cols = 128},
+      {.encoding = Encoding::nf4, .block_cols = 64, .nested = true}};
+  for (const checks::Storage& storage : storages) {
+    cases.push_back(checks::widen_case({.storage = storage, .out = dtype}));
+  }
+  cases.push_back(checks::widen_add_round_case({.out = at::kBFloat16, .stochastic = true}));
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    const bool forward = direction == Direction::forward;
+    cases.push_back(checks::product_case({.compute = compute, .direction = direction}));
+    cases.push_back(checks::product_case(
+        {.compute = compute, .direction = direction, .storages = storages, .outs = {64, 32, 32}}));
+    cases.push_back(checks::product_case({.compute = compute, .direction = direction, .counts = {7, 0, 18}}));
+    cases.push_back(checks::dense_case({.dtype = dtype,
+                                        .out = forward ? dtype : at::kFloat,
+                                        .transpose_a = !forward,
+                                        .transpose_b = forward,
+                                        .accumulate = true}));
+  }
+}
+
+void add_row_cases(std::vector<Case>& cases, at::ScalarType dtype) {
+  const checks::RowsSetup rows{.dtype = dtype};
+  for (const bool variant : {false, true}) {
+    cases.push_back(checks::norm_case({.rows = rows, .centered = variant}));
+    cases.push_back(checks::rope_case({.rows = {.dtype = dtype, .width = 64}, .gain = variant}));
+    cases.push_back(checks::softmax_case(rows, variant ? 30 : 0));
+    cases.push_back(checks::adamw_case(2 * kMomentBlock, variant, 3));
+  }
+  for (const Activation function :
+       {Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
+    cases.push_back(checks::activation_case(rows, function, function != Activation::relu));
+  }
+  cases.push_back(checks::dropout_case(rows, 0.25F));
+  cases.push_back(checks::sum_of_squares_case(5000, checks::Values::ordinary));
+  cases.push_back(checks::sum_of_squares_case(5000, checks::Values::non_finite));
+}
+
+}  // namespace
+
+std::vector<std::string> check_kernels(const Kernels& kernels, at::Device device, Compute compute) {
+  std::vector<Case> cases;
+  add_matrix_cases(cases, compute);
+  add_row_cases(cases, activation_dtype(compute));
+  const at::ScalarType operands = compute == Compute::fp16 ? at::kHalf : activation_dtype(compute);
+  cases.push_back(checks::attention_case({.operands = operands}));
+  cases.push_back(checks::attention_case({.operands = operands, .window = 9}));
+
+  std::vector<std::string> problems;
+  for (const Case& check : cases) {
+    std::string problem;
+    try {
+      problem = check.run(kernels, device);
+    } catch (const c10::Error& error) {
+      problem = error.what_without_backtrace();
+    }
+    if (!problem.empty())
+      problems.push_back(fmt::format("{} ({}): {}", check.operation, check.name, problem));
+  }
+  return problems;
+}
+
+}  // namespace upcast::kernels

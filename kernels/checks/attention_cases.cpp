@@ -1,0 +1,115 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/from_blob.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "kernels/checks/trial.h"
+
+namespace upcast::kernels::checks {
+namespace {
+
+std::string describe(const AttentionSetup& setup) {
+  std::string name = fmt::format("{} [{}]", c10::toString(setup.operands), fmt::join(setup.lengths, ", "));
+  if (!setup.key_lengths.empty()) name += fmt::format(" on [{}]", fmt::join(setup.key_lengths, ", "));
+  name += fmt::format(", {}/{} heads of {}{}", setup.heads, setup.kv_heads, setup.head_dim,
+                      word_if(setup.causal, " causal"));
+  if (setup.window > 0) name += fmt::format(" window {}", setup.window);
+  if (setup.softcap > 0) name += fmt::format(" cap {}", setup.softcap);
+  return name + word_if(setup.bias, " bias") + suffix(setup.values);
+}
+
+Segments make_segments(const Trial& trial, const std::vector<int64_t>& lengths) {
+  Segments segments{.offsets = {0}};
+  for (const int64_t length : lengths) {
+    segments.offsets.push_back(segments.offsets.back() + length);
+    segments.longest = std::max(segments.longest, length);
+  }
+  segments.device_offsets = trial.place(
+      at::from_blob(segments.offsets.data(), {std::ssize(segments.offsets)}, at::kLong), at::kInt);
+  return segments;
+}
+
+// Slices of two fused buffers, each with a spare head at its end: [q | spare] and [k | v | spare].
+struct Fused {
+  at::Tensor queries;
+  at::Tensor keys;
+
+  Qkv slices(const AttentionSetup& setup) const {
+    return {queries.narrow(1, 0, setup.heads), keys.narrow(1, 0, setup.kv_heads),
+            keys.narrow(1, setup.kv_heads, setup.kv_heads)};
+  }
+};
+
+// Fused kernels also round the probabilities, and their gradient, to the operands' dtype.
+double tolerance_of(at::ScalarType operands) {
+  if (operands == at::kFloat) return 2 * kSumTolerance;
+  return operands == at::kHalf ? 3e-3 : 2e-2;
+}
+
+Outputs run(Trial& trial, const AttentionSetup& setup) {
+  const Segments queries = make_segments(trial, setup.lengths);
+  const Segments keys = setup.key_lengths.empty() ? Segments{} : make_segments(trial, setup.key_lengths);
+  AttentionSpec spec{.queries = &queries,
+                     .keys = setup.key_lengths.empty() ? &queries : &keys,
+                     .scale = 1 / std::sqrt(static_cast<float>(setup.head_dim)),
+                     .causal = setup.causal,
+                     .window = setup.window,
+                     .softcap = setup.softcap,
+                     .operand_dtype = setup.operands};
+  const int64_t tokens = queries.offsets.back();
+  const at::ScalarType dtype = setup.operands == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
+  const auto fused = [&] {
+    return Fused{trial.uniform({tokens, setup.heads + 1, setup.head_dim}, -2, 2),
+                 trial.uniform({spec.keys->offsets.back(), 2 * setup.kv_heads + 1, setup.head_dim}, -2, 2)};
+  };
+  const auto place = [&](const Fused& buffers) {
+    return Fused{trial.place(buffers.queries, dtype), trial.place(buffers.keys, dtype)};
+  };
+
+  const Fused values = fused();
+  const at::Tensor d_out = trial.uniform({tokens, setup.heads, setup.head_dim});
+  if (setup.values == Values::extreme) {
+    values.slices(setup).v.mul_(0x1p22);
+    d_out.mul_(0x1p-30);
+  }
+  if (setup.values == Values::non_finite) values.slices(setup).k.select(0, 0).select(1, 0).fill_(kNan);
+  at::Tensor d_bias;
+  if (setup.bias) {
+    const int64_t reach = std::max(queries.longest, keys.longest) + 3;
+    spec.bias = trial.place(trial.uniform({setup.heads, 2 * reach - 1}, -2, 2));
+    d_bias = trial.place(trial.uniform(spec.bias.sizes()));
+  }
+
+  const Qkv inputs = place(values).slices(setup);
+  const AttentionResult result = trial.kernels.attention_forward(inputs, spec);
+  const Fused buffers = place(fused());
+  const Qkv gradients = buffers.slices(setup);
+  trial.kernels.attention_backward(gradients, d_bias, trial.place(d_out, dtype), inputs, result, spec);
+
+  // A NaN in the first example's first key reaches its output, and nothing of the other examples.
+  const bool spoilt = setup.values == Values::non_finite;
+  const int64_t first = spoilt ? queries.offsets[1] : 0;
+  const int64_t first_key = spoilt ? spec.keys->offsets[1] : 0;
+  const double tolerance = tolerance_of(setup.operands);
+  Outputs outputs{{"the output", result.out.slice(0, first), tolerance},
+                  {"the output's being finite", result.out.cpu().isfinite().all()},
+                  {"q's gradient", gradients.q.slice(0, first), tolerance},
+                  {"k's gradient", gradients.k.slice(0, first_key), tolerance},
+                  {"v's gradient", gradients.v.slice(0, first_key), tolerance},
+                  {"the memory beside q's gradient", buffers.queries.select(1, -1)},
+                  {"the memory beside v's gradient", buffers.keys.select(1, -1)}};
+  if (setup.bias) outputs.push_back({"the bias's gradient", d_bias, tolerance});
+  return outputs;
+}
+
+}  // namespace
+
+Case attention_case(const AttentionSetup& setup) {
+  return make_case(
+      "attention", describe(setup), [setup](Trial& trial) { return run(trial, setup); },
+      setup.operands == at::kBFloat16 ? std::optional(Compute::bf16) : std::nullopt);
+}
+
+}  // namespace upcast::kernels::checks

@@ -1,0 +1,107 @@
+// One maker of cases per operation. The defaults are small, and have the sizes that fast paths take.
+#pragma once
+
+#include "kernels/checks/case.h"
+
+namespace upcast::kernels::checks {
+
+// What is mixed into ordinary input values.
+enum class Values {
+  ordinary,
+  extreme,  // finite, but far outside fp16's range in both directions
+  non_finite,
+};
+
+struct Storage {
+  Encoding encoding = Encoding::plain;
+  at::ScalarType dtype = at::kBFloat16;  // plain, scaled
+  int64_t block_rows = 0;
+  int64_t block_cols = 0;
+  bool nested = false;
+  bool transposed = false;
+};
+
+struct MatrixSetup {
+  Storage storage;
+  int64_t rows = 48;
+  int64_t cols = 192;
+  at::ScalarType out = at::kFloat;
+  Values values = Values::ordinary;
+  bool delta = true;  // this and the next: widen_add_round only
+  bool stochastic = false;
+};
+Case widen_case(const MatrixSetup& setup);
+Case widen_add_round_case(const MatrixSetup& setup);
+
+struct ProductSetup {
+  Compute compute = Compute::fp32;
+  Direction direction = Direction::forward;
+  std::vector<Storage> storages{{}};  // the parts take them in turn
+  int64_t tokens = 21;
+  int64_t in = 128;
+  std::vector<int64_t> outs{64, 32};
+  std::vector<int64_t> counts;  // makes it an ExpertProduct, and replaces `tokens`
+  int64_t padding = 0;          // between the rows of x
+  Values values = Values::ordinary;
+};
+Case product_case(const ProductSetup& setup);
+
+struct DenseSetup {
+  int64_t m = 21;
+  int64_t k = 64;
+  int64_t n = 16;
+  at::ScalarType dtype = at::kFloat;
+  at::ScalarType out = at::kFloat;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;
+  int64_t padding = 0;  // on both sides of every stored row
+};
+Case dense_case(const DenseSetup& setup);
+
+struct RowsSetup {
+  at::ScalarType dtype = at::kFloat;
+  int64_t tokens = 5;
+  int64_t width = 192;
+  Values values = Values::ordinary;
+};
+
+struct NormSetup {
+  RowsSetup rows;  // its dtype is that of the output and the branch
+  at::ScalarType x = at::kFloat;
+  bool centered = false;  // and with a bias
+  bool residual = true;   // a branch in forward, and d_sum in backward
+};
+Case norm_case(const NormSetup& setup);
+
+struct RopeSetup {
+  RowsSetup rows{.width = 64};
+  int64_t heads = 3;
+  int64_t pairs = 32;
+  bool gain = false;
+  bool in_place = false;
+};
+Case rope_case(const RopeSetup& setup);
+
+Case activation_case(const RowsSetup& rows, Activation function, bool gated);
+Case softmax_case(const RowsSetup& rows, float softcap);
+Case dropout_case(const RowsSetup& rows, float probability);
+Case sum_of_squares_case(int64_t count, Values values);
+Case adamw_case(int64_t count, bool eight_bit, int64_t step);
+
+struct AttentionSetup {
+  at::ScalarType operands = at::kFloat;
+  std::vector<int64_t> lengths{5, 1, 37};
+  std::vector<int64_t> key_lengths;  // makes it cross-attention
+  int64_t heads = 4;
+  int64_t kv_heads = 2;
+  int64_t head_dim = 64;
+  bool causal = true;
+  int64_t window = 0;
+  float softcap = 0;
+  bool bias = false;
+  Values values = Values::ordinary;
+};
+Case attention_case(const AttentionSetup& setup);
+
+}  // namespace upcast::kernels::checks

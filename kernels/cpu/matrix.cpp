@@ -1,0 +1,171 @@
+// Widening, the merge's rounding, and the three kinds of product.
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/work.h"
+#include "kernels/reference/reference.h"
+
+namespace upcast::kernels::cpu {
+namespace {
+
+// fp32 values that pass through the first-level cache at once.
+constexpr int64_t kPiece = 2048;
+
+// Decodes `matrix` in pieces, lets change(values, flat index, count) at them, and rounds them into `out`.
+void convert(const Matrix& matrix, const at::Tensor& out,
+             c10::function_ref<void(float*, int64_t, int64_t)> change) {
+  TORCH_CHECK(out.is_contiguous() && out.numel() == matrix.rows * matrix.cols, "Cannot widen a ", matrix.rows,
+              " x ", matrix.cols, " matrix into ", out.sizes(), " with strides ", out.strides());
+  const Stored source = stored(matrix);
+  char* const bytes = static_cast<char*>(out.data_ptr());
+  for_each_share(matrix.rows, matrix.cols, [&](int64_t begin, int64_t end) {
+    alignas(64) float values[kPiece];
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t col = 0; col < matrix.cols; col += kPiece) {
+        const int64_t count = std::min(kPiece, matrix.cols - col);
+        const int64_t index = row * matrix.cols + col;
+        simd().decode(source, row, col, count, values);
+        change(values, index, count);
+        simd().encode(values, count, out.scalar_type(), bytes + index * out.element_size());
+      }
+    }
+  });
+}
+
+// `x` as the product sees it. The scales are powers of two, so scaling back is exact and fp8 values fit bf16.
+at::Tensor round_activations(const at::Tensor& x, Direction direction, Compute compute) {
+  if (compute != Compute::fp16 && compute != Compute::fp8) return x;
+  const bool fp8 = compute == Compute::fp8;
+  const RowScaling scaling = fp8 ? RowScaling::fp8 : reference::fp16_scaling(direction);
+  at::Tensor rounded = at::empty(x.sizes(), x.options());
+  const Stored from = stored(rows_of(x));
+  const Rows to = rows_of(rounded);
+  const int64_t width = x.size(1);
+  for_each_share(x.size(0), width, [&](int64_t begin, int64_t end) {
+    thread_local Scratch scratch;
+    float* const values = scratch.floats(width);
+    for (int64_t row = begin; row < end; ++row) {
+      simd().decode(from, row, 0, width, values);
+      const float scale = row_scale(simd().largest(values, width), scaling);
+      simd().round_scaled(values, width, fp8 ? at::kFloat8_e4m3fn : at::kHalf, &scale, 0);
+      simd().encode(values, width, from.dtype, to.at(row).data);
+    }
+  });
+  return rounded;
+}
+
+// Raises largest[i] to the largest magnitude of line begin + i, for the lines up to `end`.
+void scan_lines(const Term& term, int64_t begin, int64_t end, float* largest) {
+  alignas(64) float values[kPiece];
+  const bool by_rows = term.b.lines_are_rows;
+  for (int64_t row = by_rows ? begin : 0; row < (by_rows ? end : term.depth); ++row) {
+    const int64_t last = by_rows ? term.depth : end;
+    for (int64_t col = by_rows ? 0 : begin; col < last; col += kPiece) {
+      const int64_t count = std::min(kPiece, last - col);
+      simd().decode(term.b.values, row, col, count, values);
+      if (by_rows) values[0] = simd().largest(values, count);
+      simd().raise_largest(values, by_rows ? 1 : count, largest + (by_rows ? row : col) - begin);
+    }
+  }
+}
+
+void multiply_frozen(const Rows& out, int64_t rows, int64_t cols, std::span<Term> terms, Compute compute) {
+  std::vector<float> scales;
+  if (compute == Compute::fp8) {
+    scales.resize(cols);
+    for_each_share(cols, terms.front().depth, [&](int64_t begin, int64_t end) {
+      for (const Term& term : terms) scan_lines(term, begin, end, &scales[begin]);
+      for (int64_t col = begin; col < end; ++col) scales[col] = row_scale(scales[col], RowScaling::fp8);
+    });
+    for (Term& term : terms) term.b.line_scales = scales.data();
+  }
+  multiply({.out = out, .rows = rows, .cols = cols, .terms = terms, .bf16_operands = out.bf16});
+}
+
+// `x` is already rounded.
+void multiply_parts(const Rows& out, const Rows& x, int64_t tokens, std::span<const Matrix> parts,
+                    Direction direction, Compute compute) {
+  if (tokens == 0) return;
+  constexpr std::array kRoundings{at::kFloat, at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn};
+  const bool forward = direction == Direction::forward;
+  // Forward, each part makes its own columns of the result. Backward, each is a term of one sum.
+  std::vector<Term> terms;
+  int64_t first = 0;
+  for (const Matrix& part : parts) {
+    terms.push_back(
+        {.a = {stored(x.at(0, forward ? 0 : first))},
+         .b = {stored(part), forward != part.transposed, kRoundings.at(static_cast<size_t>(compute))},
+         .depth = forward ? part.in_features() : part.out_features()});
+    if (forward) multiply_frozen(out.at(0, first), tokens, part.out_features(), {&terms.back(), 1}, compute);
+    first += part.out_features();
+  }
+  if (!forward) multiply_frozen(out, tokens, parts.front().in_features(), terms, compute);
+}
+
+// The lines of `matrix` run along its second dimension.
+Operand dense_operand(const at::Tensor& matrix) {
+  const bool by_rows = matrix.stride(1) == 1 || matrix.size(1) == 1 || matrix.numel() == 0;
+  return {stored(rows_of(by_rows ? matrix : matrix.t())), by_rows};
+}
+
+}  // namespace
+
+void widen(const Matrix& matrix, const at::Tensor& out) {
+  convert(matrix, out, [](float*, int64_t, int64_t) {});
+}
+
+at::Tensor widen_add_round(const Matrix& base, const at::Tensor& delta, const Rounding& rounding) {
+  at::Tensor out = at::empty({base.rows, base.cols}, rounding.dtype);
+  const at::Tensor dense_delta = delta.defined() ? delta.contiguous() : delta;
+  const float* const added = floats_of(dense_delta);
+  convert(base, out, [&](float* values, int64_t index, int64_t count) {
+    simd().add_clamp(values, added ? added + index : nullptr, count, rounding, index);
+  });
+  return out;
+}
+
+at::Tensor expert_product(const at::Tensor& x, std::span<const int64_t> counts, std::span<const Matrix> parts,
+                          Direction direction, Compute compute) {
+  const size_t each = parts.size() / counts.size();
+  const bool forward = direction == Direction::forward;
+  const int64_t depth =
+      reference::product_width(parts.first(each), forward ? Direction::backward : Direction::forward);
+  TORCH_CHECK(x.dim() == 2 && x.size(1) == depth && x.scalar_type() == activation_dtype(compute),
+              "This frozen product takes ", activation_dtype(compute), " [tokens, ", depth, "], not ",
+              x.scalar_type(), " ", x.sizes());
+  at::Tensor out =
+      at::empty({x.size(0), reference::product_width(parts.first(each), direction)}, x.options());
+  const at::Tensor rounded = round_activations(x, direction, compute);
+  int64_t first = 0;
+  for (size_t expert = 0; expert < counts.size(); ++expert) {
+    multiply_parts(rows_of(out).at(first), rows_of(rounded).at(first), counts[expert],
+                   parts.subspan(expert * each, each), direction, compute);
+    first += counts[expert];
+  }
+  return out;
+}
+
+at::Tensor frozen_product(const at::Tensor& x, std::span<const Matrix> parts, Direction direction,
+                          Compute compute) {
+  const int64_t tokens = x.size(0);
+  return expert_product(x, {&tokens, 1}, parts, direction, compute);
+}
+
+void dense_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, float alpha,
+                   bool accumulate) {
+  TORCH_CHECK(a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1),
+              "Cannot multiply ", a.sizes(), " by ", b.sizes(), " into ", out.sizes());
+  const Term term{dense_operand(a), dense_operand(b.t()), a.size(1)};
+  multiply({.out = rows_of(out),
+            .rows = out.size(0),
+            .cols = out.size(1),
+            .terms = {&term, 1},
+            .bf16_operands = a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16,
+            .alpha = alpha,
+            .accumulate = accumulate});
+}
+
+}  // namespace upcast::kernels::cpu

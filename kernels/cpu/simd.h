@@ -1,0 +1,151 @@
+// The vectorised loops, as one table per instruction set. Each works on raw memory and on the calling thread;
+// the rest of this folder cuts operations into such pieces and deals them to threads.
+#pragma once
+
+#include <vector>
+
+#include "kernels/arithmetic.h"
+#include "kernels/kernels.h"
+
+namespace upcast::kernels::cpu {
+
+// A view of fp32 or bf16 rows. Without `data` it stands for an absent argument.
+struct Rows {
+  void* data = nullptr;
+  int64_t stride = 0;  // in elements
+  bool bf16 = false;
+
+  int64_t element_bytes() const { return bf16 ? 2 : 4; }
+  int64_t stride_bytes() const { return stride * element_bytes(); }
+  char* bytes() const { return static_cast<char*>(data); }
+
+  Rows at(int64_t row, int64_t col = 0) const {
+    return data ? Rows{bytes() + (row * stride + col) * element_bytes(), stride, bf16} : *this;
+  }
+};
+
+// A Matrix as pointers, or any plain rows.
+struct Stored {
+  Encoding encoding = Encoding::plain;
+  at::ScalarType dtype = at::kFloat;
+  const void* data = nullptr;
+  int64_t stride = 0;
+  const void* scales = nullptr;
+  const float* nested = nullptr;
+  float nested_offset = 0;
+  int64_t block_rows = 0;
+  int64_t block_cols = 0;
+};
+
+// out = alpha a b + addend. Operands are made of 32-bit words: one fp32 value each, or with `pairs` two bf16
+// values that follow each other along the depth. Their strides are in bytes.
+struct BlockProduct {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t depth = 0;  // in words
+  bool pairs = false;
+
+  const void* a = nullptr;
+  int64_t a_row_stride = 0;
+  int64_t a_depth_stride = 0;
+
+  // Panels of Simd::panel_cols columns, dense along a panel's row and readable up to a whole vector.
+  const void* b = nullptr;
+  int64_t b_panel_stride = 0;
+  int64_t b_depth_stride = 0;
+
+  float alpha = 1;
+  Rows addend;  // may be `out`, and is bf16 only if `out` is
+  Rows out;
+};
+
+struct NormRow {
+  int64_t width = 0;
+  const float* gain = nullptr;
+  const float* bias = nullptr;
+  bool centered = false;
+  float eps = 0;
+};
+
+// Attention scores with one row per key and one lane per query, so that softmax never sums across a vector.
+struct ScoreBlock {
+  float* scores = nullptr;  // [keys, panel_cols]: scale * q . k
+  int64_t keys = 0;
+  int64_t queries = 0;
+  int64_t distance = 0;  // the first query's position less the first key's
+  bool causal = false;
+  int64_t window = 0;
+  float softcap = 0;
+  const float* bias = nullptr;  // query i and key j of the block add bias[i - j]
+  // Per query, [panel_cols].
+  float* largest = nullptr;
+  float* sum = nullptr;
+};
+
+struct Simd {
+  const char* name;
+  int64_t lanes;
+  int64_t tile_rows;
+  int64_t panel_cols;
+  bool pairs;  // whether `multiply` takes bf16 pairs
+
+  // Each element is summed in the order of the depth, wherever it lies in the block.
+  void (*multiply)(const BlockProduct& product);
+  // out[w * out_stride + l] = word w of line l. The last line is repeated up to a whole vector.
+  void (*transpose)(const Rows& in, int64_t lines, int64_t words, float* out, int64_t out_stride);
+  // One row of every panel of `width` columns, from fp32 `first` or from pairs of bf16 `first` and `second`.
+  // An absent `second`, and the rest of the last vector, are zeros.
+  void (*spread)(const Rows& first, const Rows& second, int64_t count, float* out, int64_t width,
+                 int64_t panel_stride);
+  // Runs `rounds` independent multiply-adds per register of a tile, and returns how many operations that was.
+  double (*saturate)(int64_t rounds, bool pairs);
+
+  void (*decode)(const Stored& matrix, int64_t row, int64_t col, int64_t count, float* out);
+  // To nearest. fp8 values must be in range or NaN.
+  void (*encode)(const float* values, int64_t count, at::ScalarType dtype, void* out);
+  // values = round(values * scale) / scale, with scales[i * scale_step] for element i.
+  void (*round_scaled)(float* values, int64_t count, at::ScalarType dtype, const float* scales,
+                       int64_t scale_step);
+  // Adds `delta`, if given, clamps, and with a key rounds as the elements from `first_index` on.
+  void (*add_clamp)(float* values, const float* delta, int64_t count, const Rounding& rounding,
+                    int64_t first_index);
+  // Magnitudes, among which a NaN is the largest: of all values, or kept up to date for each.
+  float (*largest)(const float* values, int64_t count);
+  void (*raise_largest)(const float* values, int64_t count, float* largest);
+
+  // One token each, as in the headers of these operations. Without `out`, a norm gives only its statistics.
+  void (*norm_forward)(NormRow norm, Rows x, Rows branch, Rows sum, Rows out, float* stats);
+  void (*norm_backward)(NormRow norm, Rows d_out, Rows d_sum, Rows sum, const float* stats, Rows d_x);
+  // The rows are the heads of one token. A `sign` of -1 turns back.
+  void (*rotate)(Rows x, Rows out, int64_t heads, int64_t width, const float* cos, const float* sin,
+                 int64_t pairs, float sign);
+  void (*activation_forward)(Activation function, bool gated, int64_t width, Rows x, Rows out);
+  void (*activation_backward)(Activation function, bool gated, int64_t width, Rows x, Rows d_out, Rows d_x);
+  void (*softmax)(Rows logits, int64_t width, int64_t target, float softcap, float* stats);
+  void (*dropout)(Rows x, Rows out, int64_t width, uint64_t key, float probability);
+
+  // These two give the same bits in every table.
+  double (*sum_of_squares)(const float* values, int64_t count);
+  void (*adamw)(AdamCoefficients step, int64_t count, float* values, const float* gradients, float* first,
+                float* second);
+
+  // out[i] = the sum of a[d, i] * b[d, i], both [depth, panel_cols], rounded as `multiply` would round it.
+  void (*dot_lanes)(const float* a, const float* b, int64_t depth, int64_t count, float* out);
+  // One step of the running softmax: turns the scores into exp(score - largest), and brings `largest`, `sum`
+  // and the `depth` rows of `partial` ([depth, panel_cols]) to the new maximum.
+  void (*weigh_scores)(const ScoreBlock& block, float* partial, int64_t depth);
+  // With the final `largest` and `sum`: turns the scores into probabilities, and `gradient` from theirs into
+  // that of scale * q . k. `expected` is its mean under the probabilities. `d_bias` is laid out like the
+  // bias.
+  void (*differentiate_scores)(const ScoreBlock& block, float* gradient, const float* expected,
+                               float* d_bias);
+};
+
+// The tables that this CPU can run, fastest first. There are none before AVX2 or NEON.
+const std::vector<const Simd*>& supported_simd();
+
+// The table in use: the fastest, unless a test has chosen another.
+const Simd& simd();
+void use_simd(const Simd& table);
+
+}  // namespace upcast::kernels::cpu

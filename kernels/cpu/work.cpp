@@ -1,0 +1,68 @@
+#include "kernels/cpu/work.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <atomic>
+
+namespace upcast::kernels::cpu {
+
+Rows rows_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const bool bf16 = tensor.scalar_type() == at::kBFloat16;
+  TORCH_CHECK(bf16 || tensor.scalar_type() == at::kFloat, "CPU kernels take fp32 or bf16, not ",
+              tensor.scalar_type());
+  TORCH_CHECK(tensor.numel() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) == 1,
+              "CPU kernels take dense rows, not strides ", tensor.strides());
+  return {tensor.data_ptr(), tensor.stride(0), bf16};
+}
+
+float* floats_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  TORCH_CHECK(tensor.is_contiguous(), "CPU kernels take this tensor contiguous, not with strides ",
+              tensor.strides());
+  return tensor.data_ptr<float>();
+}
+
+Stored stored(const Matrix& matrix) {
+  TORCH_CHECK(matrix.data.is_contiguous(), "A Matrix must be contiguous, not with strides ",
+              matrix.data.strides());
+  const float* nested = floats_of(matrix.nested);
+  return {.encoding = matrix.encoding,
+          .dtype = matrix.data.scalar_type(),
+          .data = matrix.data.const_data_ptr(),
+          .stride = matrix.cols,
+          .scales = matrix.scales.defined() ? matrix.scales.const_data_ptr() : nullptr,
+          .nested = nested,
+          .nested_offset = nested ? nested[matrix.nested.numel() - 1] : 0,
+          .block_rows = matrix.block_rows,
+          .block_cols = matrix.block_cols};
+}
+
+Stored stored(const Rows& rows) {
+  return {.dtype = rows.bf16 ? at::kBFloat16 : at::kFloat, .data = rows.data, .stride = rows.stride};
+}
+
+float* Scratch::floats(int64_t count) {
+  if (count > capacity_) {
+    capacity_ = 0;
+    memory_.clear();
+    memory_ = c10::GetDefaultCPUAllocator()->allocate(count * sizeof(float));
+    capacity_ = count;
+  }
+  return static_cast<float*>(memory_.get());
+}
+
+void for_each_share(int64_t count, int64_t width, c10::function_ref<void(int64_t, int64_t)> body) {
+  constexpr int64_t kLeastElements = 16384;
+  at::parallel_for(0, count, divide_up(kLeastElements, std::max<int64_t>(width, 1)), body);
+}
+
+void for_each_task(int64_t count, c10::function_ref<void(int64_t)> body) {
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, count, 1, [&](int64_t, int64_t) {
+    for (int64_t task = next++; task < count; task = next++) body(task);
+  });
+}
+
+}  // namespace upcast::kernels::cpu

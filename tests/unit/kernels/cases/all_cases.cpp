@@ -1,0 +1,204 @@
+#include "tests/unit/kernels/cases/all_cases.h"
+
+#include "kernels/checks/cases.h"
+
+namespace upcast::kernels::checks {
+namespace {
+
+constexpr auto kBf16 = at::kBFloat16;
+constexpr auto kE4m3 = at::kFloat8_e4m3fn;
+constexpr auto kE5m2 = at::kFloat8_e5m2;
+constexpr std::array kActivationDtypes{at::kFloat, kBf16};
+constexpr std::array kUnusual{Values::extreme, Values::non_finite};
+
+constexpr Storage kBlockFp8{
+    .encoding = Encoding::scaled, .dtype = kE4m3, .block_rows = 128, .block_cols = 128};
+constexpr Storage kNestedNf4{.encoding = Encoding::nf4, .block_cols = 64, .nested = true};
+
+const std::vector<Storage> kStorages{
+    {.dtype = at::kFloat},
+    {.dtype = kBf16},
+    {.dtype = at::kHalf},
+    {.dtype = kE4m3},
+    {.dtype = kE5m2},
+    kBlockFp8,
+    {.encoding = Encoding::scaled, .dtype = kE5m2, .block_rows = 7, .block_cols = 13},
+    {.encoding = Encoding::scaled, .dtype = kE4m3, .block_rows = 1, .block_cols = 4096},
+    {.encoding = Encoding::nf4, .block_cols = 32},
+    kNestedNf4};
+
+Storage transposed(Storage storage) {
+  storage.transposed = true;
+  return storage;
+}
+
+void add_widening(std::vector<Case>& cases) {
+  for (const Storage& storage : kStorages) {
+    for (const at::ScalarType out : {at::kFloat, kBf16, at::kHalf}) {
+      cases.push_back(widen_case({.storage = storage, .rows = 130, .cols = 192, .out = out}));
+      cases.push_back(
+          widen_case({.storage = storage, .rows = 9, .cols = 131, .out = out, .values = Values::non_finite}));
+    }
+    cases.push_back(widen_case({.storage = storage, .rows = 1, .cols = 1}));
+    cases.push_back(widen_add_round_case({.storage = storage, .rows = 9, .cols = 131, .out = kBf16}));
+  }
+  for (const at::ScalarType out : {at::kFloat, kBf16, at::kHalf, kE4m3, kE5m2}) {
+    for (const bool stochastic : {false, true}) {
+      cases.push_back(widen_add_round_case({.storage = kNestedNf4, .out = out, .stochastic = stochastic}));
+      for (const bool delta : {false, true}) {
+        cases.push_back(widen_add_round_case({.storage = {.dtype = at::kFloat},
+                                              .rows = 11,
+                                              .cols = 75,
+                                              .out = out,
+                                              .values = Values::non_finite,
+                                              .delta = delta,
+                                              .stochastic = stochastic}));
+      }
+    }
+  }
+}
+
+void add_frozen_products(std::vector<Case>& cases, Compute compute, Direction direction) {
+  const auto add = [&](ProductSetup setup) {
+    setup.compute = compute;
+    setup.direction = direction;
+    cases.push_back(product_case(setup));
+  };
+  for (const Storage& storage : kStorages) {
+    add({.storages = {storage}, .in = 192, .outs = {144}});
+    add({.storages = {storage, transposed(storage)},
+         .tokens = 7,
+         .in = 37,
+         .outs = {19, 45, 3},
+         .padding = 3});
+  }
+  add({.storages = {transposed({})}});
+  add({.storages = {kNestedNf4, {}, kBlockFp8}, .tokens = 150, .in = 1088, .outs = {576, 272, 272}});
+  add({.tokens = 1100, .in = 48, .outs = {80}});
+  add({.tokens = 1, .in = 1, .outs = {1}});
+  add({.tokens = 0});
+  for (const Values values : kUnusual) add({.values = values});
+  add({.counts = {7, 0, 33, 1}});
+  add({.storages = {kBlockFp8, kNestedNf4},
+       .in = 37,
+       .outs = {19, 19},
+       .counts = {0, 5, 2, 0},
+       .padding = 1});
+  add({.counts = {0, 0}});
+}
+
+void add_dense_products(std::vector<Case>& cases) {
+  struct Shape {
+    int64_t m, k, n, padding;
+  };
+  const std::vector<Shape> shapes{{70, 200, 16, 0}, {70, 16, 200, 8}, {48, 1100, 136, 0}, {136, 300, 48, 16},
+                                  {13, 7, 5, 3},    {1, 1, 1, 0},     {0, 8, 8, 0},       {8, 0, 8, 0}};
+  for (const auto& [dtype, out] : {std::pair{at::kFloat, at::kFloat}, {kBf16, at::kFloat}, {kBf16, kBf16}}) {
+    for (const Shape& shape : shapes) {
+      for (int flags = 0; flags < 8; ++flags) {
+        cases.push_back(dense_case({.m = shape.m,
+                                    .k = shape.k,
+                                    .n = shape.n,
+                                    .dtype = dtype,
+                                    .out = out,
+                                    .transpose_a = (flags & 1) != 0,
+                                    .transpose_b = (flags & 2) != 0,
+                                    .accumulate = (flags & 4) != 0,
+                                    .padding = shape.padding}));
+      }
+    }
+  }
+}
+
+void add_rows(std::vector<Case>& cases, const RowsSetup& rows) {
+  for (const bool flag : {false, true}) {
+    cases.push_back(norm_case({.rows = rows, .centered = flag}));
+    // Without a branch an extreme row is all but constant, and its centred values are only rounding.
+    cases.push_back(norm_case({.rows = rows,
+                               .x = rows.dtype,
+                               .centered = flag && rows.values != Values::extreme,
+                               .residual = flag == (rows.values == Values::extreme)}));
+    for (const Activation function :
+         {Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
+      cases.push_back(activation_case(rows, function, flag));
+    }
+    cases.push_back(softmax_case(rows, flag ? 30 : 0));
+    cases.push_back(dropout_case(rows, flag ? 0.3F : 0));
+  }
+}
+
+void add_rope(std::vector<Case>& cases, at::ScalarType dtype) {
+  for (const auto& [width, pairs] : {std::pair{64, 32}, {128, 32}, {256, 128}, {6, 3}, {23, 5}}) {
+    for (int flags = 0; flags < 4; ++flags) {
+      cases.push_back(rope_case({.rows = {.dtype = dtype, .width = width},
+                                 .pairs = pairs,
+                                 .gain = (flags & 1) != 0,
+                                 .in_place = (flags & 2) != 0}));
+    }
+  }
+  cases.push_back(rope_case({.rows = {.dtype = dtype, .tokens = 0, .width = 64}, .gain = true}));
+}
+
+void add_attention(std::vector<Case>& cases, at::ScalarType operands) {
+  const auto add = [&](AttentionSetup setup) {
+    setup.operands = operands;
+    cases.push_back(attention_case(setup));
+  };
+  add({});
+  add({.lengths = {}});
+  add({.lengths = {130, 64, 65}, .heads = 3, .kv_heads = 1});
+  add({.lengths = {600}, .heads = 2, .kv_heads = 1, .head_dim = 16});
+  add({.lengths = {600, 3}, .heads = 1, .kv_heads = 1, .head_dim = 8, .window = 70});
+  for (const int64_t head_dim : {7, 20, 80, 128, 256}) add({.heads = 2, .head_dim = head_dim});
+  for (const int64_t window : {2, 9}) add({.window = window});
+  add({.window = 9, .softcap = 1.5F});
+  add({.causal = false});
+  add({.kv_heads = 4, .bias = true});
+  add({.lengths = {300, 9}, .head_dim = 16, .causal = false, .softcap = 2, .bias = true});
+  add({.key_lengths = {70, 3, 1}, .kv_heads = 4, .causal = false});
+  add({.key_lengths = {2, 45, 20}, .causal = false, .bias = true});
+  for (const Values values : kUnusual) add({.values = values});
+}
+
+void add_optimizer(std::vector<Case>& cases) {
+  cases.push_back(sum_of_squares_case(0, Values::ordinary));
+  for (const int64_t count : {1, 38, 100'003}) {
+    for (const Values values : {Values::ordinary, Values::extreme, Values::non_finite}) {
+      cases.push_back(sum_of_squares_case(count, values));
+    }
+  }
+  for (const int64_t step : {1, 7}) {
+    for (const int64_t count : {0, 1, 37, 40'001}) cases.push_back(adamw_case(count, false, step));
+    for (const int64_t blocks : {0, 1, 90}) cases.push_back(adamw_case(blocks * kMomentBlock, true, step));
+  }
+}
+
+std::vector<Case> make_all_cases() {
+  std::vector<Case> cases;
+  add_widening(cases);
+  for (const Compute compute : {Compute::fp32, Compute::bf16, Compute::fp16, Compute::fp8}) {
+    add_frozen_products(cases, compute, Direction::forward);
+    add_frozen_products(cases, compute, Direction::backward);
+  }
+  add_dense_products(cases);
+  for (const at::ScalarType dtype : kActivationDtypes) {
+    for (const auto& [tokens, width] : {std::pair{0, 64}, {3, 5}, {7, 37}, {70, 576}, {4, 5003}}) {
+      add_rows(cases, {.dtype = dtype, .tokens = tokens, .width = width});
+    }
+    for (const Values values : kUnusual)
+      add_rows(cases, {.dtype = dtype, .tokens = 9, .width = 72, .values = values});
+    add_rope(cases, dtype);
+  }
+  for (const at::ScalarType operands : {at::kFloat, kBf16, at::kHalf}) add_attention(cases, operands);
+  add_optimizer(cases);
+  return cases;
+}
+
+}  // namespace
+
+const std::vector<Case>& all_cases() {
+  static const std::vector<Case> cases = make_all_cases();
+  return cases;
+}
+
+}  // namespace upcast::kernels::checks
