@@ -11,6 +11,7 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "kernels/cuda/launch.h"
 
@@ -43,7 +44,7 @@ __device__ __forceinline__ To same_bits(From from) {
   return to;
 }
 
-// A pack as it lies in memory. The alignment is what makes the compiler move it in whole vectors.
+// A pack as it lies in memory. The alignment is what makes the compiler load it in whole vectors.
 template <typename T>
 struct alignas(sizeof(T) == 1 ? 8 : 16) Raw {
   T items[kPack];
@@ -67,7 +68,13 @@ __device__ __forceinline__ Raw<T> read(const T* from, int count) {
 template <typename T>
 __device__ __forceinline__ void write(T* to, int count, const Raw<T>& raw) {
   if (is_whole(to, count)) {
-    *reinterpret_cast<Raw<T>*>(to) = raw;
+    // An intrinsic, because the compiler splits a plain vector store to share its tail with the loop below.
+    using Vector = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
+    Vector vectors[sizeof raw / sizeof(Vector)];
+    memcpy(vectors, &raw, sizeof raw);
+#pragma unroll
+    for (size_t i = 0; i < sizeof raw / sizeof(Vector); ++i)
+      __stwb(reinterpret_cast<Vector*>(to) + i, vectors[i]);
     return;
   }
 #pragma unroll

@@ -1,0 +1,24 @@
+if(NOT UPCAST_HAS_CUDA)
+  return()
+endif()
+
+upcast_library(cuda_cases cases upcast_kernel_cases)
+
+upcast_test_program(cuda_gpu gpu upcast_cuda_cases upcast_kernels_cuda)
+add_test(NAME cuda_kernels_on_a_gpu COMMAND cuda_gpu_test --gtest_brief=1)
+set_tests_properties(cuda_kernels_on_a_gpu PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+
+# The kernels' own source as C++, under sanitizers: an access out of bounds or a misaligned vector stops the test.
+set(sanitize -fsanitize=address,alignment,shift,signed-integer-overflow -fno-sanitize-recover=all)
+file(GLOB kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu")
+set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
+add_library(cuda_host_kernels OBJECT ${kernel_sources})
+target_link_libraries(cuda_host_kernels PRIVATE upcast_common)
+target_include_directories(cuda_host_kernels SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_options(cuda_host_kernels PRIVATE ${sanitize} -g1 -ffp-contract=off -fno-strict-aliasing
+  "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/host/simt.h" PUBLIC -Wno-unknown-pragmas)
+target_link_options(cuda_host_kernels PUBLIC ${sanitize})
+
+upcast_test_program(cuda_host host upcast_cuda_cases upcast_kernels_cuda_operations cuda_host_kernels GTest::gtest_main)
+add_test(NAME cuda_kernels_on_the_host COMMAND cuda_host_test --gtest_brief=1)
+set_tests_properties(cuda_kernels_on_the_host PROPERTIES TIMEOUT 900)

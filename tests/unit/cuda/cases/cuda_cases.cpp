@@ -1,0 +1,157 @@
+#include "tests/unit/cuda/cases/cuda_cases.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+
+#include <numeric>
+
+#include "kernels/checks/trial.h"
+#include "tests/unit/kernels/cases/all_cases.h"
+
+namespace upcast::kernels::checks {
+namespace {
+
+// bf16 parts in one buffer, as a gather leaves them, with `gap` values after each expert. Without `counts`,
+// a frozen product.
+Case shared_buffer_case(Direction direction, const std::vector<int64_t>& counts, int64_t gap) {
+  const auto body = [=](Trial& trial) {
+    constexpr int64_t kIn = 24;
+    constexpr int64_t kOut = 16 + 40;
+    const int64_t experts = std::max<int64_t>(1, std::ssize(counts));
+    const at::Tensor buffer = trial.place(trial.uniform({experts + 1, kOut * kIn + gap}), at::kBFloat16);
+    std::vector<Matrix> parts;
+    for (int64_t expert = 1; expert <= experts; ++expert) {
+      const at::Tensor weights = buffer[expert].narrow(0, 0, kOut * kIn).view({kOut, kIn});
+      parts.push_back(Matrix::dense(weights.slice(0, 0, 16)));
+      parts.push_back(Matrix::dense(weights.slice(0, 16)));
+    }
+    const int64_t tokens = counts.empty() ? 9 : std::reduce(counts.begin(), counts.end());
+    const at::Tensor x =
+        trial.place(trial.uniform({tokens, direction == Direction::forward ? kIn : kOut}), at::kBFloat16);
+    const at::Tensor y = counts.empty()
+                             ? trial.kernels.frozen_product(x, parts, direction, Compute::bf16)
+                             : trial.kernels.expert_product(x, counts, parts, direction, Compute::bf16);
+    return Outputs{{"the product", y, kSumTolerance, Scale::row}};
+  };
+  return make_case(counts.empty() ? "frozen_product" : "expert_product",
+                   fmt::format("{} experts in one buffer, {} apart", counts.size(), gap), body,
+                   Compute::bf16);
+}
+
+Case every_code_case(at::ScalarType dtype) {
+  return make_case("widen", fmt::format("every code of {}", c10::toString(dtype)), [dtype](Trial& trial) {
+    const at::Tensor codes = trial.place(at::arange(256), at::kByte).view(dtype).view({16, 16});
+    const at::Tensor out = trial.place(at::empty({16, 16}));
+    trial.kernels.widen(Matrix::dense(codes), out);
+    return Outputs{{"the values", out}};
+  });
+}
+
+// Contiguous tensors that start one element past a 16-byte boundary.
+Case misaligned_case(at::ScalarType dtype) {
+  return make_case("norm", fmt::format("misaligned {}", c10::toString(dtype)), [dtype](Trial& trial) {
+    const auto shifted = [&](int64_t count, at::ScalarType type) {
+      return trial.place(trial.uniform({count + 1}), type).slice(0, 1);
+    };
+    const at::Tensor x = shifted(3 * 64, dtype).view({3, 64});
+    const NormResult result = trial.kernels.norm_forward(x, x, {.gain = shifted(64, at::kFloat)}, dtype);
+    return Outputs{{"the output", result.out, kSumTolerance}, {"the sum", result.sum}};
+  });
+}
+
+// Examples whose values and gradients differ by 2^40 share no scale: each must be accurate by itself.
+Outputs uneven_examples(Trial& trial) {
+  Segments segments{.offsets = {0, 20, 40, 60}, .longest = 20};
+  segments.device_offsets = trial.place(at::arange(4) * 20, at::kInt);
+  const AttentionSpec spec{
+      .queries = &segments, .keys = &segments, .scale = 0.125F, .operand_dtype = at::kHalf};
+  const at::Tensor sizes = (at::arange(3) * 20 - 20).exp2().repeat_interleave(20).view({60, 1, 1});
+  const auto values = [&](const at::Tensor& size) { return trial.place(trial.uniform({60, 2, 64}) * size); };
+  const Qkv inputs{values(sizes.pow(0)), values(sizes.pow(0)), values(sizes)};
+  const Qkv gradients{values(sizes), values(sizes), values(sizes)};
+  const AttentionResult result = trial.kernels.attention_forward(inputs, spec);
+  trial.kernels.attention_backward(gradients, {}, values(sizes), inputs, result, spec);
+
+  const auto per_example = [](const char* name, const at::Tensor& tensor) {
+    return Output{name, tensor.view({3, -1}), 3e-3, Scale::row};
+  };
+  return {per_example("the output", result.out), per_example("q's gradient", gradients.q),
+          per_example("k's gradient", gradients.k), per_example("v's gradient", gradients.v)};
+}
+
+std::vector<Case> make_cuda_cases() {
+  std::vector<Case> cases = all_cases();
+  const std::vector<int64_t> many(70, 1);
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    cases.push_back(shared_buffer_case(direction, {}, 0));
+    cases.push_back(shared_buffer_case(direction, {3, 1, 0, 4, 0, 2, 9, 1}, 0));
+    cases.push_back(shared_buffer_case(direction, {0, 2, 5, 0, 0, 1}, 128));
+    cases.push_back(shared_buffer_case(direction, many, 8));
+    cases.push_back(product_case({.compute = Compute::bf16,
+                                  .direction = direction,
+                                  .storages = {{.encoding = Encoding::nf4, .block_cols = 64}},
+                                  .in = 16,
+                                  .outs = {8, 8},
+                                  .counts = many}));
+  }
+  for (const at::ScalarType dtype : {at::kFloat8_e4m3fn, at::kFloat8_e5m2})
+    cases.push_back(every_code_case(dtype));
+  cases.push_back(widen_case({.storage = {.encoding = Encoding::scaled,
+                                          .dtype = at::kFloat8_e4m3fn,
+                                          .block_rows = 2,
+                                          .block_cols = 3},
+                              .rows = 5,
+                              .cols = 29}));
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    cases.push_back(misaligned_case(dtype));
+    // More pieces than a warp has lanes, and more heads than a block has room for.
+    cases.push_back(
+        rope_case({.rows = {.dtype = dtype, .width = 650}, .pairs = 300, .gain = true, .in_place = true}));
+    cases.push_back(rope_case(
+        {.rows = {.dtype = dtype, .tokens = 23, .width = 96}, .heads = 7, .pairs = 48, .gain = true}));
+  }
+  for (const at::ScalarType operands : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    cases.push_back(
+        attention_case({.operands = operands, .lengths = {1, 1}, .key_lengths = {9, 4}, .causal = false}));
+    cases.push_back(attention_case({.operands = operands, .head_dim = 200}));
+    for (const int64_t window : {36, 37})
+      cases.push_back(attention_case({.operands = operands, .window = window}));
+  }
+  cases.push_back(make_case("attention", "fp16 examples of very different sizes", uneven_examples));
+  cases.push_back(sum_of_squares_case(2'200'003, Values::ordinary));  // more than one pack per thread
+  return cases;
+}
+
+bool can_run(const Case& test, int capability) {
+  return capability >= (test.compute == Compute::fp8 ? 89 : test.compute == Compute::bf16 ? 80 : 75);
+}
+
+}  // namespace
+
+const std::vector<Case>& cuda_cases() {
+  static const std::vector<Case> cases = make_cuda_cases();
+  return cases;
+}
+
+std::vector<std::string> failures(const std::vector<Case>& cases, const std::string& operation,
+                                  at::Device device, int capability) {
+  std::vector<std::string> lines;
+  int count = 0;
+  for (const Case& test : cases) {
+    if (test.operation != operation || !can_run(test, capability)) continue;
+    ++count;
+    std::string problem;
+    try {
+      problem = test.run(cuda_kernels(), device);
+    } catch (const c10::Error& error) {
+      problem = error.what_without_backtrace();
+    }
+    if (!problem.empty()) lines.push_back(fmt::format("{}: {}", test.name, problem));
+  }
+  if (count == 0) lines.push_back(fmt::format("{} has no case.", operation));
+  return lines;
+}
+
+}  // namespace upcast::kernels::checks

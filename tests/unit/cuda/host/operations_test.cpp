@@ -1,0 +1,132 @@
+// cuda_kernels() on a pretend GPU: its results against the reference, and the route that it takes.
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/rand.h>
+#include <gmock/gmock.h>
+#include <sys/mman.h>
+
+#include "kernels/checks/cases.h"
+#include "tests/unit/cuda/cases/cuda_cases.h"
+#include "tests/unit/cuda/host/pretend_gpu.h"
+#include "tests/unit/cuda/host/simt.h"
+
+namespace upcast::kernels::checks {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::ThrowsMessage;
+
+void pretend(int capability) {
+  simt::pretend_gpu() = {.capability = capability};
+}
+
+// The LibTorch operations for CUDA that a case calls. It must also pass.
+std::vector<std::string> calls(const Case& test, int capability) {
+  pretend(capability);
+  EXPECT_EQ(test.run(cuda_kernels(), at::kCPU), "") << test.name;
+  return simt::pretend_gpu().calls;
+}
+
+class OnHopper : public testing::TestWithParam<std::string> {};
+class OnTuring : public testing::TestWithParam<std::string> {};
+
+TEST_P(OnHopper, MatchesTheReference) {
+  pretend(90);
+  EXPECT_THAT(failures(cuda_cases(), GetParam(), at::kCPU, 90), IsEmpty());
+}
+
+TEST_P(OnTuring, MatchesTheReference) {
+  pretend(75);
+  EXPECT_THAT(failures(cuda_cases(), GetParam(), at::kCPU, 75), IsEmpty());
+}
+
+const auto kOwnName = [](const testing::TestParamInfo<std::string>& operation) { return operation.param; };
+INSTANTIATE_TEST_SUITE_P(All, OnHopper, testing::ValuesIn(kOperations), kOwnName);
+INSTANTIATE_TEST_SUITE_P(ThoseThatDiffer, OnTuring, testing::Values("attention", "expert_product"), kOwnName);
+
+TEST(Cases, AllBelongToAnOperationThatIsRun) {
+  for (const Case& test : cuda_cases()) EXPECT_THAT(kOperations, testing::Contains(test.operation));
+}
+
+TEST(Route, AttentionTakesTheFastestKernelThatFits) {
+  const auto flash = ElementsAre("_flash_attention_forward", "_flash_attention_backward");
+  const auto efficient = ElementsAre("_efficient_attention_forward", "_efficient_attention_backward");
+  for (const int gpu : {80, 86, 90, 100, 120}) {
+    EXPECT_THAT(calls(attention_case({.operands = at::kBFloat16, .window = 4}), gpu), flash);
+    EXPECT_THAT(calls(attention_case({.operands = at::kFloat}), gpu), efficient);
+  }
+  EXPECT_THAT(calls(attention_case({.operands = at::kHalf}), 80), flash);
+  EXPECT_THAT(calls(attention_case({.operands = at::kHalf}), 75), efficient);
+  EXPECT_THAT(calls(attention_case({.operands = at::kBFloat16, .head_dim = 208}), 86), efficient);
+  EXPECT_THAT(calls(attention_case({.operands = at::kBFloat16}), 75), IsEmpty());
+  EXPECT_THAT(calls(attention_case({.operands = at::kBFloat16, .head_dim = 20}), 90), IsEmpty());
+  EXPECT_THAT(calls(attention_case({.operands = at::kBFloat16, .softcap = 5}), 90), IsEmpty());
+  EXPECT_THAT(calls(attention_case({.operands = at::kBFloat16, .bias = true}), 90), IsEmpty());
+}
+
+TEST(Route, ExpertsAreGroupedWhereTheGpuHasTheKernel) {
+  const Case test = product_case(
+      {.compute = Compute::bf16, .storages = {{.dtype = at::kFloat8_e4m3fn}}, .counts = {3, 0, 0, 5, 0, 1}});
+  for (const int gpu : {90, 100}) {
+    const int64_t before = simt::launch_count();
+    EXPECT_THAT(calls(test, gpu), ElementsAre("_grouped_mm"));
+    EXPECT_EQ(simt::launch_count() - before, 3 * 2 + 1) << "two parts of each expert in use, and the offsets";
+  }
+  for (const int gpu : {80, 89, 120}) EXPECT_THAT(calls(test, gpu), IsEmpty());
+}
+
+TEST(Route, AdjacentPartsAreNotCopied) {
+  const at::Tensor buffer = at::rand({40, 16}).to(at::kBFloat16);
+  const auto launches = [&](int64_t second_row) {
+    const std::array parts{Matrix::dense(buffer.narrow(0, 8, 8)),
+                           Matrix::dense(buffer.narrow(0, second_row, 16))};
+    const int64_t before = simt::launch_count();
+    cuda_kernels().frozen_product(buffer, parts, Direction::forward, Compute::bf16);
+    return simt::launch_count() - before;
+  };
+  EXPECT_EQ(launches(16), 0);
+  EXPECT_EQ(launches(24), 2);
+}
+
+TEST(Refusal, Fp8BeforeAdaNamesTheRemedy) {
+  pretend(86);
+  EXPECT_THAT([] { product_case({.compute = Compute::fp8}).run(cuda_kernels(), at::kCPU); },
+              ThrowsMessage<c10::Error>(AllOf(HasSubstr("has 8.6"), HasSubstr("precision.compute"))));
+}
+
+TEST(Refusal, AWrongTensorNeverReachesAKernel) {
+  const auto activate = [](const at::Tensor& x) {
+    return [x] { cuda_kernels().activation_forward(x, Activation::relu, false); };
+  };
+  const at::Tensor x = at::ones({4, 8});
+  EXPECT_THAT(activate(x.t()), ThrowsMessage<c10::Error>(HasSubstr("strides [1, 8]")));
+  EXPECT_THAT(activate(x.to(at::kHalf)), ThrowsMessage<c10::Error>(HasSubstr("fp32 or bf16")));
+  EXPECT_THAT(activate(x.to(at::kMeta)), ThrowsMessage<c10::Error>(HasSubstr("a tensor on meta")));
+}
+
+// Two tokens that lie more than 2^32 values apart, in an address range with only their pages usable.
+TEST(Indexing, Has64Bits) {
+  constexpr int64_t kStride = (int64_t{1} << 32) + (1 << 16);
+  constexpr size_t kBytes = 2 * kStride + 4096;
+  auto* memory = static_cast<char*>(mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  ASSERT_NE(memory, MAP_FAILED);
+  for (char* token : {memory, memory + 2 * kStride})
+    ASSERT_EQ(mprotect(token, 4096, PROT_READ | PROT_WRITE), 0);
+
+  const at::Tensor near = at::rand({2, 1, 32}).to(at::kBFloat16);
+  const at::Tensor far = at::from_blob(memory, near.sizes(), {kStride, 32, 1}, at::kBFloat16).copy_(near);
+  const Rotation rotation{.cos = at::rand({2, 16}), .sin = at::rand({2, 16})};
+  const std::array parts{Matrix::dense(at::rand({16, 32}))};
+  pretend(90);
+  const auto result = [&](const at::Tensor& x) {
+    cuda_kernels().rope_forward(x, x, rotation);
+    return cuda_kernels().frozen_product(x.squeeze(1), parts, Direction::forward, Compute::fp8);
+  };
+  EXPECT_TRUE(result(far).equal(result(near)));
+  munmap(memory, kBytes);
+}
+
+}  // namespace
+}  // namespace upcast::kernels::checks

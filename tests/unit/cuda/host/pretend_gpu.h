@@ -1,0 +1,17 @@
+// The GPU that cuda_kernels() sees in the host tests: host memory, any generation, and stand-ins for the
+// LibTorch operations that exist only for CUDA.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace upcast::simt {
+
+struct PretendGpu {
+  int capability = 90;
+  std::vector<std::string> calls;  // the stand-ins that ran, such as "_flash_attention_forward"
+};
+
+PretendGpu& pretend_gpu();
+
+}  // namespace upcast::simt
