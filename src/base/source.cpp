@@ -59,10 +59,7 @@ const TensorSource& BaseSource::tensors() const {
 }
 
 void copy_side_files(const fs::path& model, const fs::path& tokenizer, const fs::path& to) {
-  for (const fs::path& file : tokenizer_files(tokenizer)) {
-    make_folders((to / file).parent_path());
-    copy_contents(tokenizer / file, to / file);
-  }
+  copy_tokenizer(tokenizer, to);
   const fs::path generation = "generation_config.json";
   if (fs::is_regular_file(model / generation)) copy_contents(model / generation, to / generation);
 }

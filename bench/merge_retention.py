@@ -1,0 +1,92 @@
+"""Measures how much of an adapter's gain in held-out loss survives a merge back into fp8 or NF4.
+
+The quickstart's model is quantised while loading, fine-tuned briefly on the quickstart's data, and merged
+into the format it was trained in, once for each rounding. Every figure comes from merge_report.json.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def upcast(program: Path, *words: object) -> None:
+    result = subprocess.run(
+        [program, *map(str, words)], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    if result.returncode != 0:
+        sys.exit(result.stderr)
+
+
+def measure(arguments: argparse.Namespace, storage: str, learning_rate: float, seed: int) -> dict[str, dict]:
+    """The merge's report, by rounding."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch, "run")
+        settings = {
+            "output": run,
+            "model.storage": storage,
+            "train.seed": seed,
+            "train.max_steps": arguments.steps,
+            "train.global_batch_size": 4,
+            "train.eval_every": "null",
+            "optimizer.learning_rate": learning_rate,
+            "optimizer.schedule": "constant",
+            "optimizer.warmup_steps": 0,
+            "checkpoint.save_base": "false",
+            "merge.after_training": "false",
+        }
+        pairs = [f"{key}={value}" for key, value in settings.items()]
+        upcast(arguments.program, "train", ROOT / "configs" / "quickstart.yaml", *pairs, *arguments.set)
+        reports = {}
+        for rounding in arguments.roundings:
+            options = [f"merge.dtype={storage}", f"merge.rounding={rounding}", "merge.overwrite=true"]
+            upcast(arguments.program, "merge", run, *options)
+            reports[rounding] = json.loads((run / "merged" / "merge_report.json").read_text())
+        return reports
+
+
+def describe(reports: list[dict]) -> list[str]:
+    def mean(section: str, key: str) -> float:
+        return statistics.mean(report[section][key] for report in reports)
+
+    gains = ", ".join(f"{100 * report['losses']['gain_kept']:.1f}" for report in reports)
+    return [
+        f"{mean('overall', 'delta_size'):.2%}",
+        f"{mean('overall', 'delta_kept'):.1%}",
+        f"{mean('overall', 'noise'):.2%}",
+        *(f"{mean('losses', key):.3f}" for key in ("base", "adapted", "merged")),
+        f"{mean('losses', 'gain_kept'):.1%} ({gains})",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--storages", nargs="+", default=["fp8_e4m3", "nf4"])
+    parser.add_argument("--learning-rates", nargs="+", type=float, default=[1e-4, 3e-3])
+    parser.add_argument("--roundings", nargs="+", default=["nearest", "auto"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="KEY=VALUE", help="other settings for the runs"
+    )
+    parser.add_argument("--program", type=Path, default=ROOT / "build" / "upcast")
+    arguments = parser.parse_args()
+
+    columns = ["Format", "Learning rate", "Rounding", "Delta", "Delta kept", "Noise"]
+    columns += ["Base loss", "With adapter", "Merged", "Gain kept (each seed)"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for storage, rate in itertools.product(arguments.storages, arguments.learning_rates):
+        runs = [measure(arguments, storage, rate, seed) for seed in arguments.seeds]
+        for rounding in arguments.roundings:
+            cells = [storage, f"{rate:g}", rounding, *describe([run[rounding] for run in runs])]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
