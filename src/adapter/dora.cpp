@@ -1,0 +1,74 @@
+// DoRA: each row of W + scale * B A is given a trained length. As in PEFT, the row's norm gets no gradient.
+#include <ATen/TensorOperators.h>
+
+#include "src/adapter/linear_adapter.h"
+#include "src/adapter/lora.h"
+
+namespace upcast {
+namespace {
+
+using kernels::Direction;
+
+class Dora : public LinearAdapter {
+ public:
+  Dora(Adapter& adapter, const LinearShape& shape)
+      : lora_(add_lora(adapter, std::vector<PlacedLinear>{{shape, 0}}).front()),
+        dropout_(std::exchange(lora_.dropout, 0)),
+        magnitude_(adapter.parameters.add(
+            {.name = shape.module + ".lora_magnitude_vector",
+             .shape = {shape.out},
+             .initialise = [read = shape.read_weight](const at::Tensor& values, const at::Generator&) {
+               values.copy_(read().norm(2, 1));
+             }})) {}
+
+  // With x' = dropout(x) and g = magnitude / norm: y = g * (W + scale B A) x' + W (x - x').
+  at::Tensor forward(const Pass& pass, const at::Tensor& x, const kernels::Matrix& base) const override {
+    const at::Tensor dropped = pass.dropout(x, lora_.dropout_key, dropout_);
+    const at::Tensor direction = pass.frozen(dropped, base, Direction::forward);
+    lora_.forward(pass, dropped, direction);
+
+    const LoraFactors& factors = lora_.members.front();
+    const at::Tensor weight = pass.widen(base);
+    pass.add_product(weight, factors.b->fp32(), factors.a->fp32(), factors.scale);
+    const at::Tensor norm = weight.norm(2, 1);
+    pass.save({direction, norm});
+
+    at::Tensor y = (direction * (magnitude_.fp32() / norm)).to(x.scalar_type());
+    if (!dropped.is_same(x)) y.add_(pass.frozen(x - dropped, base, Direction::forward));
+    return y;
+  }
+
+  at::Tensor backward(const Pass& pass, const at::Tensor& x, const at::Tensor& dy,
+                      const kernels::Matrix& base) const override {
+    const auto saved = pass.restore();
+    const at::Tensor& direction = saved[0];
+    const at::Tensor& norm = saved[1];
+    magnitude_.gradient.add_((dy.to(at::kFloat) * direction).sum(0) / norm);
+
+    const at::Tensor dropped = pass.dropout(x, lora_.dropout_key, dropout_);
+    const at::Tensor d_direction = (dy * (magnitude_.fp32() / norm)).to(x.scalar_type());
+    at::Tensor d_dropped = pass.frozen(d_direction, base, Direction::backward);
+    lora_.backward(pass, dropped, d_direction, d_dropped);
+    if (dropped.is_same(x)) return d_dropped;
+    const at::Tensor plain = pass.frozen(dy, base, Direction::backward);
+    return plain + pass.dropout(d_dropped - plain, lora_.dropout_key, dropout_);
+  }
+
+  at::Tensor delta(const at::Tensor& weight) const override {
+    const at::Tensor direction = weight + lora_.members.front().delta();
+    return direction * (magnitude_.fp32() / direction.norm(2, 1)).unsqueeze(1) - weight;
+  }
+
+ private:
+  LoraGroup lora_;
+  float dropout_;
+  const Parameter& magnitude_;
+};
+
+}  // namespace
+
+std::unique_ptr<LinearAdapter> add_dora(Adapter& adapter, const LinearShape& shape) {
+  return std::make_unique<Dora>(adapter, shape);
+}
+
+}  // namespace upcast

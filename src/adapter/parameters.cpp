@@ -1,0 +1,90 @@
+#include "src/adapter/parameters.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+#include "kernels/optimizer.h"
+#include "src/support/hash.h"
+
+namespace upcast {
+namespace {
+
+static_assert(Parameters::kAlignment % kernels::kMomentBlock == 0);
+
+int64_t round_up(int64_t value, int64_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+}  // namespace
+
+void uniform_by_fan_in(const at::Tensor& values, const at::Generator& random) {
+  const double bound = 1 / std::sqrt(values.size(-1));
+  values.uniform_(-bound, bound, random);
+}
+
+Initialiser normal_with(double deviation) {
+  return [deviation](const at::Tensor& values, const at::Generator& random) {
+    values.normal_(0, deviation, random);
+  };
+}
+
+int64_t Parameter::padded_size() const {
+  return round_up(size(), Parameters::kAlignment);
+}
+
+const Parameter& Parameters::add(Parameter parameter) {
+  parameter.offset = size_;
+  size_ += parameter.padded_size();
+  return parameters_.emplace_back(std::move(parameter));
+}
+
+const Parameter& Parameters::alias(std::string name, const Parameter& of, bool transposed) {
+  ParameterAlias alias{{.name = std::move(name), .shape = of.shape, .offset = of.offset}, &of, transposed};
+  if (transposed) std::swap(alias.shape[0], alias.shape[1]);
+  return aliases_.emplace_back(std::move(alias));
+}
+
+int64_t Parameters::count() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters_) count += parameter.size();
+  return count;
+}
+
+void Parameters::allocate(at::Device device, at::ScalarType dtype, at::ScalarType activation_dtype,
+                          int shares) {
+  const int64_t size = round_up(size_, kAlignment * shares);
+  values_ = at::zeros({size}, at::TensorOptions(device).dtype(dtype));
+  working_ = values_.to(activation_dtype);
+  gradients_ = at::zeros({size}, values_.options().dtype(at::kFloat));
+  for (Parameter& parameter : parameters_) {
+    const auto part_of = [&](const at::Tensor& flat) {
+      return flat.narrow(0, parameter.offset, parameter.size()).view(parameter.shape);
+    };
+    parameter.value = part_of(values_);
+    parameter.working = part_of(working_);
+    parameter.gradient = part_of(gradients_);
+  }
+  for (ParameterAlias& alias : aliases_) {
+    const auto seen = [&](const at::Tensor& tensor) { return alias.transposed ? tensor.t() : tensor; };
+    alias.value = seen(alias.of->value);
+    alias.working = seen(alias.of->working);
+    alias.gradient = seen(alias.of->gradient);
+  }
+}
+
+void Parameters::refresh_working() const {
+  if (!working_.is_same(values_)) working_.copy_(values_);
+}
+
+at::Tensor starting_values(const Parameter& parameter, uint64_t seed) {
+  at::Tensor values = at::zeros(parameter.shape, at::kFloat);
+  if (parameter.initialise) {
+    const uint64_t key = Hasher().add(static_cast<int64_t>(seed)).add(parameter.name).digest();
+    parameter.initialise(values, at::detail::createCPUGenerator(key));
+  }
+  return values;
+}
+
+}  // namespace upcast

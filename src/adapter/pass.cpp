@@ -1,0 +1,55 @@
+#include "src/adapter/pass.h"
+
+#include <ATen/ops/empty.h>
+
+#include "kernels/random.h"
+
+namespace upcast {
+
+void Pass::save(std::vector<at::Tensor> tensors) const {
+  if (tape) tape->push_back(std::move(tensors));
+}
+
+std::vector<at::Tensor> Pass::restore() const {
+  TORCH_INTERNAL_ASSERT(tape && !tape->empty(), "backward ran without its forward");
+  std::vector<at::Tensor> tensors = std::move(tape->back());
+  tape->pop_back();
+  return tensors;
+}
+
+at::Tensor Pass::frozen(const at::Tensor& x, const kernels::Matrix& weight,
+                        kernels::Direction direction) const {
+  return kernels->frozen_product(x, {&weight, 1}, direction, compute);
+}
+
+at::Tensor Pass::product(const at::Tensor& a, const at::Tensor& b, float alpha) const {
+  at::Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
+  kernels->dense_product(out, a, b, alpha, /*accumulate=*/false);
+  return out;
+}
+
+void Pass::add_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, float alpha) const {
+  if (out.stride(1) == 1) {
+    kernels->dense_product(out, a, b, alpha, /*accumulate=*/true);
+  } else {
+    kernels->dense_product(out.t(), b.t(), a.t(), alpha, /*accumulate=*/true);
+  }
+}
+
+at::Tensor Pass::dropout(const at::Tensor& x, uint64_t module_key, float probability) const {
+  if (!dropout_key || probability == 0) return x;
+  return kernels->dropout(x, rows.keys, kernels::random_bits(*dropout_key, module_key), probability);
+}
+
+at::Tensor Pass::widen(const kernels::Matrix& weight) const {
+  const at::Tensor wide = at::empty({weight.rows, weight.cols}, weight.data.options().dtype(at::kFloat));
+  kernels->widen(weight, wide);
+  return weight.transposed ? wide.t() : wide;
+}
+
+at::Tensor Pass::look_up(const kernels::Matrix& table, const at::Tensor& ids) const {
+  const bool quantised = table.data.element_size() == 1;
+  return (quantised ? widen(table) : table.data).index_select(0, ids).to(at::kFloat);
+}
+
+}  // namespace upcast

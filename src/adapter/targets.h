@@ -1,0 +1,50 @@
+// Which modules and parameters the adapter's settings select, by PEFT's rules.
+#pragma once
+
+#include <regex>
+#include <string>
+#include <vector>
+
+#include "src/config/config.h"
+
+namespace upcast {
+
+class Targets {
+ public:
+  explicit Targets(const AdapterConfig& config);
+
+  // A model asks once for each of its modules and parameters. `in_all_linear` is false for heads and tables.
+  bool adapts_module(const std::string& module, bool in_all_linear);
+  bool adapts_parameter(const std::string& parameter);
+  // Whether modules_to_save names the module, or one that contains it.
+  bool saves(const std::string& module);
+
+  int64_t rank(const std::string& name) const;
+  double alpha(const std::string& name) const;
+
+  const std::vector<std::string>& adapted_modules() const { return adapted_; }
+  // After the model has asked: a message for each name in the settings that fits nothing in it.
+  std::vector<std::string> unmatched() const;
+
+ private:
+  bool in_chosen_layer(const std::string& module) const;
+
+  AdapterConfig config_;
+  std::optional<std::regex> target_regex_;
+  std::optional<std::regex> exclude_regex_;
+  std::vector<std::regex> layer_regexes_;
+  std::vector<std::pair<std::regex, int64_t>> ranks_;
+  std::vector<std::pair<std::regex, double>> alphas_;
+
+  std::vector<std::string> modules_;
+  std::vector<std::string> parameters_;
+  std::vector<std::string> saveable_;
+  std::vector<std::string> adapted_;
+};
+
+// Whether `name` is `pattern`, or ends with it after a dot.
+bool matches_suffix(std::string_view name, std::string_view pattern);
+// What follows the last dot.
+std::string leaf_name(const std::string& name);
+
+}  // namespace upcast

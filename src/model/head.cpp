@@ -1,0 +1,146 @@
+#include "src/model/head.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros.h>
+
+#include <limits>
+
+namespace upcast {
+namespace {
+
+using kernels::Direction;
+
+// All of these are [tokens, 1].
+struct Softmax {
+  at::Tensor total;  // the denominator, relative to the largest logit
+  at::Tensor loss;
+};
+
+Softmax finish_softmax(const at::Tensor& largest, const at::Tensor& others, const at::Tensor& target_logit) {
+  const at::Tensor below = largest - target_logit;
+  const at::Tensor total = others + below.neg().exp();
+  return {total, total.log() + below};
+}
+
+}  // namespace
+
+int64_t Head::chunk_tokens(at::DeviceType device) const {
+  constexpr int64_t kFewest = 256;  // below that, a product waits for its weights
+  const int64_t logits = int64_t{1} << (device == at::kCUDA ? 27 : 23);
+  return std::max(kFewest, logits / slice_rows());
+}
+
+at::Tensor Head::softcap_slope(const at::Tensor& capped) const {
+  return softcap_ == 0 ? at::ones_like(capped) : 1 - (capped / softcap_).square();
+}
+
+void Head::score(const StagePass& pass, size_t slice, std::optional<float> gradient_scale,
+                 HeadState& state) const {
+  const StagePass head_pass = pass.without_fp8().with_rows(pass.batch->supervised_rows);
+  if (trained_) {
+    score_trained(head_pass, gradient_scale, state);
+  } else {
+    score_frozen(head_pass, slice, gradient_scale, state);
+  }
+}
+
+// The gradient of the input is the mean of the table's rows under the softmax, less the target's row. Like
+// flash attention, this builds that mean slice by slice, rescaling as the largest logit grows.
+void Head::score_frozen(const StagePass& pass, size_t slice, std::optional<float> scale,
+                        HeadState& state) const {
+  const int64_t tokens = state.input.size(0);
+  const at::TensorOptions fp32 = state.input.options().dtype(at::kFloat);
+  if (slice == 0) {
+    state.largest = at::full({tokens, 1}, -std::numeric_limits<float>::infinity(), fp32);
+    state.others = at::zeros({tokens, 1}, fp32);
+    state.target_logit = at::zeros({tokens, 1}, fp32);
+    if (scale) state.other_rows = at::zeros(state.input.sizes(), fp32);
+  }
+
+  const TableSlice& part = table_->slices[slice];
+  pass.probe_weight(table_->module, {part.id});
+  const kernels::Matrix weight = pass.weights->matrix(part.id);
+  const at::Tensor targets = pass.batch->targets - part.first_row;
+  const int64_t step = chunk_tokens(fp32.device().type());
+  for (int64_t first = 0; first < tokens; first += step) {
+    const int64_t count = std::min(step, tokens - first);
+    const auto chunk = [&](const at::Tensor& all) { return all.narrow(0, first, count); };
+    const at::Tensor logits = pass.frozen(chunk(state.input), weight, Direction::forward);
+    if (pass.probe)
+      pass.with_rows(pass.rows.narrow(first, count)).probe_forward(table_->module, "product", logits);
+    const auto stats = pass.kernels->softmax_chunk(logits, chunk(targets), softcap_).split(1, 1);
+
+    const at::Tensor largest = chunk(state.largest).maximum(stats[0]);
+    const at::Tensor earlier = (chunk(state.largest) - largest).exp_();
+    const at::Tensor latest = (stats[0] - largest).exp_();
+    chunk(state.largest).copy_(largest);
+    chunk(state.others).mul_(earlier).addcmul_(stats[1], latest);
+    chunk(state.target_logit).add_(stats[2]);
+    if (scale)
+      chunk(state.other_rows)
+          .mul_(earlier)
+          .addcmul_(pass.frozen(logits, weight, Direction::backward), latest);
+  }
+  if (scale) state.target_row = table_->look_up_slice(pass, slice, pass.batch->targets, state.target_row);
+  if (slice + 1 < slices()) return;
+
+  const Softmax softmax = finish_softmax(state.largest, state.others, state.target_logit);
+  pass.probe_forward(table_->module, "cross-entropy", softmax.loss);
+  at::Tensor gradient;
+  if (scale) {
+    gradient =
+        state.other_rows.addcmul_(state.target_row, state.others * softcap_slope(state.target_logit), -1)
+            .mul_(*scale / softmax.total)
+            .to(pass.dtype());
+  }
+  state = {.loss = softmax.loss.sum(at::kDouble), .gradient = gradient};
+}
+
+void Head::score_trained(const StagePass& pass, std::optional<float> scale, HeadState& state) const {
+  const int64_t tokens = state.input.size(0);
+  const at::Tensor loss = at::zeros({}, state.input.options().dtype(at::kDouble));
+  const at::Tensor gradient = scale ? at::empty_like(state.input) : at::Tensor();
+
+  // Trainable rows act as a change to the frozen ones, so the table is not copied.
+  const std::optional<TokenRows>& rows = table_->rows;
+  const at::Tensor row_change =
+      rows ? (rows->values().fp32() -
+              pass.look_up(pass.weights->matrix(table_->slices[0].id), rows->device_ids()))
+                 .to(pass.dtype())
+           : at::Tensor();
+
+  const int64_t step = chunk_tokens(state.input.device().type());
+  for (int64_t first = 0; first < tokens; first += step) {
+    const int64_t count = std::min(step, tokens - first);
+    Tape tape;
+    StagePass chunk = pass.with_rows(pass.rows.narrow(first, count));
+    chunk.tape = scale ? &tape : nullptr;
+    const at::Tensor x = state.input.narrow(0, first, count);
+    const at::Tensor targets = pass.batch->targets.narrow(0, first, count);
+
+    const at::Tensor logits = trained_->forward(chunk, x);
+    if (rows) logits.index_add_(1, rows->device_ids(), chunk.product(x, row_change.t()));
+    const auto stats = pass.kernels->softmax_chunk(logits, targets, softcap_).split(1, 1);
+    const Softmax softmax = finish_softmax(stats[0], stats[1], stats[2]);
+    chunk.probe_forward(table_->module, "cross-entropy", softmax.loss);
+    loss.add_(softmax.loss.sum(at::kDouble));
+    if (!scale) continue;
+
+    const at::Tensor factor = *scale / softmax.total;
+    const at::Tensor& d_logits = logits.mul_(factor).scatter_(
+        1, targets.unsqueeze(1), (stats[1] * softcap_slope(stats[2]) * factor).neg_().to(pass.dtype()));
+    const at::Tensor dx = trained_->backward(chunk, x, d_logits);
+    if (rows) {
+      const at::Tensor d_chosen = d_logits.index_select(1, rows->device_ids());
+      chunk.add_product(rows->values().gradient, d_chosen.t(), x);
+      chunk.add_product(dx, d_chosen, row_change);
+    }
+    gradient.narrow(0, first, count).copy_(dx);
+  }
+  state = {.loss = loss, .gradient = gradient};
+}
+
+}  // namespace upcast

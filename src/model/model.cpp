@@ -1,0 +1,82 @@
+#include "src/model/model.h"
+
+#include <fmt/ranges.h>
+
+#include "src/model/block.h"
+#include "src/model/families.h"
+#include "src/model/stack_ends.h"
+#include "src/support/error.h"
+#include "src/support/log.h"
+
+namespace upcast {
+
+AdapterConfig no_adapter() {
+  return {.target_modules = {}};
+}
+
+Model::Model(const BaseSource& source, Storage storage, const AdapterConfig& adapter,
+             const Vocabulary& vocabulary)
+    : spec_(read_model_spec(source.config())),
+      layout_(source, storage),
+      adapter_(adapter),
+      builder_{spec_, layout_, adapter_},
+      tables_(builder_, vocabulary),
+      head_(spec_, tables_) {
+  for (const StackSpec* stack : spec_.stacks()) add_stack(*stack);
+
+  // PEFT accepts a list in which only some names fit, and a saved adapter's list cannot be corrected here.
+  const std::vector<std::string> unmatched = adapter_.targets.unmatched();
+  if (unmatched.empty()) return;
+  if (!adapter.init_from) throw InputError("{}", fmt::join(unmatched, "\n"));
+  for (const std::string& message : unmatched) warn("{}", message);
+}
+
+void Model::place(PlacedStage placement, const std::function<std::unique_ptr<Stage>()>& make) {
+  builder_.unit = placement.unit;
+  placement.first_parameter = adapter_.parameters.size();
+  placement.stage = make();
+  placement.trains |= adapter_.parameters.size() > placement.first_parameter;
+  stages_.push_back(std::move(placement));
+}
+
+void Model::add_stack(const StackSpec& stack) {
+  const bool in_encoder = &stack != &spec_.decoder;
+  const Table& tokens = tables_.embedding(stack);
+  for (size_t slice = 0; !tokens.saved && slice + 1 < tokens.slices.size(); ++slice) {
+    place({.name = tokens.module,
+           .unit = tokens.slices[slice].id.unit,
+           .in_encoder = in_encoder,
+           .backward_reads_weights = false},
+          [&] { return make_slice_lookup(tokens, slice); });
+  }
+  place({.name = tokens.module,
+         .unit = tokens.saved ? layout_.add_unit(tokens.module) : tokens.slices.back().id.unit,
+         .in_encoder = in_encoder,
+         .backward_reads_weights = !stack.project_in.empty(),
+         .trains = tokens.trains()},
+        [&] { return make_stack_input(builder_, stack, tokens); });
+
+  for (const BlockSpec& block : stack.blocks) {
+    place({.name = block.name,
+           .unit = layout_.add_unit(block.name),
+           .in_encoder = in_encoder,
+           .is_block = true},
+          [&] { return make_block(builder_, block); });
+  }
+  // The final norm is too small for a gather of its own, and joins the last block's unit.
+  place({.name = in_encoder ? "encoder output" : "decoder output",
+         .unit = builder_.unit,
+         .in_encoder = in_encoder},
+        [&] {
+          return in_encoder ? make_encoder_output(builder_, stack) : make_decoder_output(builder_, stack);
+        });
+}
+
+std::vector<WeightEdit> Model::merge_edits(MergeOptions& options) const {
+  std::vector<WeightEdit> edits;
+  tables_.add_to_merge(edits, options);
+  for (const EditRecipe& recipe : builder_.edits) edits.push_back(recipe());
+  return edits;
+}
+
+}  // namespace upcast

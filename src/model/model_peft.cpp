@@ -1,0 +1,105 @@
+// Where a Model's adapter and PEFT's idea of the same adapter differ.
+#include <algorithm>
+#include <regex>
+#include <set>
+
+#include "src/model/model.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+// PEFT reads all-linear in its own way on expert models, so it is spelt out, by last names if those suffice.
+void spell_out_targets(AdapterConfig& config, const std::vector<std::string>& modules, bool full_names) {
+  std::set<std::string> names;
+  for (const std::string& module : modules) names.insert(full_names ? module : leaf_name(module));
+  config.target_modules = {.names = {names.begin(), names.end()}};
+  config.layers_to_transform.clear();
+  config.layers_pattern.clear();
+}
+
+// In an expert model PEFT takes these names to mean the experts, whatever comes before them. A router or a
+// dense layer can be reached only as a parameter, which has the same keys.
+void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
+                            std::vector<std::string>& modules) {
+  std::erase_if(modules, [&](const std::string& module) {
+    if (module.find(".mlp.") == std::string::npos) return false;
+    if (config.use_dora || config.lora_bias || config.type != AdapterType::lora) return false;
+    const std::string parameter = module + ".weight";
+    config.target_parameters.push_back(parameter);
+    if (targets.rank(module) != targets.rank(parameter)) {
+      config.rank_pattern.emplace(config.rank_pattern.begin(), parameter, targets.rank(module));
+    }
+    if (targets.alpha(module) != targets.alpha(parameter)) {
+      config.alpha_pattern.emplace(config.alpha_pattern.begin(), parameter, targets.alpha(module));
+    }
+    config.lora_dropout = 0;  // PEFT refuses it beside target_parameters
+    return true;
+  });
+}
+
+}  // namespace
+
+PeftExport Model::peft_export() const {
+  PeftExport contents{.adapter = adapter_.config,
+                      .encoder_decoder = spec_.encoder.has_value(),
+                      .fan_in_fan_out = spec_.transposed_projections,
+                      .tensors = to_peft_tensors(adapter_.parameters)};
+  AdapterConfig& config = contents.adapter;
+  const std::string prefix(kPeftPrefix);
+  for (const auto& [key, request] : builder_.saved_buffers)
+    contents.tensors[prefix + key] = layout_.read(request);
+
+  std::vector<std::string> modules = adapter_.targets.adapted_modules();
+  const NamedTensors whole = tables_.whole_tables();
+  config.trainable_token_indices = whole.empty() ? tables_.token_indices() : TokenIndices();
+  if (!whole.empty()) config.ensure_weight_tying = false;
+  for (const auto& entry : whole) {
+    const std::string& module = entry.first;
+    std::erase(modules, module);
+    std::erase(config.target_parameters, module + ".weight");
+    std::erase_if(contents.tensors, [&](const auto& tensor) {
+      return tensor.first.starts_with(prefix + module + ".") ||
+             tensor.first.ends_with(".trainable_tokens_delta");
+    });
+    contents.tensors[prefix + module + ".weight"] = entry.second;
+    if (!Targets(config).saves(module)) config.modules_to_save.push_back(module);
+  }
+
+  if (expert_layers() > 0) retarget_as_parameters(config, adapter_.targets, modules);
+  if (config.target_modules.all_linear || !whole.empty() || expert_layers() > 0) {
+    spell_out_targets(config, modules, /*full_names=*/!config.target_modules.all_linear);
+  }
+  return contents;
+}
+
+void Model::check_unused(const StartingTensors& tensors) const {
+  static const std::regex kWrappers(R"(\.(token_adapter|base_layer))");
+  const BaseLayout on_disk(layout_.source(), Storage::automatic);
+  for (const auto& [key, stored] : tensors.others(adapter_.parameters)) {
+    WeightRequest request{.name = std::regex_replace(key, kWrappers, ""), .shape = stored.sizes().vec()};
+    if (const auto buffer = builder_.saved_buffers.find(key); buffer != builder_.saved_buffers.end())
+      request = buffer->second;
+    for (const Table& table : tables_.all()) {
+      if (request.name == table.module + ".weight") request.name = table.source.name;
+    }
+    if (!layout_.source().contains(request.name)) {
+      throw InputError(
+          "the adapter in {} holds {}, which fits nothing that its config selects in this model. Was "
+          "it trained on another model?",
+          tensors.folder().string(), key);
+    }
+    // The copy was rounded if the model was loaded in 16 bits.
+    constexpr double kRounding = 1.0 / 128;
+    constexpr double kSubnormal = 1e-7;
+    if (stored.sizes() != layout_.source().shape(request.name) ||
+        !stored.to(at::kFloat).allclose(on_disk.read(request), kRounding, kSubnormal)) {
+      throw InputError(
+          "the adapter in {} holds {}, a frozen weight that differs from this model's. Save the model "
+          "that it was trained on, resized if it was, and use that as model.path",
+          tensors.folder().string(), key);
+    }
+  }
+}
+
+}  // namespace upcast

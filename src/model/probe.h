@@ -1,0 +1,40 @@
+// Finds the first tensor that is not finite, while a failed batch is replayed. It waits for the device at
+// every operation, so healthy steps run without one.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/adapter/pass.h"
+
+namespace upcast {
+
+enum class TensorKind { activation, gradient, base_weight, trainable };
+
+struct Finding {
+  std::string tensor;  // the module or weight, and the operation
+  TensorKind kind = TensorKind::activation;
+  bool is_nan = false;             // otherwise infinite
+  std::optional<int64_t> example;  // in the token store
+  int64_t visit = 0;               // how many stages had been visited: comparable between ranks
+  std::vector<std::pair<std::string, double>> before;  // the largest magnitudes of the tensors just before
+};
+
+// It only records, because every rank must finish the replay's collectives.
+class Probe {
+ public:
+  void next_stage() { ++visit_; }
+  // The tensor splits evenly over `rows`, along its leading dimensions.
+  void check(const std::string& name, TensorKind kind, const at::Tensor& tensor, const Rows& rows);
+
+  const std::optional<Finding>& finding() const { return finding_; }
+
+ private:
+  int64_t visit_ = 0;
+  std::deque<std::pair<std::string, double>> recent_;
+  std::optional<Finding> finding_;
+};
+
+}  // namespace upcast

@@ -1,0 +1,53 @@
+#include "src/model/stage.h"
+
+#include <fmt/format.h>
+
+namespace upcast {
+
+kernels::Matrix StagePass::matrix(const ModuleWeight& weight) const {
+  return weight.trained ? kernels::Matrix::dense(weight.trained->as(dtype())) : weights->matrix(weight.id);
+}
+
+at::Tensor StagePass::vector(const ModuleWeight& weight) const {
+  if (!weight) return {};
+  return weight.trained ? weight.trained->fp32() : weights->tensor(weight.id).to(at::kFloat);
+}
+
+StagePass StagePass::with_rows(const Rows& other) const {
+  StagePass pass = *this;
+  pass.rows = other;
+  return pass;
+}
+
+StagePass StagePass::with_compute(kernels::Compute other) const {
+  StagePass pass = *this;
+  pass.compute = other;
+  return pass;
+}
+
+StagePass StagePass::without_fp8() const {
+  return with_compute(compute == kernels::Compute::fp8 ? kernels::Compute::bf16 : compute);
+}
+
+void StagePass::probe_forward(const std::string& name, const char* operation,
+                              const at::Tensor& result) const {
+  if (probe)
+    probe->check(fmt::format("{} ({}, forward)", name, operation), TensorKind::activation, result, rows);
+}
+
+void StagePass::probe_backward(const std::string& name, const char* operation,
+                               const at::Tensor& result) const {
+  if (probe)
+    probe->check(fmt::format("{} ({}, backward)", name, operation), TensorKind::gradient, result, rows);
+}
+
+void StagePass::probe_weight(const std::string& name, const ModuleWeight& weight) const {
+  if (!probe || !weight) return;
+  const at::Tensor values = weight.trained ? weight.trained->value : widen(weights->matrix(weight.id));
+  // The first example is the first to meet it.
+  probe->check(name + " (weight, read in forward)",
+               weight.trained ? TensorKind::trainable : TensorKind::base_weight, values,
+               rows.narrow(0, std::min<int64_t>(1, rows.size())));
+}
+
+}  // namespace upcast

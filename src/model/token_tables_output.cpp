@@ -1,0 +1,91 @@
+// What a merge and an export make of the token tables.
+#include <algorithm>
+
+#include "src/model/token_tables.h"
+
+namespace upcast {
+namespace {
+
+const Parameter* rows_of(const Table& table) {
+  return table.rows ? &table.rows->values() : nullptr;
+}
+
+}  // namespace
+
+bool TokenTables::trained_alike(const Table& first, const Table& second) const {
+  const bool own_adapter = !tied_lora_ && (adapted(first) || adapted(second));
+  return first.saved == second.saved && rows_of(first) == rows_of(second) && !own_adapter;
+}
+
+at::Tensor TokenTables::delta(const Table& table, const at::Tensor& base, int64_t first_row) const {
+  at::Tensor change = table.delta(base, first_row);
+  if (&table == &head() && adapted(table)) change.add_(trained_head_->delta(0)(base));
+  return change;
+}
+
+void TokenTables::add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& options) const {
+  for (const Table& table : tables_) {
+    const Table& owner = *std::ranges::find_if(
+        tables_, [&](const Table& other) { return other.source.name == table.source.name; });
+    const std::string own_name = table.module + ".weight";
+    if (&owner != &table && trained_alike(owner, table)) {
+      if (own_name != table.source.name) options.dropped.push_back(own_name);
+      continue;
+    }
+    // transformers would keep a stale copy under the module's own name in place of the edited table.
+    if (&owner == &table && own_name != table.source.name) options.dropped.push_back(own_name);
+    for (const TableSlice& slice : table.slices) {
+      WeightEdit edit{.weight = slice.id, .output_name = &owner == &table ? "" : own_name};
+      if (table.saved) {
+        edit.replacement = table.saved->value.narrow(0, slice.first_row, slice.rows);
+      } else if (changes(table)) {
+        edit.delta = [this, &table, slice](const at::Tensor& base) {
+          return delta(table, base, slice.first_row);
+        };
+      }
+      if (changes(table) || &owner != &table) edits.push_back(std::move(edit));
+    }
+  }
+
+  if (head().source.row_count != spec_->vocabulary)
+    options.config_patch["vocab_size"] = head().source.row_count;
+  if (tied() && !trained_alike(tables_.front(), head())) {
+    options.config_patch["tie_word_embeddings"] = false;
+    // In T5 that setting would also switch off the scaling of the head's input.
+    if (spec_->encoder) options.config_patch["scale_decoder_outputs"] = spec_->head_input_scale != 1;
+  }
+}
+
+bool TokenTables::peft_can_hold_rows() const {
+  const auto any = [&](auto test) { return std::ranges::any_of(tables_, test); };
+  if (!any([](const Table& table) { return table.rows.has_value(); })) return true;
+  if (adapter_->config.type != AdapterType::lora) return false;
+  if (any([&](const Table& table) { return table.saved || adapted(table); })) return false;
+  return !spec_->encoder || !any([&](const Table& table) { return rows_of(table) != rows_of(head()); });
+}
+
+NamedTensors TokenTables::whole_tables() const {
+  NamedTensors whole;
+  if (peft_can_hold_rows()) return whole;
+  for (const Table& table : tables_) {
+    if (table.saved) {
+      whole[table.module] = table.saved->value;
+    } else if (changes(table)) {
+      const at::Tensor base = layout_->read(table.source).to(adapter_->parameters.values().device());
+      whole[table.module] = delta(table, base, 0).add_(base);
+    }
+  }
+  return whole;
+}
+
+TokenIndices TokenTables::token_indices() const {
+  const Table& first = tables_.front();
+  if (first.rows && (!head().rows || rows_of(head()) == rows_of(first)))
+    return {.input_embedding = first.rows->ids()};
+  TokenIndices indices;
+  if (first.rows) indices.by_module.emplace_back(leaf_name(spec_->table), first.rows->ids());
+  if (head().rows) indices.by_module.emplace_back(spec_->head, head().rows->ids());
+  return indices;
+}
+
+}  // namespace upcast

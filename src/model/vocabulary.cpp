@@ -1,0 +1,93 @@
+#include "src/model/vocabulary.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace upcast {
+namespace {
+
+// Trained rows lie within a factor of about ten of the median; untrained ones are many orders below it.
+constexpr float kNegligible = 0.01F;
+// In units of the table's deviation. It tells fresh rows apart, and keeps them clear of kNegligible when the
+// mean itself is near zero.
+constexpr double kFreshNoise = 0.05;
+
+at::Tensor read_rows(const BaseLayout& layout, WeightRequest table, int64_t first, int64_t count) {
+  table.first_row = first;
+  table.row_count = count;
+  return layout.read(table);
+}
+
+// Over the stored rows, a few megabytes at a time.
+void for_each_chunk(const BaseLayout& layout, const WeightRequest& table,
+                    const std::function<void(int64_t first, const at::Tensor& rows)>& visit) {
+  const int64_t step = std::max<int64_t>(1, (int64_t{1} << 20) / table.shape[1]);
+  for (int64_t first = 0; first < table.shape[0]; first += step) {
+    visit(first, read_rows(layout, table, first, std::min(step, table.shape[0] - first)));
+  }
+}
+
+struct RowDistribution {
+  at::Tensor mean;
+  double deviation = 0;
+};
+
+RowDistribution trained_rows(const BaseLayout& layout, const WeightRequest& table,
+                             std::span<const int64_t> fresh) {
+  const at::Tensor sum = at::zeros({table.shape[1]}, at::kDouble);
+  double squares = 0;
+  auto count = static_cast<double>(table.shape[0]);
+  for_each_chunk(layout, table, [&](int64_t first, const at::Tensor& rows) {
+    for (auto id = std::ranges::lower_bound(fresh, first); id != fresh.end() && *id < first + rows.size(0);
+         ++id) {
+      rows[*id - first].zero_();
+      --count;
+    }
+    sum.add_(rows.sum(0, false, at::kDouble));
+    squares += rows.square().sum(at::kDouble).item<double>();
+  });
+  const at::Tensor mean = sum / count;
+  const double variance =
+      squares / count / static_cast<double>(table.shape[1]) - mean.square().mean().item<double>();
+  return {mean.to(at::kFloat), std::sqrt(std::max(variance, 0.0))};
+}
+
+}  // namespace
+
+std::vector<int64_t> negligible_rows(const BaseLayout& layout, const WeightRequest& table,
+                                     std::span<const int32_t> used) {
+  const at::Tensor norms = at::empty({table.shape[0]}, at::kFloat);
+  for_each_chunk(layout, table, [&](int64_t first, const at::Tensor& rows) {
+    norms.narrow(0, first, rows.size(0)).copy_(rows.norm(2, 1));
+  });
+  const float limit = kNegligible * norms.nanmedian().item<float>();
+  std::vector<int64_t> ids;
+  for (const int32_t id : used) {
+    if (id < table.shape[0] && norms.const_data_ptr<float>()[id] <= limit) ids.push_back(id);
+  }
+  return ids;
+}
+
+Initialiser table_rows(const BaseLayout& layout, WeightRequest table, Vocabulary vocabulary,
+                       std::vector<int64_t> ids) {
+  return [&layout, table = std::move(table), vocabulary = std::move(vocabulary), ids = std::move(ids)](
+             const at::Tensor& values, const at::Generator& random) {
+    if (ids.empty()) values.copy_(read_rows(layout, table, 0, vocabulary.rows));
+    std::optional<RowDistribution> trained;
+    for (int64_t row = 0; row < values.size(0); ++row) {
+      const int64_t id = ids.empty() ? row : ids[row];
+      if (std::ranges::binary_search(vocabulary.fresh, id)) {
+        if (!trained) trained = trained_rows(layout, table, vocabulary.fresh);
+        values[row].normal_(0, kFreshNoise * trained->deviation, random).add_(trained->mean);
+      } else if (!ids.empty()) {
+        values[row].copy_(read_rows(layout, table, id, 1)[0]);
+      }
+    }
+  };
+}
+
+}  // namespace upcast
