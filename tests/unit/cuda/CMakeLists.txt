@@ -16,9 +16,24 @@ add_library(cuda_host_kernels OBJECT ${kernel_sources})
 target_link_libraries(cuda_host_kernels PRIVATE upcast_common)
 target_include_directories(cuda_host_kernels SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(cuda_host_kernels PRIVATE ${sanitize} -g1 -ffp-contract=off -fno-strict-aliasing
-  "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/host/simt.h" PUBLIC -Wno-unknown-pragmas)
+  "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/simulator/simt.h" PUBLIC -Wno-unknown-pragmas)
 target_link_options(cuda_host_kernels PUBLIC ${sanitize})
 
-upcast_test_program(cuda_host host upcast_cuda_cases upcast_kernels_cuda_operations cuda_host_kernels GTest::gtest_main)
+add_library(cuda_simulator OBJECT simulator/pretend_gpu.cpp simulator/simt.cpp)
+target_link_libraries(cuda_simulator PRIVATE upcast_common cuda_host_kernels)
+target_precompile_headers(cuda_simulator REUSE_FROM upcast_pch)
+set(simulated_gpu upcast_kernels_cuda_operations cuda_host_kernels cuda_simulator)
+
+upcast_test_program(cuda_host host upcast_cuda_cases ${simulated_gpu} GTest::gtest_main)
 add_test(NAME cuda_kernels_on_the_host COMMAND cuda_host_test --gtest_brief=1)
 set_tests_properties(cuda_kernels_on_the_host PROPERTIES TIMEOUT 900)
+
+# Run by tests/test_simulated_gpu.py. Its own objects take the place of the libraries' members.
+get_target_property(libraries upcast LINK_LIBRARIES)
+add_executable(upcast_simulated program/simulated_device.cpp $<TARGET_OBJECTS:upcast>)
+target_link_libraries(upcast_simulated PRIVATE ${simulated_gpu} ${libraries})
+target_precompile_headers(upcast_simulated REUSE_FROM upcast_pch)
+set(folder "${PROJECT_BINARY_DIR}/tests/simulated")
+set_target_properties(upcast_simulated PROPERTIES OUTPUT_NAME upcast RUNTIME_OUTPUT_DIRECTORY "${folder}")
+file(MAKE_DIRECTORY "${folder}")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src/data/upcast_data" "${folder}/upcast_data" SYMBOLIC)

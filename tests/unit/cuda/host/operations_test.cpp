@@ -7,8 +7,8 @@
 
 #include "kernels/checks/cases.h"
 #include "tests/unit/cuda/cases/cuda_cases.h"
-#include "tests/unit/cuda/host/pretend_gpu.h"
-#include "tests/unit/cuda/host/simt.h"
+#include "tests/unit/cuda/simulator/pretend_gpu.h"
+#include "tests/unit/cuda/simulator/simt.h"
 
 namespace upcast::kernels::checks {
 namespace {

@@ -1,5 +1,5 @@
 // The simulator must catch the mistakes that it is there to catch.
-#include "tests/unit/cuda/host/simt.h"
+#include "tests/unit/cuda/simulator/simt.h"
 
 #include <gmock/gmock.h>
 

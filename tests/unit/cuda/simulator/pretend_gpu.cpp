@@ -1,7 +1,7 @@
 // The stand-ins take their arguments by name from LibTorch's own schemas, refuse what its CUDA source refuses
 // or silently assumes, and round where its kernels round. They show that we call LibTorch as we have read it;
 // only a GPU can show that the reading is right.
-#include "tests/unit/cuda/host/pretend_gpu.h"
+#include "tests/unit/cuda/simulator/pretend_gpu.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -1,4 +1,4 @@
-#include "tests/unit/cuda/host/simt.h"
+#include "tests/unit/cuda/simulator/simt.h"
 
 #include <ucontext.h>
 
