@@ -77,8 +77,9 @@ StoreRef StoreSummary::require_store(std::string_view key, bool held_out) const 
 
 std::string StoreSummary::totals(const StoreRef& store) const {
   const Json& totals = facts_.at("stores").at(store.path.stem().string());
-  return fmt::format("{} examples, {} tokens, {} supervised", grouped(totals.at("examples")),
-                     grouped(totals.at("tokens")), grouped(totals.at("supervised")));
+  return fmt::format("{} example{}, {} tokens, {} supervised", grouped(totals.at("examples")),
+                     totals.at("examples") == 1 ? "" : "s", grouped(totals.at("tokens")),
+                     grouped(totals.at("supervised")));
 }
 
 std::vector<std::string> StoreSummary::remarks() const {

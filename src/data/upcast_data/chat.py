@@ -7,6 +7,7 @@ turn may quote.
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -76,10 +77,12 @@ class ChatTemplate:
     def render(self, chat: Chat, notes: Counter[str], find_turns: bool = True) -> tuple[str, list[Span]]:
         """The text, and the characters of each supervised turn with its end token."""
         text = self._render(chat, chat.messages)
-        _check_nothing_is_lost(chat, text, notes)
-        if not find_turns:
-            return text, []
-        spans = self._marked_spans(chat, text) if self._generation.used else self._inferred_spans(chat, text)
+        spans = []
+        if find_turns:
+            spans = (
+                self._marked_spans(chat, text) if self._generation.used else self._inferred_spans(chat, text)
+            )
+        _check_nothing_is_lost(chat, text, spans, notes)
         if spans and not self._final_token(text[: spans[-1][1]]):
             notes["dialogues without an end token, from which the model cannot learn to stop"] += 1
         return text, spans
@@ -109,6 +112,11 @@ class ChatTemplate:
         text = text.rstrip()
         return next(filter(text.endswith, self._markup), None)
 
+    def _past_next_token(self, text: str, at: int) -> int:
+        """The end of the token that follows `at`, white space aside; `at` itself if words follow."""
+        token = next(filter(text[at:].lstrip().startswith, self._markup), None)
+        return text.index(token, at) + len(token) if token else at
+
     def _marked_spans(self, chat: Chat, text: str) -> list[Span]:
         self._generation.marking = True
         try:
@@ -126,10 +134,7 @@ class ChatTemplate:
             inside, _, after = piece.partition(_CLOSE)
             end = start + len(inside)
             # Some templates close the block just before the end token.
-            if not self._final_token(inside):
-                token = next(filter(after.lstrip().startswith, self._markup), None)
-                end += after.index(token) + len(token) if token else 0
-            spans.append((start, end))
+            spans.append((start, end if self._final_token(inside) else self._past_next_token(text, end)))
             start += len(inside) + len(after)
 
         turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
@@ -168,7 +173,12 @@ class ChatTemplate:
         if anchor is None or _ANCHOR not in marked:
             return None
         bridge = marked.partition(_ANCHOR)[2]
-        return anchor + max(size for size in range(len(bridge) + 1) if text.startswith(bridge[:size], anchor))
+        # Token by token: the prompt's "<think>" must not claim the start of an answer's "<table>".
+        for piece in re.findall("|".join([*map(re.escape, self._markup), "(?s:.)"]), bridge):
+            if not text.startswith(piece, anchor):
+                break
+            anchor += len(piece)
+        return anchor
 
     def _anchor(self, chat: Chat, turn: int, offset: int, text: str) -> int | None:
         """Where character `offset` of a turn's content lands in `text`."""
@@ -186,10 +196,14 @@ class ChatTemplate:
         cut = cut.rstrip()
         if text.startswith(cut):
             return len(cut)
-        # Some templates add one more token at the very end of a dialogue.
+        # Some templates end a whole dialogue with one more token, or with another.
         shorter = cut.removesuffix(token)
         if text.startswith(shorter):
-            return len(shorter.rstrip() if self._final_token(shorter) else shorter)
+            return (
+                len(shorter.rstrip())
+                if self._final_token(shorter)
+                else self._past_next_token(text, len(shorter))
+            )
 
         # A rewritten turn has lost its opening (Qwen3 drops earlier reasoning), and keeps its ending. The
         # answer itself may spell the end token.
@@ -207,11 +221,12 @@ def _with_anchor(messages: list[Json], turn: int, offset: int) -> list[Json]:
     return [*messages[:turn], marked, *messages[turn + 1 :]]
 
 
-def _check_nothing_is_lost(chat: Chat, text: str, notes: Counter[str]) -> None:
+def _check_nothing_is_lost(chat: Chat, text: str, spans: list[Span], notes: Counter[str]) -> None:
     """A template passes over whatever it was not written for."""
-    for message in chat.messages:
+    answers = "".join(text[start:end] for start, end in spans)
+    for turn, message in enumerate(chat.messages):
         for call in message.get("tool_calls", []):
-            if call["function"]["name"] not in text:
+            if call["function"]["name"] not in (answers if spans and turn in chat.supervised else text):
                 raise RecordError(
                     f"the chat template leaves out the call to '{call['function']['name']}'. "
                     "Set data.chat_template to one that knows tools."

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING
 
 from . import Json, RecordError
@@ -143,7 +144,10 @@ class ExampleMaker:
                 f"the field 'labels' has {len(labels)} entries and 'input_ids' has {len(record.ids)}. "
                 "They must be equally long, and unshifted."
             )
-        return Example(record.ids, labels)
+        if record.mask is None:
+            return Example(record.ids, labels)
+        ids = list(compress(record.ids, record.mask))
+        return Example(ids, labels if self._encoder_decoder else list(compress(labels, record.mask)))
 
     def _framed(self, example: Example) -> Example:
         """A text that spells its own start or end token does not get a second."""

@@ -17,6 +17,7 @@ IGNORED = -100
 class Tokens:
     ids: list[int]
     labels: list[int] | None
+    mask: list[int] | None  # 0 at padding
 
 
 @dataclass
@@ -114,8 +115,7 @@ class RecordParser:
         if lead is None:
             raise RecordError(unknown_fields(raw, self.columns))
         if lead == "input_ids":
-            labels = self._integers(fields, "labels") if fields.get("labels") is not None else None
-            return Tokens(self._integers(fields, "input_ids"), labels)
+            return self._tokens(fields)
         if lead == "text":
             return Text(self._string(fields, "text"))
         if lead == "instruction":
@@ -154,6 +154,16 @@ class RecordParser:
                 allowed = "token ids or -100" if ours == "labels" else "token ids"
                 raise RecordError(f"{self._name(ours)} must hold {allowed}, and holds {brief(value)}.")
         return values
+
+    def _tokens(self, fields: Json) -> Tokens:
+        ids = self._integers(fields, "input_ids")
+        labels = self._integers(fields, "labels") if fields.get("labels") is not None else None
+        if fields.get("attention_mask") is None:
+            return Tokens(ids, labels, None)
+        mask = self._list(fields, "attention_mask")
+        if len(mask) != len(ids) or any(value not in (0, 1) for value in mask):
+            raise RecordError(f"the field 'attention_mask' must hold a 0 or a 1 for each of {len(ids)} ids.")
+        return Tokens(ids, labels, mask)
 
     def _alpaca(self, fields: Json) -> Chat:
         messages = []

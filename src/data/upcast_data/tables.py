@@ -45,6 +45,7 @@ def read_table(
     if titles := sum(bool(line.strip(_SEPARATORS + " \n")) for line in top[: header.line - 1]):
         notes["lines skipped above a header row"] += titles
 
+    notes["tables with a space after each separator, which is skipped"] += header.spaced
     quoted = header.separator != "\t" or _is_quoted(text, name, header)
     for line, cells in _rows(text, name, header, quoted):
         if [cell.strip() for cell in cells] == header.names and len(cells) > 1:

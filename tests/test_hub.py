@@ -1,0 +1,150 @@
+"""Hub ids, through the real huggingface_hub and a small stand-in for the Hub on the loopback interface."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from harness.launch import Job, write_jsonl
+
+TOKEN = "hf_made_up_for_this_test"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+INDEX = "model.safetensors.index.json"
+MODEL = {
+    "config.json": json.dumps({"model_type": "llama", "vocab_size": 32}),
+    INDEX: json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}),
+    **{name: name for name in [*SHARDS, "consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"]},
+}
+RECORD = '{"input_ids": [1, 2]}\n'
+REPOSITORIES = {
+    "acme/tiny": {"main": MODEL, "v2": {"config.json": '{"vocab_size": 64}', "model.safetensors": "v2"}},
+    "acme/gated": {"main": MODEL},
+    "acme/pickled": {"main": {"config.json": MODEL["config.json"], "pytorch_model.bin": ""}},
+    "acme/set": {
+        "main": {"data/train-0.jsonl": RECORD, "data/train-1.jsonl": RECORD * 2, "data/test.jsonl": ""}
+    },
+}
+INFO = r"/api/(?:models|datasets)/(\w+/\w+)/(revision|tree)/(\w+)"
+FILE = r"(?:/datasets)?/(\w+/\w+)/(resolve)/(\w+)/(.+)"
+
+
+def sha1(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.requests.append(path)
+        match = re.fullmatch(INFO, path) or re.fullmatch(FILE, path)
+        if not match or match[1] not in REPOSITORIES:
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        repo, verb, revision = match.groups()[:3]
+        branch = next((name for name in REPOSITORIES[repo] if revision in (name, sha1(name))), None)
+        if branch is None:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = REPOSITORIES[repo][branch]
+        if verb == "revision":
+            info = {"id": repo, "sha": sha1(branch), "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, json.dumps(info))
+        if verb == "tree":
+            tree = [
+                {"type": "file", "path": n, "size": len(text), "oid": sha1(text)} for n, text in files.items()
+            ]
+            return self.reply(200, json.dumps(tree))
+        if repo == "acme/gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if self.command == "GET":
+            self.server.downloads.append(match[4])
+        return self.reply(
+            200, files[match[4]], {"ETag": sha1(files[match[4]]), "X-Repo-Commit": sha1(branch)}
+        )
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body="", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests, server.downloads = [], []
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def prepare(hub, tmp_path, monkeypatch):
+    for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    data = write_jsonl(tmp_path / "a.jsonl", [json.loads(RECORD)])
+    job = Job(tmp_path, {"model.path": "acme/tiny", "data.train": data})
+    return lambda overrides=None, ranks=None, **options: job.run("prepare", overrides, ranks=ranks, **options)
+
+
+def model_folder(result):
+    return Path(re.search(r"model: (.*)", result.stdout)[1])
+
+
+def test_a_job_downloads_what_it_needs_once_and_then_works_offline(hub, prepare, tmp_path):
+    data = {"data.train": "hf://datasets/acme/set/data/train-*.jsonl"}
+    online = prepare(data, ranks=3)
+    assert "data.train: 3 examples" in online.stdout
+    assert model_folder(online).is_relative_to(tmp_path / "home")
+    assert sorted(hub.downloads) == [
+        "config.json",
+        "data/train-0.jsonl",
+        "data/train-1.jsonl",
+        *SHARDS,
+        INDEX,
+    ]
+
+    hub.requests.clear()
+    assert prepare(data, env={"HF_HUB_OFFLINE": 1}).stdout == online.stdout
+    (model_folder(online) / SHARDS[1]).unlink()
+    assert "HF_HUB_OFFLINE" in prepare(env={"HF_HUB_OFFLINE": 1}, status=2).stderr
+    assert hub.requests == []
+
+
+def test_a_revision(prepare):
+    assert (model_folder(prepare({"model.revision": "v2"})) / "model.safetensors").read_text() == "v2"
+
+
+def test_a_gated_model_needs_the_token(prepare):
+    assert re.search("is gated.*HF_TOKEN", prepare({"model.path": "acme/gated"}, status=2).stderr)
+    result = prepare({"model.path": "acme/gated"}, env={"HF_TOKEN": TOKEN})
+    assert (model_folder(result) / SHARDS[0]).is_file()
+    assert TOKEN not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "env", "message"),
+    [
+        ({"model.revision": "v3"}, {}, "has no revision 'v3'"),
+        ({"model.path": "acme/absent"}, {}, "is not a local folder, and the Hub does not show it"),
+        ({"model.path": "acme/pickled"}, {}, "has no model.safetensors"),
+        ({}, {"HF_HUB_OFFLINE": 1}, "HF_HUB_OFFLINE is set. Run `upcast prepare`"),
+    ],
+)
+def test_what_cannot_be_had_is_explained(prepare, overrides, env, message):
+    stderr = prepare(overrides, env=env, status=2).stderr
+    assert message in stderr
+    assert "Traceback" not in stderr

@@ -1,0 +1,112 @@
+"""`upcast prepare` and the cache, through the program."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from harness.launch import ROOT, Job, read_jsonl, write_jsonl
+from harness.requirements import require_hub_model
+from harness.text import CHAT_MODEL, read_examples
+
+ORDERS = ROOT / "configs" / "data"
+NO_PYTHON = {"UPCAST_PYTHON": "/nonexistent/python"}
+
+
+@pytest.fixture
+def job(tmp_path):
+    model = require_hub_model(CHAT_MODEL, weights=False)
+    return Job(tmp_path, {"model.path": model, "data.train": ORDERS / "orders-eval.jsonl"})
+
+
+def prepare(job, overrides=None, **options):
+    return job.run("prepare", overrides, **({"ranks": None} | options))
+
+
+def stores(result):
+    return [read_examples(path) for path in re.findall(r"store: (.*)", result.stdout)]
+
+
+def test_it_shows_the_same_from_the_cache_without_python(job):
+    long = " word" * 30
+    pairs = [("Hi\n", "there\x1b[2J"), ("a", long), (long, " b")]
+    data = write_jsonl(job.folder / "a.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])
+    job.settings |= {"data.train": data, "data.max_length": 16}
+    shown = prepare(job, ranks=2).stdout
+    assert shown.count("data.train: 2 examples") == 1
+    assert f"1 of 3 records truncated to data.max_length 16 (first at {data}:2)" in shown
+    assert re.search(rf"1 of 3 records dropped because .* the whole answer \(first at {data}:3\)", shown)
+    assert re.search(r"- 16 +#+ 1\n", shown)
+    assert r"Hi\n[[there\x1b[2J<|im_end|>]]" in shown
+
+    moved = data.rename(job.folder / "b.jsonl")
+    assert prepare(job, {"data.train": moved}, env=NO_PYTHON).stdout == shown.replace("a.jsonl", "b.jsonl")
+    write_jsonl(moved, [{"text": "Changed."}])
+    assert "UPCAST_PYTHON" in prepare(job, {"data.train": moved}, env=NO_PYTHON, status=1).stderr
+
+
+def test_training_reports_truncation_from_a_cached_store(make_job):
+    records = [{"input_ids": list(range(5, 25))}]
+    job = make_job("llama", {"data.max_length": 8, "data.eval": None, "train.max_steps": 1}, False, records)
+    prepare(job)
+    assert job.run(ranks=2, env=NO_PYTHON).stderr.count("1 of 1 records truncated to data.max_length 8") == 1
+
+
+def test_prompts_longer_than_the_limit_are_an_error(job):
+    stderr = prepare(job, {"data.max_length": 16}, status=2).stderr
+    assert re.search(r"no supervised token: 16 of 16 records dropped.*Raise data\.max_length", stderr)
+
+
+def test_a_bad_record_is_one_message_and_leaves_no_store(job):
+    data = write_jsonl(job.folder / "a.jsonl", [{"text": "a"}, {"prompt": "a", "completion": None}])
+    stderr = prepare(job, {"data.train": data}, ranks=2, status=2).stderr
+    assert stderr.count(f"{data}:2: the field 'completion' is null") == 1
+    assert "Traceback" not in stderr
+    assert not list((job.folder / "cache" / "stores").iterdir())
+
+
+def test_globs_and_a_held_out_fraction_use_every_record_once_in_order(job):
+    for part in (2, 0, 1):
+        write_jsonl(
+            job.folder / f"part-{part}.jsonl", [{"input_ids": [1, 200 * part + n]} for n in range(200)]
+        )
+    write_jsonl(job.folder / "[last].jsonl", [{"input_ids": [1, 600]}])
+    files = [job.folder / "part-*.jsonl", job.folder / "[last].jsonl"]
+    result = prepare(job, {"data.train": files, "data.eval": 0.1})
+    train, held_out = ([example.ids[1] for example in store] for store in stores(result))
+    assert len(held_out) == 60
+    assert {number // 200 for number in held_out} >= {0, 1, 2}
+    assert train == [number for number in range(601) if number not in held_out]
+
+
+def test_jobs_can_share_a_cache(job):
+    jobs = [job.variant(f"job-{n}") for n in range(3)]
+    with contextlib.ExitStack() as stack:
+        running = [stack.enter_context(each.start("prepare", ranks=None)) for each in jobs]
+        assert len({process.wait().stdout for process in running}) == 1
+    assert len(list((job.folder / "cache").glob("*/*"))) == 2  # one tokenizer and one store
+
+
+def test_a_configured_template_is_saved_with_its_stop_token(job):
+    template = "{% for m in messages %}{{ m.content }}<|stop|>{% endfor %}"
+    (job.folder / "chat.jinja").write_text(template)
+    shown = prepare(job, {"data.chat_template": "chat.jinja", "model.new_tokens": ["<|stop|>"]}).stdout
+    assert "49153 tokens, 1 of them new" in shown
+    assert "}<|stop|>]]" in shown
+    folder = job.folder / re.search(r"files: (.*)", shown)[1]
+    assert (folder / "chat_template.jinja").read_text() == template
+    assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [49152, 2]
+
+
+def test_neither_torch_nor_transformers_is_imported(job):
+    imported = prepare(job, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
+    assert re.search(r"\| +tokenizers\n", imported)
+    assert not re.search(r"\| +(torch|transformers|pyarrow|huggingface_hub)\n", imported)
+
+
+def test_the_quickstart_data_is_what_its_generator_writes(tmp_path):
+    subprocess.run([sys.executable, ORDERS / "make_orders.py", tmp_path], check=True)
+    for name in ("orders-train.jsonl", "orders-eval.jsonl"):
+        assert read_jsonl(tmp_path / name) == read_jsonl(ORDERS / name)
