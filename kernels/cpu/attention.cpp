@@ -1,4 +1,4 @@
-// Flash attention with one task per example and head. A task holds that head's keys and values in fp32, and
+// Flash attention with one task per example and head. A task holds that head's keys and values, and
 // takes a panel of queries at a time through the blocks of keys that it can see. Whatever belongs to a query
 // is stored transposed, one lane each, which is the layout that the product's tile both reads and writes.
 #include <ATen/ops/empty.h>
@@ -6,172 +6,11 @@
 #include <algorithm>
 #include <limits>
 
+#include "kernels/cpu/attention_head.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/work.h"
 
 namespace upcast::kernels::cpu {
 namespace {
-
-constexpr int64_t kKeyBlock = 96;
-constexpr int64_t kFloatBytes = sizeof(float);
-
-// fp32 [rows, cols] with any strides.
-struct View {
-  float* data;
-  int64_t stride;
-  int64_t col_stride = 1;
-
-  View t() const { return {data, col_stride, stride}; }
-  View from(int64_t row) const { return {data + row * stride, stride, col_stride}; }
-  Rows rows() const { return {data, stride}; }
-};
-
-// out [m, n] = alpha a [m, k] b [k, n], added to `out` or not. The rows of b are padded to whole vectors.
-void multiply(View out, View a, View b, int64_t m, int64_t k, int64_t n, float alpha, bool accumulate) {
-  simd().multiply({.rows = m,
-                   .cols = n,
-                   .depth = k,
-                   .a = a.data,
-                   .a_row_stride = a.stride * kFloatBytes,
-                   .a_depth_stride = a.col_stride * kFloatBytes,
-                   .b = b.data,
-                   .b_panel_stride = simd().panel_cols * kFloatBytes,
-                   .b_depth_stride = b.stride * kFloatBytes,
-                   .alpha = alpha,
-                   .addend = accumulate ? out.rows() : Rows{},
-                   .out = out.rows()});
-}
-
-// One example's tokens, and one head of them.
-struct Place {
-  int64_t first;
-  int64_t count;
-  int64_t head;
-
-  Rows in(const at::Tensor& tensor) const { return rows_of(tensor).at(first, head * tensor.size(2)); }
-};
-
-Place place_of(const Segments& segments, int64_t example, int64_t head) {
-  return {segments.offsets[example], segments.offsets[example + 1] - segments.offsets[example], head};
-}
-
-// What forward and backward share of one task.
-class HeadTask {
- public:
-  HeadTask(const Qkv& inputs, const AttentionSpec& spec, int64_t task)
-      : example(task / inputs.q.size(1)),
-        queries(place_of(*spec.queries, example, task % inputs.q.size(1))),
-        keys(place_of(*spec.keys, example, queries.head / (inputs.q.size(1) / inputs.k.size(1)))),
-        dim(inputs.q.size(2)),
-        padded_dim(round_up(dim, simd().lanes)),
-        panel(simd().panel_cols),
-        spec_(spec) {
-    thread_local Scratch key_scratch;
-    thread_local Scratch value_scratch;
-    k = {key_scratch.floats(keys.count * padded_dim), padded_dim};
-    v = {value_scratch.floats(keys.count * padded_dim), padded_dim};
-    read(keys.in(inputs.k), keys.count, 1, k);
-    read(keys.in(inputs.v), keys.count, fp16_scale(inputs.v, keys), v);
-    if (spec.bias.defined()) read_bias();
-  }
-
-  // For one example of `tensor`, over all heads.
-  float fp16_scale(const at::Tensor& tensor, const Place& place) const {
-    if (spec_.operand_dtype != at::kHalf) return 1;
-    const Rows rows = rows_of(tensor).at(place.first);
-    float largest = 0;
-    for (int64_t t = 0; t < place.count; ++t) {
-      const float found = simd().largest(static_cast<const float*>(rows.at(t).data), tensor.size(1) * dim);
-      simd().raise_largest(&found, 1, &largest);
-    }
-    return row_scale(largest, RowScaling::fp16);
-  }
-
-  // Rows of one head as operands.
-  void read(const Rows& from, int64_t count, float scale, View to) const {
-    const Stored source = stored(from);
-    for (int64_t t = 0; t < count; ++t) {
-      float* const row = to.from(t).data;
-      simd().decode(source, t, 0, dim, row);
-      if (spec_.operand_dtype == at::kHalf) simd().round_scaled(row, dim, at::kHalf, &scale, 0);
-      std::fill(row + dim, row + padded_dim, 0.0F);
-    }
-  }
-
-  // Writes lanes [dim, panel] as `count` rows, through `buffer` [panel, padded_dim].
-  void write(View lanes, int64_t count, View buffer, const Rows& to) const {
-    simd().transpose(lanes.rows(), dim, count, buffer.data, buffer.stride);
-    for (int64_t t = 0; t < count; ++t) {
-      simd().encode(buffer.from(t).data, dim, to.bf16 ? at::kBFloat16 : at::kFloat, to.at(t).data);
-    }
-  }
-
-  // Calls body(block, first key) for each block of keys that the queries see, with its scores computed.
-  template <class Body>
-  void for_each_block(int64_t first, int64_t count, View q_lanes, ScoreBlock block, const Body& body) const {
-    const bool windowed = spec_.causal && spec_.window > 0 && spec_.window < queries.count;
-    const int64_t begin = windowed ? std::max<int64_t>(0, first - spec_.window + 1) : 0;
-    const int64_t end = spec_.causal ? std::min(keys.count, first + count) : keys.count;
-    block.queries = count;
-    block.causal = spec_.causal;
-    block.window = windowed ? spec_.window : 0;
-    block.softcap = spec_.softcap;
-    for (int64_t key = begin; key < end; key += kKeyBlock) {
-      block.keys = std::min(kKeyBlock, end - key);
-      block.distance = first - key;
-      block.bias = bias_ ? bias_ + bias_index(block.distance) : nullptr;
-      multiply({block.scores, panel}, k.from(key), q_lanes, block.keys, dim, whole(count), spec_.scale,
-               false);
-      body(block, key, key == begin);
-    }
-  }
-
-  int64_t whole(int64_t count) const { return round_up(count, simd().lanes); }
-
-  // A task's bias is indexed by query - key, the reverse of the operation's, and padded by a vector.
-  int64_t bias_index(int64_t distance) const { return distance + keys.count - 1; }
-  int64_t bias_count() const { return queries.count + keys.count - 1; }
-
-  const int64_t example;
-  const Place queries;
-  const Place keys;
-  const int64_t dim;
-  const int64_t padded_dim;
-  const int64_t panel;
-  View k{};
-  View v{};
-
- private:
-  void read_bias() {
-    thread_local Scratch scratch;
-    bias_ = scratch.floats(bias_count() + simd().lanes);
-    const auto bias = spec_.bias.accessor<float, 2>()[queries.head];
-    const int64_t last = bias.size(0) / 2 + keys.count - 1;
-    for (int64_t i = 0; i < bias_count(); ++i) bias_[i] = bias[last - i];
-    std::fill_n(bias_ + bias_count(), simd().lanes, 0.0F);
-  }
-
-  const AttentionSpec& spec_;
-  float* bias_ = nullptr;
-};
-
-// Cuts a thread's scratch into buffers of one panel of queries.
-class PanelBuffers {
- public:
-  PanelBuffers(const HeadTask& task, int64_t count)
-      : task_(task), each_(task.panel * std::max(task.padded_dim, kKeyBlock)) {
-    thread_local Scratch scratch;
-    next_ = scratch.floats(count * each_);
-  }
-
-  View lanes() { return {std::exchange(next_, next_ + each_), task_.panel}; }      // [dim or keys, panel]
-  View rows() { return {std::exchange(next_, next_ + each_), task_.padded_dim}; }  // [panel, padded_dim]
-
- private:
-  const HeadTask& task_;
-  int64_t each_;
-  float* next_;
-};
 
 // `stats` is fp32 [2, heads, tokens]: each query's largest score, and its sum of exp(score - largest). As one
 // logarithm they would lose the sum's digits when scores are large.
@@ -179,34 +18,42 @@ float* stats_of(const at::Tensor& stats, int which, const Place& queries) {
   return floats_of(stats) + (which * stats.size(1) + queries.head) * stats.size(2) + queries.first;
 }
 
-void forward_head(const HeadTask& task, const at::Tensor& q, const AttentionResult& result) {
-  PanelBuffers buffers(task, 5);
-  const View rows = buffers.rows();
-  const View q_lanes = buffers.lanes();
-  const View out_lanes = buffers.lanes();
-  const View scores = buffers.lanes();
-  float* const largest = buffers.lanes().data;
-  float* const sum = largest + task.panel;
-  for (int64_t first = 0; first < task.queries.count; first += task.panel) {
-    const int64_t count = std::min(task.panel, task.queries.count - first);
-    task.read(task.queries.in(q).at(first), count, 1, rows);
-    simd().transpose(rows.rows(), count, task.dim, q_lanes.data, task.panel);
+void forward_head(AttentionHead head, const at::Tensor& q, const AttentionResult& result) {
+  const View rows = head.new_rows();
+  const View q_lanes = head.new_lanes();
+  const View out_lanes = head.new_lanes();
+  const View scores = head.new_lanes();
+  const View rounded_scores = head.new_lanes();
+  float* const largest = head.new_lanes().data;
+  float* const sum = largest + head.panel;
+  const Rows q_in = head.queries.in(q);
+  const Rows out = head.queries.in(result.out);
+
+  for (int64_t first = 0; first < head.queries.count; first += head.panel) {
+    const int64_t count = std::min(head.panel, head.queries.count - first);
+    head.to_lanes(head.read(q_in.at(first), count, 1, rows), count, q_lanes);
+    head.prefetch_rows(q_in.at(first + count), std::min(head.panel, head.queries.count - first - count));
+    head.prefetch_rows(out.at(first), count);
     // Finite, so that a block that a query cannot see weighs exp(-inf) and not exp(-inf + inf).
-    std::fill_n(largest, task.panel, std::numeric_limits<float>::lowest());
-    std::fill_n(sum, task.panel, 0.0F);
-    task.for_each_block(first, count, q_lanes, {.scores = scores.data, .largest = largest, .sum = sum},
+    std::fill_n(largest, head.panel, std::numeric_limits<float>::lowest());
+    std::fill_n(sum, head.panel, 0.0F);
+
+    const ScoreBlock running{.scores = scores.data, .largest = largest, .sum = sum};
+    head.for_each_block(first, count, q_lanes, running,
                         [&](const ScoreBlock& block, int64_t key, bool is_first) {
-                          simd().weigh_scores(block, out_lanes.data, is_first ? 0 : task.dim);
-                          multiply(out_lanes, task.v.from(key).t(), scores, task.dim, block.keys,
-                                   task.whole(count), 1, !is_first);
+                          simd().weigh_scores(block, out_lanes.data, is_first ? 0 : head.dim);
+                          head.multiply(out_lanes, head.v.down.from(head.words(key)).t(),
+                                        head.score_forms(scores, block.keys, rounded_scores).down, head.dim,
+                                        block.keys, head.whole_vectors(count), 1, !is_first);
                         });
-    std::copy_n(largest, count, stats_of(result.saved[0], 0, task.queries) + first);
-    std::copy_n(sum, count, stats_of(result.saved[0], 1, task.queries) + first);
+
+    std::copy_n(largest, count, stats_of(result.saved[0], 0, head.queries) + first);
+    std::copy_n(sum, count, stats_of(result.saved[0], 1, head.queries) + first);
     for (int64_t i = 0; i < count; ++i) sum[i] = 1 / sum[i];
-    for (int64_t d = 0; d < task.dim; ++d) {
+    for (int64_t d = 0; d < head.dim; ++d) {
       for (int64_t i = 0; i < count; ++i) out_lanes.from(d).data[i] *= sum[i];
     }
-    task.write(out_lanes, count, rows, task.queries.in(result.out).at(first));
+    head.write(out_lanes, count, rows, out.at(first));
   }
 }
 
@@ -217,49 +64,56 @@ struct SharedGradients {
   float* d_bias;  // laid out like the task's bias, or null
 };
 
-void backward_head(const HeadTask& task, const at::Tensor& q, const at::Tensor& d_q, const at::Tensor& d_out,
+void backward_head(AttentionHead& head, const at::Tensor& q, const at::Tensor& d_q, const at::Tensor& d_out,
                    const AttentionResult& result, float scale, const SharedGradients& shared) {
-  PanelBuffers buffers(task, 10);
-  const View q_rows = buffers.rows();
-  const View d_rows = buffers.rows();
-  const View spare_rows = buffers.rows();
-  const View q_lanes = buffers.lanes();
-  const View d_lanes = buffers.lanes();
-  const View out_lanes = buffers.lanes();
-  const View d_q_lanes = buffers.lanes();
-  const View scores = buffers.lanes();
-  const View d_scores = buffers.lanes();
-  float* const expected = buffers.lanes().data;
-  const float d_scale = task.fp16_scale(d_out, task.queries);
-  const Stored out = stored(task.queries.in(result.out));
-  std::fill_n(shared.d_k.data, task.keys.count * task.dim, 0.0F);
-  std::fill_n(shared.d_v.data, task.keys.count * task.dim, 0.0F);
+  const View q_buffer = head.new_rows();
+  const View d_buffer = head.new_rows();
+  const View spare_rows = head.new_rows();
+  const View q_lanes = head.new_lanes();
+  const View d_lanes = head.new_lanes();
+  const View out_lanes = head.new_lanes();
+  const View d_q_lanes = head.new_lanes();
+  const View scores = head.new_lanes();
+  const View d_scores = head.new_lanes();
+  const View rounded_scores = head.new_lanes();
+  float* const expected = head.new_lanes().data;
+  const std::array inputs{head.queries.in(q), head.queries.in(d_out), head.queries.in(result.out)};
+  const float d_scale = head.fp16_scale(d_out, head.queries);
+  std::fill_n(shared.d_k.data, head.keys.count * head.dim, 0.0F);
+  std::fill_n(shared.d_v.data, head.keys.count * head.dim, 0.0F);
 
-  for (int64_t first = 0; first < task.queries.count; first += task.panel) {
-    const int64_t count = std::min(task.panel, task.queries.count - first);
-    task.read(task.queries.in(q).at(first), count, 1, q_rows);
-    task.read(task.queries.in(d_out).at(first), count, d_scale, d_rows);
-    for (int64_t t = 0; t < count; ++t) simd().decode(out, first + t, 0, task.dim, spare_rows.from(t).data);
-    simd().transpose(q_rows.rows(), count, task.dim, q_lanes.data, task.panel);
-    simd().transpose(d_rows.rows(), count, task.dim, d_lanes.data, task.panel);
-    simd().transpose(spare_rows.rows(), count, task.dim, out_lanes.data, task.panel);
-    simd().dot_lanes(d_lanes.data, out_lanes.data, task.dim, count, expected);
+  for (int64_t first = 0; first < head.queries.count; first += head.panel) {
+    const int64_t count = std::min(head.panel, head.queries.count - first);
+    const int64_t lanes = head.whole_vectors(count);
+    const Forms q_rows = head.read(inputs[0].at(first), count, 1, q_buffer);
+    const Forms d_rows = head.read(inputs[1].at(first), count, d_scale, d_buffer);
+    head.to_lanes(q_rows, count, q_lanes);
+    head.to_lanes(d_rows, count, d_lanes);
+    head.to_lanes(head.read(inputs[2].at(first), count, std::nullopt, spare_rows), count, out_lanes);
+    simd().dot_lanes(d_lanes.data, out_lanes.data, head.words(head.dim), count, head.pairs, expected);
+    for (const Rows& rows : inputs) {
+      head.prefetch_rows(rows.at(first + count), std::min(head.panel, head.queries.count - first - count));
+    }
+    head.prefetch_rows(head.queries.in(d_q).at(first), count);
 
     const ScoreBlock saved{.scores = scores.data,
-                           .largest = stats_of(result.saved[0], 0, task.queries) + first,
-                           .sum = stats_of(result.saved[0], 1, task.queries) + first};
-    task.for_each_block(
+                           .largest = stats_of(result.saved[0], 0, head.queries) + first,
+                           .sum = stats_of(result.saved[0], 1, head.queries) + first};
+    head.for_each_block(
         first, count, q_lanes, saved, [&](const ScoreBlock& block, int64_t key, bool is_first) {
-          multiply(d_scores, task.v.from(key), d_lanes, block.keys, task.dim, task.whole(count), 1, false);
+          head.multiply(d_scores, head.v.across.from(key), d_lanes, block.keys, head.dim, lanes, 1, false);
           simd().differentiate_scores(
               block, d_scores.data, expected,
-              shared.d_bias ? shared.d_bias + task.bias_index(block.distance) : nullptr);
-          multiply(shared.d_v.from(key), scores, d_rows, block.keys, count, task.dim, 1, true);
-          multiply(shared.d_k.from(key), d_scores, q_rows, block.keys, count, task.dim, scale, true);
-          multiply(d_q_lanes, task.k.from(key).t(), d_scores, task.dim, block.keys, task.whole(count), scale,
-                   !is_first);
+              shared.d_bias ? shared.d_bias + head.bias_index(block.distance) : nullptr);
+          head.multiply(shared.d_v.from(key), head.score_forms(scores, block.keys, rounded_scores).across,
+                        d_rows.down, block.keys, count, head.dim, 1, true);
+          const Forms d_dots = head.score_forms(d_scores, block.keys, rounded_scores);
+          head.multiply(shared.d_k.from(key), d_dots.across, q_rows.down, block.keys, count, head.dim, scale,
+                        true);
+          head.multiply(d_q_lanes, head.k.down.from(head.words(key)).t(), d_dots.down, head.dim, block.keys,
+                        lanes, scale, !is_first);
         });
-    task.write(d_q_lanes, count, spare_rows, task.queries.in(d_q).at(first));
+    head.write(d_q_lanes, count, spare_rows, head.queries.in(d_q).at(first));
   }
 }
 
@@ -294,7 +148,7 @@ AttentionResult attention_forward(const Qkv& inputs, const AttentionSpec& spec) 
   AttentionResult result{.out = at::empty(inputs.q.sizes(), inputs.q.options()),
                          .saved = {at::empty({2, inputs.q.size(1), inputs.q.size(0)}, at::kFloat)}};
   for_each_task(task_count(inputs, spec),
-                [&](int64_t task) { forward_head(HeadTask(inputs, spec, task), inputs.q, result); });
+                [&](int64_t task) { forward_head(AttentionHead(inputs, spec, task), inputs.q, result); });
   return result;
 }
 
@@ -307,10 +161,10 @@ void attention_backward(const Qkv& gradients, const at::Tensor& d_bias, const at
   const at::Tensor d_v = at::empty({heads, tokens, dim}, at::kFloat);
   std::vector<std::vector<float>> d_biases(task_count(inputs, spec));
   for_each_task(std::ssize(d_biases), [&](int64_t index) {
-    const HeadTask task(inputs, spec, index);
-    if (d_bias.defined()) d_biases[index].resize(task.bias_count() + simd().lanes);
-    const int64_t start = (task.queries.head * tokens + task.keys.first) * dim;
-    backward_head(task, inputs.q, gradients.q, d_out, result, spec.scale,
+    AttentionHead head(inputs, spec, index);
+    if (d_bias.defined()) d_biases[index].resize(head.bias_count() + simd().lanes);
+    const int64_t start = (head.queries.head * tokens + head.keys.first) * dim;
+    backward_head(head, inputs.q, gradients.q, d_out, result, spec.scale,
                   {{floats_of(d_k) + start, dim},
                    {floats_of(d_v) + start, dim},
                    d_bias.defined() ? d_biases[index].data() : nullptr});
@@ -320,7 +174,7 @@ void attention_backward(const Qkv& gradients, const at::Tensor& d_bias, const at
   if (!d_bias.defined()) return;
   auto sums = d_bias.accessor<float, 2>();
   for (int64_t index = 0; index < std::ssize(d_biases); ++index) {
-    const int64_t last = d_bias.size(1) / 2 + place_of(*spec.keys, index / heads, 0).count - 1;
+    const int64_t last = d_bias.size(1) / 2 + Place(*spec.keys, index / heads, 0).count - 1;
     for (int64_t i = 0; i < std::ssize(d_biases[index]) - simd().lanes; ++i) {
       sums[index % heads][last - i] += d_biases[index][i];
     }

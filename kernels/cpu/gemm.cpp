@@ -11,8 +11,7 @@
 namespace upcast::kernels::cpu {
 namespace {
 
-constexpr int64_t kWordBytes = 4;
-// A tile's strip of a, this many words deep, takes at most half of the first-level cache.
+// A tile's strip of a, this many words deep, takes about half of the first-level cache.
 constexpr int64_t kMostDepthWords = 576;
 // Blocks start on a multiple of this depth, which keeps vectors and pairs whole.
 constexpr int64_t kDepthStep = 32;
@@ -20,6 +19,7 @@ constexpr int64_t kDepthStep = 32;
 constexpr int64_t kMostTaskRows = 2048;
 // The width of the panels of a transposed a: a multiple of every table's lanes and tile rows.
 constexpr int64_t kStripLines = 48;
+constexpr int64_t kStagedRows = 8;
 
 struct Range {
   int64_t first;
@@ -40,6 +40,13 @@ int64_t cache_words() {
   return words;
 }
 
+void prefetch_row(const Stored& matrix, int64_t row, Range cols) {
+  const int64_t bits = matrix.encoding == Encoding::nf4 ? 4 : 8 * c10::elementSize(matrix.dtype);
+  const int64_t first = (row * matrix.stride + cols.first) * bits / 8;
+  for (int64_t i = 0; i < cols.count * bits / 8 + kCacheLine - 1; i += kCacheLine)
+    prefetch(matrix.data, first + i);
+}
+
 // Lays blocks of operands out for Simd::multiply, on one thread.
 class Packer {
  public:
@@ -55,7 +62,8 @@ class Packer {
   }
 
   Rows as_stored(const Operand& operand) const {
-    return {const_cast<void*>(operand.values.data), operand.values.stride, pairs_};
+    return {const_cast<void*>(operand.values.data), operand.values.stride,
+            operand.values.dtype == at::kBFloat16};
   }
 
   // A block of the stored matrix in the product's dtype, valid until the next call.
@@ -67,6 +75,7 @@ class Packer {
     const Rows staged{memory + stride, stride, pairs_};
     for (int64_t r = 0; r < rows.count; ++r) {
       float* const values = pairs_ ? memory : static_cast<float*>(staged.at(r).data);
+      prefetch_row(operand.values, rows.first + rows.count + r, cols);
       simd_.decode(operand.values, rows.first + r, cols.first, cols.count, values);
       round(operand, rows.first + r, cols, values);
       if (!pairs_) continue;
@@ -87,11 +96,14 @@ class Packer {
       }
       return;
     }
-    const int64_t step = pairs_ ? 2 : 1;
-    for (int64_t row = 0; row < depth.count; row += step, out += width) {
+    const bool direct =
+        !needs_rounding(operand) && (operand.values.dtype == at::kBFloat16 || is_ready(operand, 0));
+    const int64_t step = direct ? depth.count : kStagedRows;
+    for (int64_t row = 0; row < depth.count; row += step) {
       const int64_t count = std::min(step, depth.count - row);
-      const Rows staged = stage(operand, {depth.first + row, count}, lines);
-      simd_.spread(staged, count == 2 ? staged.at(1) : Rows{}, lines.count, out, width, panel);
+      const Rows in = direct ? as_stored(operand).at(depth.first, lines.first)
+                             : stage(operand, {depth.first + row, count}, lines);
+      simd_.spread(in, count, lines.count, pairs_, out + words(row) * width, width, panel);
     }
   }
 
@@ -200,7 +212,8 @@ void run_task(const Product& product, std::span<const Slice> slices, bool pairs,
                              .b_depth_stride = width * kWordBytes,
                              .alpha = product.alpha,
                              .addend = addend,
-                             .out = &slice == &slices.back() ? out : sums};
+                             .out = &slice == &slices.back() ? out : sums,
+                             .cold = true};
     multiply_rows(packer, block, slice.term->a, rows, slice.depth);
     addend = sums;
   }

@@ -24,6 +24,15 @@ struct Rows {
   }
 };
 
+inline constexpr int64_t kWordBytes = 4;
+inline constexpr int64_t kCacheLine = 64;
+
+// Asks for a line in the second-level cache. The address need not be valid.
+inline void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset), 0,
+                     2);  // NOLINT
+}
+
 // A Matrix as pointers, or any plain rows.
 struct Stored {
   Encoding encoding = Encoding::plain;
@@ -57,6 +66,7 @@ struct BlockProduct {
   float alpha = 1;
   Rows addend;  // may be `out`, and is bf16 only if `out` is
   Rows out;
+  bool cold = false;  // `a` and `out` come from beyond the second-level cache
 };
 
 struct NormRow {
@@ -93,9 +103,9 @@ struct Simd {
   void (*multiply)(const BlockProduct& product);
   // out[w * out_stride + l] = word w of line l. The last line is repeated up to a whole vector.
   void (*transpose)(const Rows& in, int64_t lines, int64_t words, float* out, int64_t out_stride);
-  // One row of every panel of `width` columns, from fp32 `first` or from pairs of bf16 `first` and `second`.
-  // An absent `second`, and the rest of the last vector, are zeros.
-  void (*spread)(const Rows& first, const Rows& second, int64_t count, float* out, int64_t width,
+  // Cuts [rows, count] into panels of `width` columns: as fp32, or with `pairs` as pairs of bf16 rows. Zeros
+  // complete the last pair and the last vector.
+  void (*spread)(Rows in, int64_t rows, int64_t count, bool pairs, float* out, int64_t width,
                  int64_t panel_stride);
   // Runs `rounds` independent multiply-adds per register of a tile, and returns how many operations that was.
   double (*saturate)(int64_t rounds, bool pairs);
@@ -130,7 +140,7 @@ struct Simd {
                 float* second);
 
   // out[i] = the sum of a[d, i] * b[d, i], both [depth, panel_cols], rounded as `multiply` would round it.
-  void (*dot_lanes)(const float* a, const float* b, int64_t depth, int64_t count, float* out);
+  void (*dot_lanes)(const float* a, const float* b, int64_t depth, int64_t count, bool pairs, float* out);
   // One step of the running softmax: turns the scores into exp(score - largest), and brings `largest`, `sum`
   // and the `depth` rows of `partial` ([depth, panel_cols]) to the new maximum.
   void (*weigh_scores)(const ScoreBlock& block, float* partial, int64_t depth);

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <algorithm>
 #include <atomic>
 
 namespace upcast::kernels::cpu {
@@ -48,6 +49,8 @@ float* Scratch::floats(int64_t count) {
     capacity_ = 0;
     memory_.clear();
     memory_ = c10::GetDefaultCPUAllocator()->allocate(count * sizeof(float));
+    // Spare lanes are computed on and never stored, but a leftover subnormal in one would be slow.
+    std::fill_n(static_cast<float*>(memory_.get()), count, 0.0F);
     capacity_ = count;
   }
   return static_cast<float*>(memory_.get());

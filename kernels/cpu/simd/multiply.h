@@ -91,18 +91,33 @@ HWY_NOINLINE void multiply_tile(const BlockProduct& p, int64_t row, int64_t col,
     for (int v = 0; v < kVectors; ++v) sums[r][v] = zeros();
   }
 
+  if (p.cold) {
+    const int64_t bytes = cols * out.element_bytes();
+    for (int64_t r = kTileRows; r < 2 * kTileRows; ++r) {
+      for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(out.data, r * out.stride_bytes() + i);
+    }
+  }
+
   const int64_t a_step = p.a_depth_stride;
   const int64_t b_step = p.b_depth_stride;
+  const int64_t next_strip = p.cold && col == 0 ? kTileRows * p.a_row_stride : 0;
   int64_t offset = 0;
-  for (int64_t left = p.depth; left > 0; --left, offset += a_step, b += b_step) {
-    Vector b_row[kVectors];
-#pragma GCC unroll 3
-    for (int v = 0; v < kVectors; ++v) b_row[v] = load(reinterpret_cast<const float*>(b) + v * kLanes);
+  for (int64_t done = 0; done < p.depth; done += kCacheLine / 4) {
+    if (next_strip != 0) {
 #pragma GCC unroll 8
-    for (int r = 0; r < kTileRows; ++r) {
-      const Vector word = broadcast_word(a[r] + offset);
+      for (const char* start : a) prefetch(start, next_strip + offset);
+    }
+    for (int64_t left = std::min(kCacheLine / 4, p.depth - done); left > 0;
+         --left, offset += a_step, b += b_step) {
+      Vector b_row[kVectors];
 #pragma GCC unroll 3
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPairs>(word, b_row[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) b_row[v] = load(reinterpret_cast<const float*>(b) + v * kLanes);
+#pragma GCC unroll 8
+      for (int r = 0; r < kTileRows; ++r) {
+        const Vector word = broadcast_word(a[r] + offset);
+#pragma GCC unroll 3
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPairs>(word, b_row[v], sums[r][v]);
+      }
     }
   }
 
@@ -209,18 +224,40 @@ void transpose(const Rows& in, int64_t lines, int64_t words, float* out, int64_t
   }
 }
 
-void spread(const Rows& first, const Rows& second, int64_t count, float* out, int64_t width,
-            int64_t panel_stride) {
-  const Rows low = first;
-  const Rows high = second;
-  for (int64_t start = 0; start < count; start += width, out += panel_stride) {
-    for (int64_t i = start, end = std::min(count, start + width); i < end; i += kLanes) {
-      Bits words = bits_of(load(low, i, count - i));
-      if (low.bf16) words = hn::ShiftRight<16>(words);
-      if (high.data) words = hn::Or(words, bits_of(load(high, i, count - i)));
-      store(from_bits(words), out + (i - start));
+// A few rows at a time, so that each panel is written in runs while the next rows are on their way.
+template <bool kBf16, bool kPairs>
+void spread_as(const Rows in, int64_t rows, int64_t count, float* out, int64_t width, int64_t panel_stride) {
+  constexpr int64_t kBand = 8;
+  constexpr int64_t kStep = kPairs ? 2 : 1;
+  constexpr int64_t kBytes = kBf16 ? 2 : 4;
+  const int64_t stride = in.stride * kBytes;
+  for (int64_t band = 0; band < rows; band += kBand) {
+    const int64_t band_rows = std::min(kBand, rows - band);
+    float* panel = out + band / kStep * width;
+    for (int64_t start = 0; start < count; start += width, panel += panel_stride) {
+      for (int64_t i = start, end = std::min(count, start + width); i < end; i += kLanes) {
+        char* from = in.bytes() + band * stride + i * kBytes;
+        float* to = panel + (i - start);
+        for (int64_t r = 0; r < band_rows; r += kStep, from += kStep * stride, to += width) {
+          prefetch(from, 2 * kBand * stride);
+          Bits words = bits_of(load(Rows{from, 0, kBf16}, 0, count - i));
+          if constexpr (kPairs) {
+            prefetch(from, (2 * kBand + 1) * stride);
+            words = hn::ShiftRight<16>(words);
+            if (r + 1 < band_rows) words = hn::Or(words, bits_of(load_bf16(from + stride, count - i)));
+          }
+          store(from_bits(words), to);
+        }
+      }
     }
   }
+}
+
+void spread(Rows in, int64_t rows, int64_t count, bool pairs, float* out, int64_t width,
+            int64_t panel_stride) {
+  if (pairs) return spread_as<true, kHasPairs>(in, rows, count, out, width, panel_stride);
+  if (in.bf16) return spread_as<true, false>(in, rows, count, out, width, panel_stride);
+  spread_as<false, false>(in, rows, count, out, width, panel_stride);
 }
 
 }  // namespace upcast::kernels::cpu::HWY_NAMESPACE

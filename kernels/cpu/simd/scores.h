@@ -2,11 +2,13 @@
 
 namespace upcast::kernels::cpu::HWY_NAMESPACE {
 
-void dot_lanes(const float* a, const float* b, int64_t depth, int64_t count, float* out) {
+void dot_lanes(const float* a, const float* b, int64_t depth, int64_t count, bool pairs, float* out) {
   for (int64_t i = 0; i < count; i += kLanes) {
     Vector sum = zeros();
     for (int64_t row = 0; row < depth; ++row) {
-      sum = hn::MulAdd(load(a + row * kPanelCols + i), load(b + row * kPanelCols + i), sum);
+      const Vector x = load(a + row * kPanelCols + i);
+      const Vector y = load(b + row * kPanelCols + i);
+      sum = pairs ? multiply_add<kHasPairs>(x, y, sum) : multiply_add<false>(x, y, sum);
     }
     store(sum, out + i);
   }

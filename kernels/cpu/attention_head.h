@@ -1,0 +1,103 @@
+// What the forward and backward of attention share: one head of one example, as operands of the product's
+// tile.
+#pragma once
+
+#include "kernels/cpu/work.h"
+
+namespace upcast::kernels::cpu {
+
+inline constexpr int64_t kKeyBlock = 96;
+
+// A matrix of 32-bit words with any strides.
+struct View {
+  float* data = nullptr;
+  int64_t stride = 0;
+  int64_t col_stride = 1;
+
+  View t() const { return {data, col_stride, stride}; }
+  View from(int64_t row) const { return {data + row * stride, stride, col_stride}; }
+  Rows rows() const { return {data, stride}; }
+};
+
+// A matrix for products whose depth runs across its rows, and for those whose depth runs down its columns.
+// The two differ only for bf16 pairs.
+struct Forms {
+  View across;
+  View down;
+};
+
+// One example's tokens, and one head of them.
+struct Place {
+  Place(const Segments& segments, int64_t example, int64_t head_index)
+      : first(segments.offsets[example]), count(segments.offsets[example + 1] - first), head(head_index) {}
+
+  Rows in(const at::Tensor& tensor) const { return rows_of(tensor).at(first, head * tensor.size(2)); }
+
+  int64_t first;
+  int64_t count;
+  int64_t head;
+};
+
+// Holds the head's keys, values and bias in its thread's scratch, so a thread has one at a time.
+class AttentionHead {
+ public:
+  // Tasks count through the heads of each example.
+  AttentionHead(const Qkv& inputs, const AttentionSpec& spec, int64_t task);
+
+  // Fresh buffers for one panel of queries: [dim or kKeyBlock, panel], and [panel, dim].
+  View new_lanes();
+  View new_rows();
+
+  // The power of two under which an example of `tensor` is rounded to fp16.
+  float fp16_scale(const at::Tensor& tensor, const Place& place) const;
+
+  // `count` rows of one head, as an operand. With fp16 operands and a `scale`, they are rounded under it.
+  Forms read(const Rows& from, int64_t count, std::optional<float> scale, View buffer) const;
+  void to_lanes(const Forms& rows, int64_t count, View lanes) const;
+  // Writes fp32 `lanes` as `count` rows, by way of `buffer` from new_rows().
+  void write(View lanes, int64_t count, View buffer, const Rows& to) const;
+  void prefetch_rows(const Rows& rows, int64_t count) const;
+
+  // fp32 [keys, panel] as an operand. `buffer` is from new_lanes().
+  Forms score_forms(View scores, int64_t key_count, View buffer) const;
+
+  // out [m, n] = alpha a [m, depth] b [depth, n], added to `out` or not. The rows of b are padded to whole
+  // vectors.
+  void multiply(View out, View a, View b, int64_t m, int64_t depth, int64_t n, float alpha,
+                bool accumulate) const;
+
+  // Calls body(block, its first key, whether it is the first block) for each block of keys that `count`
+  // queries from `first` can see. `block` brings the buffers, and is handed on with its scores.
+  void for_each_block(int64_t first, int64_t count, View q_lanes, ScoreBlock block,
+                      c10::function_ref<void(const ScoreBlock&, int64_t, bool)> body) const;
+
+  int64_t words(int64_t depth) const { return pairs ? divide_up(depth, 2) : depth; }
+  int64_t whole_vectors(int64_t count) const { return round_up(count, simd_.lanes); }
+
+  // A head's bias is indexed by query - key, the reverse of the operation's, and is followed by a spare
+  // vector.
+  int64_t bias_index(int64_t distance) const { return distance + keys.count - 1; }
+  int64_t bias_count() const { return queries.count + keys.count - 1; }
+
+  const Place queries;
+  const Place keys;
+  const int64_t dim;
+  const int64_t panel;
+  const bool pairs;  // products take bf16, and so round the probabilities and their gradient, as a GPU does
+  Forms k;
+  Forms v;
+
+ private:
+  float* take(int64_t count);
+  Forms pair_forms(View buffer, int64_t count) const;
+
+  const Simd& simd_;
+  const AttentionSpec& spec_;
+  int64_t padded_dim_;
+  int64_t buffer_size_;
+  float* next_ = nullptr;
+  float* end_ = nullptr;
+  float* bias_ = nullptr;
+};
+
+}  // namespace upcast::kernels::cpu
