@@ -28,7 +28,7 @@ BaseSource BaseSource::from_config(const fs::path& folder) {
 }
 
 std::string BaseSource::fingerprint() const {
-  return saved_ ? saved_->fingerprint() : weights_fingerprint(tensors());
+  return saved_ ? saved_->fingerprint() : model_fingerprint(config_, tensors());
 }
 
 bool BaseSource::contains(const std::string& name) const {
@@ -61,7 +61,8 @@ const TensorSource& BaseSource::tensors() const {
 void copy_side_files(const fs::path& model, const fs::path& tokenizer, const fs::path& to) {
   copy_tokenizer(tokenizer, to);
   const fs::path generation = "generation_config.json";
-  if (fs::is_regular_file(model / generation)) copy_contents(model / generation, to / generation);
+  const fs::path& from = fs::is_regular_file(tokenizer / generation) ? tokenizer : model;
+  if (fs::is_regular_file(from / generation)) copy_contents(from / generation, to / generation);
 }
 
 }  // namespace upcast

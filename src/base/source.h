@@ -29,7 +29,7 @@ class BaseSource {
   const Json& config() const { return config_; }
   const QuantisationConfig& quantisation() const { return quantisation_; }
   bool has_weights() const { return tensors_ != nullptr; }
-  // weights_fingerprint of the original folder. It reads up to 1 GiB: one rank is enough.
+  // model_fingerprint of the original folder. It reads up to 1 GiB: one rank is enough.
   std::string fingerprint() const;
 
   bool contains(const std::string& name) const;
@@ -53,7 +53,7 @@ class BaseSource {
 };
 
 // Copies what belongs with a model besides config.json and the weights: the generation config from `model`,
-// and the tokenizer's files from `tokenizer`.
+// and the tokenizer's files from `tokenizer`. A generation config among those, with other stop tokens, wins.
 void copy_side_files(const fs::path& model, const fs::path& tokenizer, const fs::path& to);
 
 }  // namespace upcast

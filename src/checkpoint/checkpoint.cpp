@@ -99,8 +99,9 @@ std::vector<std::string> candidates(const fs::path& output, const CheckpointChoi
                    output.string(), present);
 }
 
-// Collective. Null if the checkpoint is damaged, which `damage` then describes.
-std::unique_ptr<Checkpoint> verified(dist::Job& job, const fs::path& folder, std::string& damage) {
+}  // namespace
+
+std::unique_ptr<Checkpoint> verified_checkpoint(dist::Job& job, const fs::path& folder, std::string& damage) {
   // An intact manifest that cannot be parsed is from a later version. Falling back would undo its progress.
   bool foreign = false;
   try {
@@ -122,8 +123,6 @@ std::unique_ptr<Checkpoint> verified(dist::Job& job, const fs::path& folder, std
   }
 }
 
-}  // namespace
-
 std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& output,
                                             const CheckpointChoice& from, OnDamage on_damage) {
   const dist::Job::LongWork work(job, "verifying a checkpoint");
@@ -131,7 +130,7 @@ std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& outp
   std::vector<std::string> damages;
   for (const Json& folder : folders) {
     std::string damage;
-    if (auto checkpoint = verified(job, folder.get<std::string>(), damage)) {
+    if (auto checkpoint = verified_checkpoint(job, folder.get<std::string>(), damage)) {
       for (const std::string& skipped : damages) warn("skipping a damaged checkpoint: {}", skipped);
       if (!damages.empty())
         warn("falling back to step {}, the newest valid checkpoint", checkpoint->state().step);

@@ -36,6 +36,9 @@ class Checkpoint : public TensorSource {
   virtual int ranks() const = 0;  // that wrote it
 };
 
+// Collective. Null if the checkpoint is damaged, which `damage` then describes.
+std::unique_ptr<Checkpoint> verified_checkpoint(dist::Job& job, const fs::path& folder, std::string& damage);
+
 enum class OnDamage {
   fail,
   fall_back,  // for `latest` only: warn, and use the newest valid one

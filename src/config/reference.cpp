@@ -3,7 +3,7 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <set>
 #include <sstream>
 
 #include "src/config/schema.h"
@@ -20,39 +20,110 @@ std::string meaning(const Key& key) {
   return key.only_for.empty() ? key.help : fmt::format("({}) {}", key.type_names(), key.help);
 }
 
-std::string wrapped(const std::string& text, size_t indent) {
+std::string wrapped(const std::string& text, const std::string& margin) {
   constexpr size_t kWidth = 100;
   std::string lines;
   std::string line;
   std::istringstream words(text);
   for (std::string word; words >> word;) {
     if (!line.empty() && line.size() + 1 + word.size() > kWidth) lines += std::exchange(line, "") + "\n";
-    line += (line.empty() ? std::string(indent, ' ') : " ") + word;
+    line += (line.empty() ? margin : " ") + word;
   }
   return lines + line + "\n";
+}
+
+// Writes dotted keys, in the schema's order, as nested maps.
+class Outline {
+ public:
+  std::string text;
+
+  // Opens the sections that `name` lies in. Returns the indentation of its line, and its last part.
+  std::pair<std::string, std::string> enter(const std::string& name) {
+    size_t start = 0;
+    std::string indent;
+    for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', start)) {
+      if (!lies_under(previous_, name.substr(0, dot))) {
+        text += fmt::format("{}{}{}:\n", start == 0 ? "\n" : "", indent, name.substr(start, dot - start));
+      }
+      start = dot + 1;
+      indent += "  ";
+    }
+    previous_ = name;
+    return {indent, name.substr(start)};
+  }
+
+ private:
+  std::string previous_;
+};
+
+Json relative_to(const fs::path& folder, Json value) {
+  if (value.is_array()) {
+    for (Json& item : value) item = relative_to(folder, item);
+    return value.size() == 1 ? value[0] : value;
+  }
+  const std::string prefix = folder.string() + "/";
+  if (folder.empty() || !value.is_string() || !value.get<std::string>().starts_with(prefix)) return value;
+  return "./" + value.get<std::string>().substr(prefix.size());
 }
 
 }  // namespace
 
 std::string config_yaml(const Config& config) {
   Config copy = config;
-  std::string text;
-  std::string previous;
+  Outline outline;
   for (const Key& key : schema(copy)) {
     if (!key.applies_to(copy.adapter.type)) continue;
-    size_t start = 0;
-    std::string indent;
-    for (size_t dot = key.name.find('.'); dot != std::string::npos; dot = key.name.find('.', start)) {
-      if (!lies_under(previous, key.name.substr(0, dot))) {
-        text += fmt::format("{}{}:\n", indent, key.name.substr(start, dot - start));
-      }
-      start = dot + 1;
-      indent += "  ";
-    }
-    text += fmt::format("{}{}: {}\n", indent, key.name.substr(start), yaml_text(key.field.get()));
-    previous = key.name;
+    const auto [indent, leaf] = outline.enter(key.name);
+    outline.text += fmt::format("{}{}: {}\n", indent, leaf, yaml_text(key.field.get()));
   }
-  return text;
+  return outline.text;
+}
+
+std::string starter_config(const Config& config, const fs::path& file) {
+  static const std::set<std::string> usual = {"output",
+                                              "model.storage",
+                                              "model.new_tokens",
+                                              "adapter.r",
+                                              "adapter.target_modules",
+                                              "adapter.lora_alpha",
+                                              "adapter.lora_dropout",
+                                              "adapter.alpha",
+                                              "adapter.oft_block_size",
+                                              "precision.compute",
+                                              "data.eval",
+                                              "data.columns",
+                                              "data.chat_template",
+                                              "data.train_on",
+                                              "data.max_length",
+                                              "train.global_batch_size",
+                                              "train.epochs",
+                                              "train.time_limit",
+                                              "train.eval_every",
+                                              "optimizer.learning_rate",
+                                              "optimizer.schedule",
+                                              "optimizer.warmup_steps",
+                                              "checkpoint.every_steps",
+                                              "merge.after_training"};
+  const fs::path folder = file.empty() ? "" : fs::weakly_canonical(fs::absolute(file).parent_path());
+  Config copy = config;
+  if (!config.set_at.contains("output")) copy.output.clear();
+
+  Outline outline;
+  outline.text = fmt::format(
+      "#   upcast prepare {0}\n#   mpirun -np 2 upcast train {0}\n#\n"
+      "# A key behind a '#' has the value shown. `upcast train --help` lists all the keys.\n\n",
+      file.empty() ? "CONFIG.yaml" : yaml_text(file.string()));
+  for (const Key& key : schema(copy)) {
+    const bool given = config.set_at.contains(key.name);
+    if (!given && !(usual.contains(key.name) && key.applies_to(copy.adapter.type))) continue;
+    const auto [indent, leaf] = outline.enter(key.name);
+    const Json value = key.role == KeyRole::result ? key.field.get() : relative_to(folder, key.field.get());
+    const std::string choices = key.field.words.empty() ? "" : " One of " + key.field.type + ".";
+    outline.text += wrapped(key.help + choices, indent + "## ");
+    outline.text += fmt::format("{}{}{}:{}\n", indent, given ? "" : "# ", leaf,
+                                value.is_null() ? "" : " " + yaml_text(value));
+  }
+  return outline.text;
 }
 
 std::string config_help() {
@@ -63,7 +134,7 @@ std::string config_help() {
     if (std::exchange(section, section_of(key)) != section_of(key)) text += "\n";
     const Json value = key.field.get();
     text += fmt::format("  {}={}  ({})\n", key.name, value.is_null() ? "" : yaml_text(value), key.field.type);
-    text += wrapped(meaning(key), 6);
+    text += wrapped(meaning(key), "      ");
   }
   return text;
 }

@@ -1,6 +1,7 @@
 #include "src/formats/model_folder.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
 #include "src/support/error.h"
@@ -52,6 +53,23 @@ std::map<std::string, std::vector<std::string>> read_index(const fs::path& path)
     names[relative.string()].push_back(name);
   }
   return names;
+}
+
+// The order of keys and the spelling of numbers make no difference.
+void add_canonically(Hasher& hasher, const Json& value) {
+  if (value.is_object()) {
+    std::map<std::string_view, const Json*> members;
+    for (const auto& [key, member] : value.get_ref<const Json::object_t&>()) members[key] = &member;
+    hasher.add("{").add(std::ssize(members));
+    for (const auto& [key, member] : members) add_canonically(hasher.add(key), *member);
+  } else if (value.is_array()) {
+    hasher.add("[").add(std::ssize(value));
+    for (const Json& item : value) add_canonically(hasher, item);
+  } else if (value.is_number()) {
+    hasher.add("0").add(std::bit_cast<int64_t>(value.get<double>()));
+  } else {
+    hasher.add(value.dump());
+  }
 }
 
 }  // namespace
@@ -137,6 +155,14 @@ std::string weights_fingerprint(const TensorSource& weights) {
     }
   }
   return hasher.hex();
+}
+
+std::string model_fingerprint(const Json& config, const TensorSource& weights) {
+  Json settings = config;
+  for (const char* note : {"_name_or_path", "transformers_version", "use_cache"}) settings.erase(note);
+  Hasher hasher;
+  add_canonically(hasher, settings);
+  return hasher.add(weights_fingerprint(weights)).hex();
 }
 
 std::vector<fs::path> tokenizer_files(const fs::path& folder) {

@@ -38,6 +38,9 @@ class ModelFolder final : public TensorSource {
 // of weights is hashed whole; beyond that, evenly spaced pieces of every tensor are. One rank is enough.
 std::string weights_fingerprint(const TensorSource& weights);
 
+// The same, and of config.json's values, which decide what the weights compute.
+std::string model_fingerprint(const Json& config, const TensorSource& weights);
+
 // The files of `folder` that make up its tokenizer and chat templates, as paths relative to it.
 std::vector<fs::path> tokenizer_files(const fs::path& folder);
 void copy_tokenizer(const fs::path& from, const fs::path& to);

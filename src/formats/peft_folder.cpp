@@ -9,7 +9,6 @@
 
 #include "src/config/settings.h"
 #include "src/formats/model_folder.h"
-#include "src/formats/safetensors.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -137,14 +136,18 @@ PeftConfig read_peft_config(const fs::path& folder) {
   return result;
 }
 
-NamedTensors read_peft_tensors(const fs::path& folder) {
+SafetensorsFile open_peft_weights(const fs::path& folder) {
   if (!fs::exists(folder / kWeightsFile) && fs::exists(folder / "adapter_model.bin")) {
     throw InputError(
         "{} has its weights in adapter_model.bin, and Upcast reads only safetensors. Convert them: load the "
         "adapter in PEFT and call save_pretrained",
         folder.string());
   }
-  return SafetensorsFile(folder / kWeightsFile).read_group("");
+  return SafetensorsFile(folder / kWeightsFile);
+}
+
+NamedTensors read_peft_tensors(const fs::path& folder) {
+  return open_peft_weights(folder).read_group("");
 }
 
 PeftConfig adopt_init_from(Config& config) {

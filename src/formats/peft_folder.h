@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "src/config/config.h"
-#include "src/formats/tensor_source.h"
+#include "src/formats/safetensors.h"
 #include "src/support/files.h"
 #include "src/support/json.h"
 
@@ -21,6 +21,7 @@ struct PeftConfig {
 // Refuses, by name, every setting that changes the maths and that Upcast lacks.
 PeftConfig read_peft_config(const fs::path& folder);
 
+SafetensorsFile open_peft_weights(const fs::path& folder);
 // On the host, as stored, under their keys in the file: "base_model.model.<module>.lora_A.weight".
 NamedTensors read_peft_tensors(const fs::path& folder);
 

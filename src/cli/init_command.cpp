@@ -1,0 +1,46 @@
+// upcast init: a commented config to start from, in a new file or on stdout.
+#include "src/cli/commands.h"
+#include "src/config/reference.h"
+#include "src/formats/model_folder.h"
+#include "src/model/families.h"
+#include "src/support/error.h"
+#include "src/support/log.h"
+
+namespace upcast {
+namespace {
+
+// What can be checked without the network or Python.
+void check_inputs(const Config& config) {
+  require_key(config, "model.path");
+  require_key(config, "data.train");
+  if (fs::path(config.model.path).is_absolute()) read_model_spec(read_model_config(config.model.path));
+  for (const std::string& file : config.data.train) {
+    const bool is_plain_path = file.starts_with('/') && file.find_first_of("*?[") == std::string::npos;
+    if (is_plain_path && !fs::exists(file)) throw InputError("data.train: {} does not exist", file);
+  }
+}
+
+}  // namespace
+
+int init_command(dist::Job& job, const Arguments& arguments) {
+  const Config config = load_config("", arguments.overrides);
+  if (job.rank() != 0) return kExitFinished;
+  check_inputs(config);
+  const fs::path file = arguments.target;
+  if (file.empty()) {
+    fmt::print("{}", starter_config(config, file));
+    return kExitFinished;
+  }
+  if (fs::exists(fs::symlink_status(file))) {
+    throw InputError("{} already exists. Name a new file, or none to print the config", file.string());
+  }
+  make_folders(fs::absolute(file).parent_path());
+  write_file_atomically(file, starter_config(config, file));
+  info(
+      "Wrote {0}. `upcast prepare {0}` shows the data as the model will see it, and `upcast train {0}` "
+      "trains",
+      file.string());
+  return kExitFinished;
+}
+
+}  // namespace upcast
