@@ -104,6 +104,10 @@ def test_skipped_rows_are_reported(tmp_path):
     assert built.facts["notes"] == {"lines skipped above a header row": 1, "repeated header rows skipped": 1}
 
 
+def test_a_system_field_that_a_plain_prompt_cannot_use_is_reported():
+    assert "'system' fields ignored" in build([{**PAIRS[0], "system": "Be brief."}]).notes
+
+
 def test_columns_map_other_names(tmp_path):
     expected = build(PAIRS).examples
     nested = [{"text": "spare", "pair": {"en": p["prompt"], "de": p["completion"]}} for p in PAIRS]
@@ -194,6 +198,7 @@ BAD_FILES = {
     "hole.csv": ("prompt,completion\na,\n", ":2: the field 'completion' is null or empty"),
     "twice.csv": ("text,text\na,b\n", ":1: the column 'text' appears twice"),
     "names.csv": ("en;de\na;b\n", r": found no header row.*'en', 'de'.*data\.columns"),
+    "kinds.csv": ("kind,body\ntext,a\ntext,b\n", ": found no header row.*'kind', 'body'"),
     "book.csv": (b"PK\x03\x04...", " is a zip archive or an Excel workbook"),
     "bad.parquet": (b"PAR1 and no more", " cannot be read as Parquet"),
     "data.bin": ("hello", ": cannot tell the file's format"),

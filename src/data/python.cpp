@@ -53,7 +53,6 @@ std::vector<std::string> child_environment() {
     if (!std::getenv(name)) variables.push_back(fmt::format("{}=1", name));
   };
   by_default("OPENBLAS_NUM_THREADS");  // NumPy would start a thread for every core, and use none
-  by_default("PYTHONUTF8");
   if (terminal_columns() == 0) by_default("HF_HUB_DISABLE_PROGRESS_BARS");
   return variables;
 }
@@ -145,7 +144,7 @@ Json run_python(const Json& request) {
     throw InputError("A path or a setting under model or data is not UTF-8 ({}). Rename it.", error.what());
   }
   const std::string interpreter = find_interpreter();
-  const Child child({interpreter, "-c", kBootstrap, python_package().parent_path()});
+  const Child child({interpreter, "-X", "utf8", "-c", kBootstrap, python_package().parent_path()});
   Json reply = Json::parse(child.exchange(line), nullptr, /*allow_exceptions=*/false);
   const int status = child.wait();
 

@@ -101,9 +101,9 @@ std::string curve(std::span<const ChartPoint> points, const Axis& x, const Axis&
 
 }  // namespace
 
-std::string chart_svg(const std::vector<ChartPoint>& points) {
+std::string chart_svg(const std::vector<ChartPoint>& points, bool allow_logarithmic) {
   const auto [least, most] = std::ranges::minmax(points, {}, &ChartPoint::value);
-  const bool logarithmic = least.value > 0 && most.value > 1000 * least.value;
+  const bool logarithmic = allow_logarithmic && least.value > 0 && most.value > 1000 * least.value;
   const Axis x(points.front().step, points.back().step, false, /*whole=*/true, kLeft, kRight);
   const Axis y(least.value, most.value, logarithmic, /*whole=*/false, kBottom, kTop);
   return fmt::format(R"(<svg viewBox="0 0 {} {}" role="img">{}{}</svg>)", kWidth, kHeight,

@@ -12,7 +12,8 @@ struct ChartPoint {
 };
 
 // `points` is not empty, and is in order of step. A long curve is drawn as means with a band from minimum to
-// maximum, so a spike stays visible. Positive values that span orders of magnitude get a logarithmic axis.
-std::string chart_svg(const std::vector<ChartPoint>& points);
+// maximum, so a spike stays visible. With `allow_logarithmic`, positive values that span orders of magnitude
+// get a logarithmic axis.
+std::string chart_svg(const std::vector<ChartPoint>& points, bool allow_logarithmic);
 
 }  // namespace upcast

@@ -20,13 +20,14 @@ constexpr size_t kMostTensorRows = 200;
 struct Curve {
   const char* field;
   const char* title;
+  bool allow_logarithmic = true;
 };
 
 constexpr std::array kCurves = {
     Curve{"loss", "Training loss"},
     Curve{"eval_loss", "Evaluation loss"},
     Curve{"grad_norm", "Gradient norm, before clipping"},
-    Curve{"learning_rate", "Learning rate"},
+    Curve{"learning_rate", "Learning rate", false},
     Curve{"loss_scale", "Loss scale"},
     Curve{"tokens_per_second", "Tokens per second"},
 };
@@ -137,7 +138,7 @@ std::string curves_section(const fs::path& metrics) {
     const std::vector<ChartPoint>& series = points[curve.field];
     if (series.empty()) continue;
     html += fmt::format("<figure><figcaption>{} <small>last {}</small></figcaption>{}</figure>\n",
-                        curve.title, number(series.back().value), chart_svg(series));
+                        curve.title, number(series.back().value), chart_svg(series, curve.allow_logarithmic));
   }
   return html.empty() ? "" : "<h2>Curves</h2>\n<div class=\"curves\">\n" + html + "</div>\n";
 }

@@ -27,6 +27,7 @@ void for_each_metric(const fs::path& path, const std::function<void(const Json&)
 }
 
 MetricsFile::MetricsFile(fs::path path, int64_t completed_steps) : path_(std::move(path)) {
+  make_folders(path_.parent_path());
   keep_only([&](const Json& record) { return completed_steps > 0 && record.at("step") <= completed_steps; });
 }
 

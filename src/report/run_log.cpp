@@ -18,11 +18,6 @@ std::string clock_time(double seconds) {
                       : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-const fs::path& with_folders(const fs::path& path) {
-  make_folders(path);
-  return path;
-}
-
 }  // namespace
 
 struct RunLog::Sinks {
@@ -67,7 +62,7 @@ struct RunLog::Sinks {
 };
 
 RunLog::RunLog(const fs::path& output, int64_t completed_steps, int64_t total_steps)
-    : sinks_(new Sinks{MetricsFile(with_folders(output) / kMetricsFileName, completed_steps),
+    : sinks_(new Sinks{MetricsFile(output / kMetricsFileName, completed_steps),
                        EventFile(output / "tensorboard", completed_steps == 0 ? 0 : completed_steps + 1),
                        completed_steps, total_steps}) {}
 

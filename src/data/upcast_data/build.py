@@ -28,7 +28,7 @@ class StoreBuilder:
     def __init__(self, folder: Path, settings: Json, maker: ExampleMaker) -> None:
         self._folder = folder
         self._encoder_decoder: bool = settings["encoder_decoder"]
-        self._parser = RecordParser(settings["columns"])
+        self._parser = RecordParser(settings["columns"], maker.notes)
         self._maker = maker
         self._writer = StoreWriter(folder / "examples.h5", self._encoder_decoder)
         self._samples: list[Json] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,7 +82,8 @@ def unknown_fields(names: Iterable[str], columns: dict[str, str]) -> str:
 class RecordParser:
     """`columns` maps our fields to the file's."""
 
-    def __init__(self, columns: dict[str, str]) -> None:
+    def __init__(self, columns: dict[str, str], notes: Counter[str]) -> None:
+        self._notes = notes
         for ours in columns:
             if ours not in _FIELDS + _MESSAGE_FIELDS:
                 raise InputError(
@@ -94,12 +96,13 @@ class RecordParser:
         self._content_keys = [columns["content"]] if "content" in columns else ["content", "value"]
         self._kinds = [kind for kind in _KINDS if self.columns.keys() & set(kind)] or list(_KINDS)
 
-    def recognises(self, names: list[str]) -> bool:
-        """Whether a table with these columns holds records."""
+    def recognised(self, names: list[str]) -> int:
+        """If a table with these columns holds records, how many of them that rests on; otherwise 0."""
         present = {name.lower() for name in names}
-        return any(
-            all(self.columns.get(ours, ours).lower() in present for ours in kind) for kind in self._kinds
+        complete = (
+            k for k in self._kinds if all(self.columns.get(ours, ours).lower() in present for ours in k)
         )
+        return max(map(len, complete), default=0)
 
     def parse(self, raw: Any) -> Record:
         if isinstance(raw, str):
@@ -126,6 +129,10 @@ class RecordParser:
             return self._chat(
                 fields, self._turns(fields, "prompt", "user"), self._turns(fields, "completion", "assistant")
             )
+        if _is_given(fields.get("system")):
+            self._notes[
+                "'system' fields ignored beside a plain prompt (instruction and output would use them)"
+            ] += 1
         return Pair(self._string(fields, "prompt"), self._string(fields, "completion"))
 
     def _name(self, ours: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
@@ -34,7 +34,7 @@ def read_table(
     top = list(islice(lines(text, name), _LINES_BEFORE_HEADER))
     if not "".join(top).strip():
         return
-    header = _find_header(top, usual_separator, parser.recognises)
+    header = _find_header(top, usual_separator, parser)
     if header is None:
         first = next(line for line in top if line.strip())
         names = max((_cells(first, separator) for separator in _SEPARATORS), key=len)
@@ -61,11 +61,13 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
-def _find_header(top: list[str], usual: str, recognises: Callable[[list[str]], bool]) -> _Header | None:
+def _find_header(top: list[str], usual: str, parser: RecordParser) -> _Header | None:
     for number, line in enumerate(top, 1):
         for separator in usual + _SEPARATORS:
             names = _cells(line, separator)
-            if recognises(names):
+            # One known name under a row of the same width is more likely a cell that happens to say "text".
+            above = (sum(map(bool, _cells(earlier, separator))) for earlier in top[: number - 1])
+            if parser.recognised(names) > (1 if len(names) > 1 and len(names) in above else 0):
                 return _Header(number, names, separator, spaced=separator != "\t" and f"{separator} " in line)
     return None
 

@@ -102,14 +102,15 @@ TEST(Chart, FlatAndExtremeCurvesHaveFiniteCoordinates) {
   using Points = std::vector<ChartPoint>;
   for (const Points& points : {Points{{0, 0}}, Points{{7, 3}}, Points{{1, 65536}, {2, 65536}},
                                Points{{1, -2}, {2, -2}}, Points{{1, 1e-30}, {1e6, 1e30}}}) {
-    EXPECT_THAT(chart_svg(points), AllOf(HasSubstr("<circle"), Not(HasSubstr("nan")), Not(HasSubstr("inf"))));
+    EXPECT_THAT(chart_svg(points, true),
+                AllOf(HasSubstr("<circle"), Not(HasSubstr("nan")), Not(HasSubstr("inf"))));
   }
 }
 
 TEST(Chart, ALongCurveStaysSmallAndKeepsItsSpike) {
   std::vector<ChartPoint> points;
   for (int step = 1; step <= 100'000; ++step) points.push_back({1.0 * step, step == 777 ? 100.0 : 1.0});
-  const std::string svg = chart_svg(points);
+  const std::string svg = chart_svg(points, true);
   EXPECT_LT(svg.size(), 20'000);
   EXPECT_THAT(svg, AllOf(HasSubstr(">100</text>"), HasSubstr(",10.0 ")));  // the band reaches the top
 }
