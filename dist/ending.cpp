@@ -21,19 +21,8 @@ std::function<void()> leaving_action;
 // That call's own banner obeys a switch in the calling process. Set from the start, through the environment,
 // the switch would also hide the reasons why MPI could not start. Other launchers lose the status on an
 // abort.
-void abort_quietly_under_mpirun(int status, Role role) {
-  auto* quiet = static_cast<bool*>(dlsym(RTLD_DEFAULT, "orte_execute_quiet"));
-  int started = 0;
-  int finished = 0;
-  MPI_Initialized(&started);
-  MPI_Finalized(&finished);
-  if (quiet == nullptr || started == 0 || finished != 0 || std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr)
-    return;
-  std::ignore = std::signal(SIGTERM, SIG_DFL);  // how mpirun ends the ranks
-  if (role == Role::follower) std::this_thread::sleep_for(3s);
-  const std::lock_guard lock(mpi_mutex());
-  *quiet = true;
-  MPI_Abort(MPI_COMM_WORLD, status);
+bool* quiet_switch() {
+  return static_cast<bool*>(dlsym(RTLD_DEFAULT, "orte_execute_quiet"));
 }
 
 }  // namespace
@@ -62,12 +51,27 @@ void before_leaving(std::function<void()> action) {
   leaving_action = std::move(action);
 }
 
+bool leaves_quietly() {
+  int started = 0;
+  int finished = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&finished);
+  return started != 0 && finished == 0 && quiet_switch() != nullptr &&
+         std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
+}
+
 void leave(int status, Role role) {
   const Deadline deadline(8s, status);
   const std::lock_guard lock(leaving_mutex);
   std::fflush(stdout);
   if (leaving_action) leaving_action();
-  abort_quietly_under_mpirun(status, role);
+  if (leaves_quietly()) {
+    std::ignore = std::signal(SIGTERM, SIG_DFL);  // how mpirun ends the ranks
+    if (role == Role::follower) std::this_thread::sleep_for(3s);
+    const std::lock_guard no_other_call(mpi_mutex());
+    *quiet_switch() = true;
+    MPI_Abort(MPI_COMM_WORLD, status);
+  }
   std::_Exit(status);
 }
 

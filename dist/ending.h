@@ -29,6 +29,10 @@ class Deadline {
 // Sets what leave() does first: aborting NCCL. An empty function clears it.
 void before_leaving(std::function<void()> action);
 
+// Whether the launcher takes leave() without comment. Others may count a process that exits with MPI still
+// open as a crash, and kill the rest.
+bool leaves_quietly();
+
 // When all ranks leave, one leads: it tells the launcher.
 enum class Role { leader, follower };
 

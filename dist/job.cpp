@@ -265,12 +265,14 @@ void Job::finish(int status) {
   barrier();
   if (state_->watchdog) state_->watchdog->close();
   state_->watchdog.reset();
-  if (status != 0) leave(status, rank() == 0 ? Role::leader : Role::follower);
-  if (!std::exchange(state_->uses_mpi, false)) return;
-  const Deadline deadline(
-      state_->vitals.timeout, 1,
-      fmt::format("rank {} on {}: the work is done, but MPI did not shut down.", rank(), host()));
-  call_mpi(MPI_Finalize);
+  if (status != 0 && leaves_quietly()) leave(status, rank() == 0 ? Role::leader : Role::follower);
+  if (std::exchange(state_->uses_mpi, false)) {
+    const Deadline deadline(
+        state_->vitals.timeout, 1,
+        fmt::format("rank {} on {}: the work is done, but MPI did not shut down.", rank(), host()));
+    call_mpi(MPI_Finalize);
+  }
+  if (status != 0) leave(status);
 }
 
 }  // namespace upcast::dist

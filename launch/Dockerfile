@@ -5,7 +5,7 @@
 # --build-arg CUDA=none.
 FROM debian:12-slim
 
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates openssh-client
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates openssh-client procps
 
 ARG CUDA=13
 COPY . /opt/upcast
