@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from harness.launch import ROOT, Job, read_jsonl, write_jsonl
-from harness.requirements import require_hub_model
+from harness.requirements import require_hub_model, require_module
 from harness.text import CHAT_MODEL, read_examples
 
 ORDERS = ROOT / "configs" / "data"
@@ -110,3 +110,25 @@ def test_the_quickstart_data_is_what_its_generator_writes(tmp_path):
     subprocess.run([sys.executable, ORDERS / "make_orders.py", tmp_path], check=True)
     for name in ("orders-train.jsonl", "orders-eval.jsonl"):
         assert read_jsonl(tmp_path / name) == read_jsonl(ORDERS / name)
+
+
+def test_the_merged_model_stops_at_the_end_token_of_a_configured_template(make_job, tiny_model):
+    turns = [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]
+    settings = {
+        "data.eval": None,
+        "train.max_steps": 1,
+        "model.new_tokens": ["<stop>"],
+        "merge.after_training": True,
+    }
+    job = make_job(tiny_model("llama", tokenizer=True), settings, False, [{"messages": turns}])
+    (job.folder / "chat.jinja").write_text("{% for m in messages %}{{ m.content }} <stop>{% endfor %}")
+    job.run(overrides={"data.chat_template": "chat.jinja"}, ranks=None)
+
+    transformers = require_module("transformers")
+    for folder in (job.adapter, job.merged):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        stop = len(tokenizer) - 1
+        assert tokenizer.apply_chat_template(turns)["input_ids"] == [5, 6, stop, 7, stop]
+    assert (
+        stop in transformers.AutoModelForCausalLM.from_pretrained(job.merged).generation_config.eos_token_id
+    )

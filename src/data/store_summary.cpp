@@ -70,9 +70,9 @@ StoreRef StoreSummary::require_store(std::string_view key, bool held_out) const 
   if (facts_.at("records") == 0) throw InputError("{}: there are no records in {}.", key, files);
   const Json& counts = facts_.at("counts");
   const bool too_long = counts.contains("dropped_answer_cut") || counts.contains("dropped_overlong");
-  throw InputError(
-      "{} has no supervised token: {}. {}", key, fmt::join(remarks(), "; "),
-      too_long ? "Raise data.max_length." : "Give it records with an answer, or labels other than -100.");
+  throw InputError("{} has no supervised token: {}. {}", key, fmt::join(remarks(), "; "),
+                   too_long ? "Raise data.max_length, or shorten the records."
+                            : "Give it records with an answer, or labels other than -100.");
 }
 
 std::string StoreSummary::totals(const StoreRef& store) const {

@@ -1,0 +1,84 @@
+"""Watching a run: TensorBoard reads its events, a browser its page, and a terminal gets a bar."""
+
+import contextlib
+import os
+import pty
+import re
+import shutil
+import subprocess
+
+import pytest
+from harness.launch import ENVIRONMENT, MPIRUN, PROGRAM, TIMEOUT_SECONDS
+from harness.requirements import require_module, require_program
+
+MARKUP = "<img src=x>&amp;"
+
+
+@pytest.fixture(scope="module")
+def resumed(make_job):
+    """Six steps, of which 3 and 4 ran twice: the first run died after its checkpoint at step 2."""
+    settings = {"train.max_steps": 6, "train.eval_every": 2, "checkpoint.every_steps": 2}
+    job = make_job("llama", settings | {"merge.after_training": True}, adapter=False).variant(MARKUP)
+    job.output = job.settings["output"] = job.folder / MARKUP
+    job.run(overrides={"train.stop_after_steps": 4, "merge.after_training": False}, ranks=None)
+    shutil.rmtree(job.checkpoint(4))
+    job.log = job.run(ranks=2).stderr
+    return job
+
+
+def test_tensorboard_shows_each_step_once_across_a_resume(resumed):
+    accumulator = require_module("tensorboard.backend.event_processing.plugin_event_accumulator")
+    events = accumulator.EventAccumulator(
+        str(resumed.output / "tensorboard"), tensor_size_guidance={"scalars": 0}
+    )
+    events.Reload()
+
+    def curve(tag):
+        return [(event.step, pytest.approx(event.tensor_proto.float_val[0])) for event in events.Tensors(tag)]
+
+    assert resumed.column("step") == [1, 2, 3, 4, 5, 6]
+    for name in ("loss", "grad_norm", "learning_rate", "loss_scale", "tokens_per_second"):
+        assert curve(f"train/{name}") == list(enumerate(resumed.column(name), 1))
+    assert curve("eval/loss") == list(resumed.eval_losses().items())
+
+
+def test_a_browser_finds_curves_and_tables_and_no_element_made_of_the_users_text(resumed, tmp_path):
+    options = ["--headless", "--no-sandbox", "--disable-background-networking", "--disable-component-update"]
+    command = [require_program("chromium"), *options, f"--user-data-dir={tmp_path}", "--dump-dom"]
+    url = (resumed.output / "report.html").as_uri()
+    page = subprocess.run([*command, url], capture_output=True, text=True, timeout=TIMEOUT_SECONDS).stdout
+    assert "<h1>&lt;img src=x&gt;&amp;amp;</h1>" in page
+    assert not re.search(r"<(img|script|link|iframe)\b", page)
+    assert page.count("<polyline") == 6
+    assert re.findall("<h2>(.*?)</h2>", page) == ["Curves", "Precision", "Merge", "Config"]
+
+
+def test_a_log_gets_one_plain_line_a_step(resumed):
+    assert re.findall(r"^step (\d)/6  loss", resumed.log, re.MULTILINE) == ["3", "4", "5", "6"]
+    assert "\x1b" not in resumed.log
+
+
+@pytest.mark.parametrize("launcher", [[], [*MPIRUN, "-np", "2"]], ids=["alone", "mpirun"])
+def test_a_terminal_gets_a_bar(resumed, tmp_path, launcher):
+    screen, terminal = pty.openpty()
+    command = [
+        *launcher,
+        PROGRAM,
+        "train",
+        resumed.config,
+        f"output={tmp_path}",
+        "merge.after_training=false",
+    ]
+    environment = os.environ | ENVIRONMENT | {"TERM": "xterm"}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": terminal, "stderr": terminal}
+    with subprocess.Popen(["timeout", str(TIMEOUT_SECONDS), *command], env=environment, **streams) as process:
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):  # how a terminal says that its last user has gone
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        os.close(screen)
+    assert process.returncode == 0, shown
+    assert re.search(rb"\[#{10}-{10}\] 3/6 .*?\r", shown)
+    assert b"step 3/6  loss" not in shown
+    assert b"\x1b[Kstep 4/6  eval_loss" in shown
