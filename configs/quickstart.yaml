@@ -13,7 +13,7 @@ data:
 
 train:
   global_batch_size: 8
-  eval_every: 8
+  eval_every: 4
 
 optimizer:
   learning_rate: 1e-3
