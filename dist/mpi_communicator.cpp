@@ -7,6 +7,7 @@
 #include <deque>
 #include <future>
 #include <thread>
+#include <utility>
 
 #include "dist/backend.h"
 #include "dist/mpi_calls.h"

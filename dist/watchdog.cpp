@@ -12,6 +12,7 @@
 #include <optional>
 #include <thread>
 #include <tuple>
+#include <utility>
 
 #include "dist/ending.h"
 #include "dist/mpi_calls.h"

@@ -42,4 +42,6 @@ if $warned && ((status == 128 + $(kill -l USR1))); then status=75; fi
 if ((status == 75)) && [[ $(squeue --noheader --format=%T --jobs="$SLURM_JOB_ID") == RUNNING ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
+# srun's own codes, such as 137 for a rank that was killed, all mean "anything else".
+[[ $status =~ ^(0|2|3|75)$ ]] || status=1
 exit "$status"

@@ -1,0 +1,133 @@
+// upcast doctor: shows what each rank runs on, and tries the collectives that training depends on.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <set>
+
+#include "src/cli/commands.h"
+#include "src/config/config.h"
+#include "src/support/error.h"
+#include "src/support/log.h"
+#include "src/train/platform.h"
+
+namespace upcast {
+namespace {
+
+// Large enough to reach the links' full speed, and about the size of a stage that is gathered.
+constexpr int64_t kGpuBytes = int64_t{256} << 20;
+constexpr int64_t kCpuBytes = int64_t{16} << 20;
+constexpr int kRepeats = 5;
+
+void report_ranks(dist::Job& job, const dist::DeviceInfo& device) {
+  const std::vector<std::string> places =
+      job.all_gather(fmt::format("rank {} on {}: {} ({}), {} thread(s)", job.rank(), job.host(),
+                                 device.device.str(), device.name, device.threads));
+  const std::vector<std::string> versions = job.all_gather(dist::library_versions());
+  if (job.rank() != 0) return;
+  for (int rank = 0; rank < job.size(); ++rank) fmt::print("{}\n  {}\n", places[rank], versions[rank]);
+  fmt::print("memory for each rank: at least {}\n", human_bytes(device.memory_bytes));
+  if (std::set(versions.begin(), versions.end()).size() > 1)
+    warn("the ranks have different library versions.");
+}
+
+// The ranks per host, if every host has the same number and they are consecutive. Otherwise 0.
+int ranks_per_host(dist::Job& job) {
+  const std::vector<std::string> hosts = job.all_gather(job.host());
+  const int count = static_cast<int>(std::ranges::count(hosts, hosts[0]));
+  bool regular =
+      job.size() % count == 0 && std::ssize(std::set(hosts.begin(), hosts.end())) == job.size() / count;
+  for (int rank = 0; rank < job.size(); ++rank) regular &= hosts[rank] == hosts[rank - rank % count];
+  if (!regular) {
+    warn("hosts have unequal numbers of ranks, or not consecutive ones, so shard groups will span hosts.");
+  }
+  return regular ? count : 0;
+}
+
+class Trial {
+ public:
+  Trial(dist::Job& job, at::Device device, int group_size)
+      : job_(job), group_(dist::make_communicator(job, device, group_size)) {
+    const int64_t count = (device.is_cuda() ? kGpuBytes : kCpuBytes) / int64_t{sizeof(float)} / group_size;
+    // Small whole numbers, so that sums are exact in any order.
+    pattern_ = at::arange(count, at::TensorOptions(at::kInt).device(device)).remainder(1021).to(at::kFloat);
+    all_ = at::empty({group_size, count}, pattern_.options());
+  }
+
+  void all_gather() {
+    const at::Tensor mine = pattern_.add(group_->rank());
+    const auto correct = [&] {
+      const at::Tensor members = at::arange(group_->size(), pattern_.options()).unsqueeze(1);
+      return all_.equal(pattern_.add(members));
+    };
+    run("all-gather", 1, [&] { group_->all_gather(all_, mine)->wait(); }, correct);
+  }
+
+  void all_reduce() {
+    const int64_t size = group_->size();
+    all_.copy_(pattern_.add(group_->rank()));
+    const auto correct = [&] {
+      return all_.equal(pattern_.mul(size).add(size * (size - 1) / 2).expand_as(all_));
+    };
+    run("all-reduce", 2, [&] { group_->all_reduce(all_)->wait(); }, correct);
+  }
+
+ private:
+  // A rank receives the other ranks' share of the tensor `passes` times.
+  void run(std::string_view name, int passes, const std::function<void()>& collective,
+           const std::function<bool()>& correct) {
+    const int size = group_->size();
+    const std::string title = fmt::format("{} of {} over {} rank(s)", name, human_bytes(all_.nbytes()), size);
+    job_.set_activity(title);
+    collective();
+    if (!correct()) throw SystemError("{} gave wrong values. Do not train on these hosts.", title);
+
+    job_.barrier();
+    const auto start = std::chrono::steady_clock::now();
+    for (int repeat = 0; repeat < kRepeats; ++repeat) collective();
+    group_->synchronize();
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+
+    double slowest = 0;
+    for (const std::string& seconds : job_.all_gather(fmt::to_string(elapsed.count() / kRepeats))) {
+      slowest = std::max(slowest, std::stod(seconds));
+    }
+    if (job_.rank() != 0) return;
+    const double received = static_cast<double>(all_.nbytes()) * passes * (size - 1) / size;
+    fmt::print("{}: correct{}\n", title,
+               size == 1 ? ""
+                         : fmt::format(", {:.1f} ms, {:.2f} GB/s into each rank", slowest * 1e3,
+                                       received / slowest / 1e9));
+  }
+
+  dist::Job& job_;
+  std::unique_ptr<dist::Communicator> group_;
+  at::Tensor pattern_;  // [count]
+  at::Tensor all_;      // [ranks, count]
+};
+
+}  // namespace
+
+int doctor_command(dist::Job& job, const Arguments& arguments) {
+  const Config config = load_config(arguments.target, arguments.overrides);
+  job.set_timeout(config.parallel.timeout);
+  job.set_lockstep(true);
+  job.set_activity("opening the device");
+  const Platform platform(job, config);
+  report_ranks(job, platform.info);
+  std::fflush(stdout);
+
+  const int per_host = ranks_per_host(job);
+  std::set<int> group_sizes{job.size()};
+  if (per_host > 1) group_sizes.insert(per_host);
+  for (const int size : group_sizes) {
+    Trial trial(job, platform.device(), size);
+    trial.all_gather();
+    trial.all_reduce();
+  }
+  return kExitFinished;
+}
+
+}  // namespace upcast
