@@ -1,6 +1,7 @@
 // The commands of the program. Each runs on every rank, and returns the exit status.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@ namespace upcast {
 struct Arguments {
   std::string target;  // may be empty
   std::vector<std::string> overrides;
+  std::map<std::string, std::string> options;  // --name VALUE, by name; only `plan` takes any
 };
 
 int train_command(dist::Job& job, const Arguments& arguments);

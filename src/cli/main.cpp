@@ -1,1 +1,152 @@
-int main() {}
+// The program's entry: reads the command line, and turns a failure on any rank into the job's exit status.
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "dist/device.h"
+#include "src/cli/commands.h"
+#include "src/config/reference.h"
+#include "src/support/error.h"
+#include "src/support/log.h"
+#include "src/support/suggest.h"
+#include "src/train/stop_request.h"
+
+namespace upcast {
+namespace {
+
+struct Command {
+  std::string_view name;
+  int (*run)(dist::Job&, const Arguments&);
+  std::string_view summary;
+};
+
+constexpr std::array kCommands = {
+    Command{"train", train_command, "Fine-tune, or resume if the output holds a checkpoint"},
+    Command{"eval", eval_command, "Print the loss on data.eval, as JSON"},
+    Command{"merge", merge_command, "Write base + adapter as a Hugging Face folder"},
+    Command{"export", export_command, "Write a checkpoint's adapter as a PEFT folder"},
+    Command{"prepare", prepare_command, "Fetch the model, build the token store and show what it holds"},
+    Command{"plan", plan_command, "Estimate memory and traffic from the model's config alone"},
+    Command{"inspect", inspect_command, "Describe and verify a run, checkpoint, adapter or model folder"},
+    Command{"doctor", doctor_command, "Check each rank's device, libraries and collectives"},
+    Command{"init", init_command, "Write a starter config for model.path and data.train"},
+};
+
+constexpr std::string_view kPlanOptions = R"(
+Options of plan, to describe other hardware than this:
+  --gpu-memory GIB    Memory of each GPU
+  --capability N      Its compute capability, such as 75; 90 by default
+  --ranks N           GPUs in all
+  --ranks-per-node N  8 by default
+)";
+
+std::string usage() {
+  std::string text =
+      "Usage: [mpirun -np N] upcast COMMAND [CONFIG.yaml | RUN_DIR] [key=value ...]\n\nCommands:\n";
+  for (const Command& command : kCommands) text += fmt::format("  {:<9}{}\n", command.name, command.summary);
+  return text + "\n`upcast COMMAND --help` lists every key. `upcast --version` prints the version.\n";
+}
+
+const Command& find_command(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) {
+    if (command.name == name) return command;
+    names.emplace_back(command.name);
+  }
+  throw InputError("'{}' is not a command.{}\n\n{}", name, did_you_mean(name, names), usage());
+}
+
+Arguments parse_arguments(const Command& command, std::span<const std::string> words) {
+  Arguments arguments;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string& word = words[i];
+    const size_t equals = word.find('=');
+    if (word.starts_with("-")) {
+      const std::string name = word.substr(0, equals);
+      if (command.name != "plan" || !name.starts_with("--") ||
+          kPlanOptions.find("  " + name + " ") == std::string::npos) {
+        throw InputError(
+            "`upcast {}` has no option {}. Settings are written key=value, such as train.epochs=2; "
+            "`upcast {} --help` lists them",
+            command.name, name, command.name);
+      }
+      if (equals == std::string::npos && i + 1 == words.size()) throw InputError("{} needs a value", name);
+      arguments.options[name.substr(2)] = equals == std::string::npos ? words[++i] : word.substr(equals + 1);
+    } else if (equals != std::string::npos &&
+               (!arguments.target.empty() || !std::filesystem::exists(word.substr(0, NAME_MAX)))) {
+      arguments.overrides.push_back(word);
+    } else if (arguments.target.empty()) {
+      arguments.target = word;
+    } else {
+      throw InputError(
+          "'{}' follows '{}', but only one config or folder can be given. Settings are written key=value",
+          word, arguments.target);
+    }
+  }
+  return arguments;
+}
+
+int dispatch(dist::Job& job, const std::vector<std::string>& words) {
+  const auto say = [&](const std::string& text) {
+    if (job.rank() == 0) fmt::print("{}", text);
+    return kExitFinished;
+  };
+  const auto asks_for_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
+  if (words.empty()) throw InputError("no command was given.\n\n{}", usage());
+  if (words[0] == "--version" || words[0] == "-V") return say("upcast " UPCAST_VERSION "\n");
+  if (words[0] == "help" || asks_for_help(words[0])) return say(usage());
+
+  const Command& command = find_command(words[0]);
+  if (std::ranges::any_of(words, asks_for_help)) {
+    return say(fmt::format(
+        "Usage: [mpirun -np N] upcast {} [CONFIG.yaml | RUN_DIR] [key=value ...]\n\n{}.\n{}\n{}",
+        command.name, command.summary, command.name == "plan" ? kPlanOptions : "", config_help()));
+  }
+  return command.run(job, parse_arguments(command, std::span(words).subspan(1)));
+}
+
+void run_job(const std::vector<std::string>& words) {
+  constexpr std::string_view kOutOfMemory =
+      "Try train.recompute=true, a lower train.micro_batch_tokens, more ranks or a narrower model.storage; "
+      "`upcast plan` "
+      "shows what takes the memory";
+  if (!words.empty() && words[0] == "train") catch_stop_signals();
+  dist::Job job;
+  set_log_rank(job.rank());
+  try {
+    const int status = dispatch(job, words);
+    if (std::fflush(stdout) != 0) throw SystemError("cannot write to standard output");
+    job.finish(status);
+  } catch (const InputError& error) {
+    job.fail(kExitBadInput, error.what());
+  } catch (const dist::DeviceError& error) {
+    job.fail(kExitBadInput, error.what());
+  } catch (const NumericalError& error) {
+    job.fail(kExitNumerical, error.what());
+  } catch (const std::bad_alloc&) {
+    job.fail(kExitFailure, fmt::format("out of memory. {}", kOutOfMemory));
+  } catch (const c10::Error& error) {
+    const std::string message = error.what_without_backtrace();
+    const bool out_of_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
+                               message.find("can't allocate memory") != std::string::npos;
+    job.fail(kExitFailure,
+             out_of_memory ? fmt::format("out of memory: {}\n{}", message, kOutOfMemory) : message);
+  } catch (const std::exception& error) {
+    job.fail(kExitFailure, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace upcast
+
+int main(int argc, char** argv) {
+  try {
+    upcast::run_job({argv + 1, argv + argc});
+    return upcast::kExitFinished;
+  } catch (const std::exception& error) {  // before there was a job to end
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return upcast::kExitFailure;
+  }
+}

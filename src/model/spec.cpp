@@ -7,6 +7,13 @@ std::vector<const StackSpec*> ModelSpec::stacks() const {
   return {&decoder};
 }
 
+int64_t ModelSpec::experts() const {
+  for (const BlockSpec& block : decoder.blocks) {
+    if (const auto* layer = std::get_if<ExpertsSpec>(&block.sublayers.back().branch)) return layer->count;
+  }
+  return 0;
+}
+
 int64_t block_weights(const ModelSpec& spec, const BlockSpec& block) {
   int64_t columns = 0;
   for (const SublayerSpec& sublayer : block.sublayers) {

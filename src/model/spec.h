@@ -117,6 +117,7 @@ struct ModelSpec {
 
   // In the order in which they run.
   std::vector<const StackSpec*> stacks() const;
+  int64_t experts() const;  // in each layer that has any
 };
 
 // How many weights the products of a block have.

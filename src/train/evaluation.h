@@ -1,0 +1,21 @@
+// The mean loss over every supervised token of a store.
+#pragma once
+
+#include "src/train/engine.h"
+
+namespace upcast {
+
+struct Evaluation {
+  double loss = 0;
+  int64_t tokens = 0;  // supervised
+};
+
+// Collective. Empty if the engine was asked to stop before the end. A loss that is not finite throws
+// NumericalError; `updated` is for its advice.
+std::optional<Evaluation> evaluate(Engine& engine, const TokenStore& store, int64_t batch_size, bool updated);
+
+// The same, with an engine of its own that lasts for this call.
+Evaluation evaluate_model(const Platform& platform, const Config& config, const Model& model,
+                          const TokenStore& store);
+
+}  // namespace upcast

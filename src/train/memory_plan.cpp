@@ -1,0 +1,237 @@
+#include "src/train/memory_plan.h"
+
+#include <algorithm>
+
+#include "src/base/grid.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kFloat = 4;
+// The resident set of a rank that has loaded LibTorch's CUDA build and trains a model of negligible size.
+constexpr int64_t kProgramBytes = 400 * kMiB;
+
+// Larger micro-batches gain no speed, and below the smaller size recomputation is the cheaper way to fit.
+struct MicroBatchRange {
+  int64_t largest;
+  int64_t smallest;
+};
+
+MicroBatchRange useful_micro_batches(at::DeviceType device) {
+  return device == at::kCUDA ? MicroBatchRange{16384, 2048} : MicroBatchRange{1024, 256};
+}
+
+// In activations per token.
+struct BranchSize {
+  int64_t kept = 0;
+  int64_t temporary = 0;
+};
+
+BranchSize size_of(const ModelSpec& model, const AttentionLayerSpec& attention) {
+  const int64_t queries = model.heads * model.head_dim;
+  const int64_t keys = model.kv_heads * model.head_dim;
+  const int64_t before_norms = attention.query_norm.empty() ? 0 : queries + keys;
+  return {2 * queries + 2 * keys + before_norms, 2 * queries + 2 * keys};
+}
+
+BranchSize size_of(const ModelSpec& /*model*/, const FeedForwardSpec& dense) {
+  const int64_t wide = std::ssize(dense.inputs) * dense.width;
+  return {wide, wide + dense.width};
+}
+
+BranchSize size_of(const ModelSpec& model, const ExpertsSpec& experts) {
+  return {experts.chosen * (2 * experts.width + model.hidden),
+          experts.chosen * (3 * experts.width + 4 * model.hidden)};
+}
+
+// A GPU widens a fused product's weights into scratch, unless they are stored as it computes.
+int64_t widening_scratch(const BaseLayout& layout, kernels::Compute compute) {
+  const at::ScalarType operand =
+      compute == kernels::Compute::fp16 ? at::kHalf : kernels::activation_dtype(compute);
+  int64_t largest = 0;
+  for (const Weight& weight : layout.weights()) {
+    if (weight.replaced || weight.format.dtype == operand) continue;
+    largest = std::max(largest,
+                       weight.rows * weight.cols * (weight.request.role == WeightRole::projection ? 2 : 1));
+  }
+  return largest * static_cast<int64_t>(at::elementSize(operand));
+}
+
+}  // namespace
+
+int64_t Hardware::usable_bytes() const {
+  return memory_bytes - memory_bytes / 12 - (device == at::kCUDA ? 1024 * kMiB : 0);
+}
+
+int64_t MemoryEstimate::total() const {
+  return base + gather_buffers + adapter + gradients + moments + activations + scratch + program;
+}
+
+at::ScalarType trainable_dtype(const Model& model) {
+  if (model.adapter().config.autocast_adapter_dtype) return at::kFloat;
+  return model.layout().weights().front().format.dtype;  // the embedding's, which is never quantised
+}
+
+MemoryModel::MemoryModel(const Model& model, const Config& config, const Hardware& hardware,
+                         const Workload& workload)
+    : model_(model),
+      config_(config),
+      hardware_(hardware),
+      workload_(workload),
+      element_(static_cast<int64_t>(at::elementSize(kernels::activation_dtype(hardware.compute)))) {
+  const ModelSpec& spec = model.spec();
+  for (const StackSpec* stack : spec.stacks()) {
+    for (const BlockSpec& block : stack->blocks) {
+      int64_t kept = 0;
+      for (const SublayerSpec& sublayer : block.sublayers) {
+        const BranchSize branch =
+            std::visit([&](const auto& kind) { return size_of(spec, kind); }, sublayer.branch);
+        const int64_t inputs = sublayer.after_branch.empty() ? 1 : 2;
+        kept += kFloat * spec.hidden + element_ * (inputs * spec.hidden + branch.kept);
+        temporaries_ = std::max(temporaries_, 3 * kFloat * spec.hidden + element_ * branch.temporary);
+      }
+      ++blocks_;
+      kept_ += kept;
+      most_kept_ = std::max(most_kept_, kept);
+    }
+  }
+  // A token passes through the encoder or the decoder, and not through both.
+  kept_ /= std::ssize(spec.stacks());
+}
+
+int64_t MemoryModel::micro_batch(const MemoryPlan& plan) const {
+  return std::min(std::max(plan.micro_batch_tokens, workload_.longest_example), workload_.rank_tokens);
+}
+
+// Every token of a round has its place in the stream and in the head, and an input to each recomputed block.
+int64_t MemoryModel::round_bytes_per_token(const MemoryPlan& plan) const {
+  const bool inputs_here = plan.recompute && !(plan.offload && hardware_.device != at::kCPU);
+  return kFloat * model_.spec().hidden * (4 + (inputs_here ? blocks_ : 0));
+}
+
+MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
+  MemoryEstimate bytes;
+  for (const int64_t unit : model_.layout().unit_sizes()) {
+    bytes.base += divide_up(unit, plan.shard_size);
+    if (plan.shard_size > 1) bytes.gather_buffers = std::max(bytes.gather_buffers, 2 * unit);
+  }
+
+  const int64_t values = model_.parameters().size();
+  const auto value_bytes = static_cast<int64_t>(at::elementSize(trainable_dtype(model_)));
+  const bool has_working_copy = trainable_dtype(model_) != kernels::activation_dtype(hardware_.compute);
+  bytes.adapter = values * (value_bytes + (has_working_copy ? element_ : 0));
+  bytes.gradients = values * kFloat;
+  if (workload_.training) {
+    const int64_t moment = config_.optimizer.name == OptimizerName::adamw
+                               ? values * kFloat
+                               : values + values / kernels::kMomentBlock * kFloat;
+    bytes.moments = 2 * moment / (config_.parallel.shard_optimizer ? hardware_.ranks : 1);
+  }
+
+  const int64_t tokens = micro_batch(plan);
+  bytes.activations = std::max(tokens, plan.round_tokens) * round_bytes_per_token(plan) +
+                      tokens * (plan.recompute || !workload_.training ? most_kept_ : kept_);
+  const Head& head = model_.head();
+  const int64_t logits = std::min(tokens, head.chunk_tokens(hardware_.device)) * head.slice_rows() * element_;
+  bytes.scratch = std::max(logits, tokens * temporaries_);
+  if (hardware_.device == at::kCUDA) {
+    bytes.scratch += widening_scratch(model_.layout(), hardware_.compute);
+  } else {
+    bytes.program = kProgramBytes;
+  }
+  return bytes;
+}
+
+std::vector<int> MemoryModel::shard_sizes() const {
+  const ShardSize& wanted = config_.parallel.shard_size;
+  const int ranks = hardware_.ranks;
+  if (wanted.kind == ShardSize::Kind::all) return {ranks};
+  if (wanted.kind == ShardSize::Kind::node) return {hardware_.node_size};
+  if (wanted.kind == ShardSize::Kind::fixed) {
+    if (ranks % wanted.ranks != 0) {
+      throw InputError(
+          "parallel.shard_size is {}, which does not divide the job's {} rank(s). Use a divisor, or "
+          "auto",
+          wanted.ranks, ranks);
+    }
+    return {static_cast<int>(wanted.ranks)};
+  }
+  std::vector<int> sizes;
+  for (int size = hardware_.node_size; size <= ranks; size += hardware_.node_size) {
+    if (ranks % size == 0) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+// From the fastest to the one that needs least memory.
+std::vector<MemoryPlan> MemoryModel::candidates(int shard_size) const {
+  const TrainConfig& train = config_.train;
+  const MicroBatchRange range = useful_micro_batches(hardware_.device);
+  // Offloading is of the inputs that recomputation keeps, so asking for it asks for both.
+  const std::optional<bool> wanted = !workload_.training         ? false
+                                     : train.offload_activations ? train.recompute.value_or(true)
+                                                                 : train.recompute;
+  std::vector<MemoryPlan> plans;
+  for (const bool recompute : {false, true}) {
+    if (wanted.value_or(recompute) != recompute) continue;
+    const int64_t smallest = wanted || recompute ? range.smallest / 8 : range.smallest;
+    for (int64_t tokens = range.largest; tokens >= smallest; tokens /= 2) {
+      plans.push_back(
+          {shard_size, train.micro_batch_tokens.value_or(tokens), recompute, train.offload_activations});
+    }
+  }
+  return plans;
+}
+
+MemoryPlan MemoryModel::choose() const {
+  std::vector<MemoryPlan> plans;
+  for (const int shard_size : shard_sizes())
+    std::ranges::copy(candidates(shard_size), std::back_inserter(plans));
+  const auto fitting = std::ranges::find_if(plans, [&](const MemoryPlan& plan) { return fits(plan); });
+  if (fitting == plans.end()) return plans.back();
+
+  MemoryPlan plan = *fitting;
+  // Where nothing is gathered, a longer round would cost memory and save nothing.
+  if (plan.shard_size > 1 && (plan.recompute || !workload_.training)) {
+    const int64_t spare = hardware_.usable_bytes() - estimate(plan).total();
+    plan.round_tokens =
+        std::min(workload_.rank_tokens, micro_batch(plan) + spare / round_bytes_per_token(plan));
+  }
+  return plan;
+}
+
+int64_t MemoryModel::rounds(const MemoryPlan& plan) const {
+  return divide_up(workload_.rank_tokens, std::max(plan.round_tokens, micro_batch(plan)));
+}
+
+std::vector<std::string> MemoryModel::advice(const MemoryPlan& plan) const {
+  const MemoryEstimate bytes = estimate(plan);
+  std::vector<std::pair<int64_t, std::string>> options;  // with the bytes that each acts on
+  const auto offer = [&](bool applies, int64_t size, const char* text) {
+    if (applies) options.emplace_back(size, text);
+  };
+  const bool quantised = std::ranges::any_of(model_.layout().weights(),
+                                             [](const Weight& weight) { return weight.format.quantised(); });
+  offer(true, bytes.base, plan.shard_size < hardware_.ranks ? "parallel.shard_size=all" : "more ranks");
+  offer(!quantised, bytes.base, "model.storage=fp8_e4m3 or nf4");
+  offer(!plan.recompute, bytes.activations, "train.recompute=true");
+  offer(!plan.offload && hardware_.device == at::kCUDA, bytes.activations, "train.offload_activations=true");
+  offer(true, bytes.activations + bytes.scratch,
+        plan.micro_batch_tokens > workload_.longest_example ? "a lower train.micro_batch_tokens"
+                                                            : "a lower data.max_length");
+  offer(!config_.parallel.shard_optimizer && hardware_.ranks > 1, bytes.moments,
+        "parallel.shard_optimizer=true");
+  offer(config_.optimizer.name == OptimizerName::adamw, bytes.moments, "optimizer.name=adamw_8bit");
+  offer(true, bytes.adapter + bytes.gradients, "a lower adapter.r, or fewer targets");
+  std::ranges::stable_sort(options, std::greater(), &std::pair<int64_t, std::string>::first);
+
+  std::vector<std::string> advice;
+  for (auto& [size, text] : options) {
+    if (size >= bytes.total() / 20) advice.push_back(std::move(text));
+  }
+  return advice;
+}
+
+}  // namespace upcast

@@ -1,0 +1,89 @@
+// A model of one rank's memory, and the fastest settings that it says will fit. No setting here changes the
+// result, beyond rounding.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "src/config/config.h"
+#include "src/model/model.h"
+
+namespace upcast {
+
+struct Hardware {
+  at::DeviceType device = at::kCPU;
+  kernels::Compute compute = kernels::Compute::fp32;
+  int ranks = 1;
+  int node_size = 1;
+  int64_t memory_bytes = 0;  // per rank
+
+  // Less what the allocator, cuBLAS and NCCL keep beyond the bytes in use.
+  int64_t usable_bytes() const;
+};
+
+struct Workload {
+  int64_t longest_example = 0;
+  int64_t rank_tokens = 0;  // the most that one rank gets in one batch
+  bool training = true;
+};
+
+struct MemoryPlan {
+  int shard_size = 1;
+  int64_t micro_batch_tokens = 0;
+  bool recompute = false;
+  bool offload = false;
+  // A rank's micro-batches go through the stages together, up to this many tokens a round, so that one gather
+  // serves them all. 0: one micro-batch at a time.
+  int64_t round_tokens = 0;
+};
+
+// Bytes per rank, at the peak.
+struct MemoryEstimate {
+  int64_t base = 0;
+  int64_t gather_buffers = 0;
+  int64_t adapter = 0;
+  int64_t gradients = 0;
+  int64_t moments = 0;
+  int64_t activations = 0;
+  int64_t scratch = 0;  // logits, widened weights, and one block's temporaries
+  int64_t program = 0;  // on a CPU: code and libraries
+
+  int64_t total() const;
+};
+
+class MemoryModel {
+ public:
+  MemoryModel(const Model& model, const Config& config, const Hardware& hardware, const Workload& workload);
+
+  MemoryEstimate estimate(const MemoryPlan& plan) const;
+  bool fits(const MemoryPlan& plan) const { return estimate(plan).total() <= hardware_.usable_bytes(); }
+  // Keeps the settings that the config fixes. If nothing fits, it is the plan that needs least.
+  MemoryPlan choose() const;
+
+  // How many times an update walks through the stages.
+  int64_t rounds(const MemoryPlan& plan) const;
+  // What to change if a plan does not fit, most useful first.
+  std::vector<std::string> advice(const MemoryPlan& plan) const;
+
+ private:
+  std::vector<int> shard_sizes() const;
+  std::vector<MemoryPlan> candidates(int shard_size) const;
+  int64_t micro_batch(const MemoryPlan& plan) const;
+  int64_t round_bytes_per_token(const MemoryPlan& plan) const;
+
+  const Model& model_;
+  const Config& config_;
+  Hardware hardware_;
+  Workload workload_;
+  int64_t element_;  // the bytes of an activation
+  int64_t blocks_ = 0;
+  // Per token:
+  int64_t kept_ = 0;         // by all the blocks, for backward
+  int64_t most_kept_ = 0;    // by one block
+  int64_t temporaries_ = 0;  // in one block's backward
+};
+
+// The adapter's dtype: fp32, unless autocast_adapter_dtype is off and the base has a 16-bit one.
+at::ScalarType trainable_dtype(const Model& model);
+
+}  // namespace upcast

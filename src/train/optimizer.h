@@ -1,0 +1,43 @@
+// AdamW on the adapter's flat buffers, with fp32 or 8-bit moments that are replicated or split over the
+// ranks.
+#pragma once
+
+#include <array>
+
+#include "src/adapter/parameters.h"
+#include "src/checkpoint/checkpoint_writer.h"
+#include "src/train/platform.h"
+
+namespace upcast {
+
+class Optimizer {
+ public:
+  Optimizer(const Platform& platform, const Config& config, const Parameters& parameters);
+
+  // Unscales the summed gradients, clips them by their norm, and updates. Collective if the moments are
+  // split.
+  void step(int64_t step, double learning_rate, double loss_scale, double gradient_norm);
+
+  // The moments, parameter by parameter, so that a job with any number of ranks can read them.
+  std::vector<SavedTensor> saved() const;
+  void restore(const Checkpoint& checkpoint);
+
+ private:
+  struct Range {
+    int64_t first = 0;
+    int64_t size = 0;
+    Range within(const Range& other) const;
+  };
+  // Calls it with this rank's part of each tensor that a checkpoint holds for the optimizer.
+  void for_each_part(const std::function<void(SavedTensor)>& visit) const;
+
+  const Platform& platform_;
+  OptimizerConfig config_;
+  const Parameters& parameters_;
+  bool split_;
+  Range mine_;                                // of the flat buffers
+  std::vector<std::pair<Range, bool>> runs_;  // within mine_; true where weights decay
+  std::array<kernels::Moment, 2> moments_;    // of mine_
+};
+
+}  // namespace upcast

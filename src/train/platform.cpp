@@ -1,0 +1,75 @@
+#include "src/train/platform.h"
+
+#include <fmt/ranges.h>
+
+#include <numeric>
+
+#include "src/precision/precision.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+dist::DeviceRequest request_of(DeviceChoice choice) {
+  if (choice == DeviceChoice::automatic) return dist::DeviceRequest::automatic;
+  return choice == DeviceChoice::cpu ? dist::DeviceRequest::cpu : dist::DeviceRequest::cuda;
+}
+
+template <class Combine>
+int64_t over_ranks(dist::Job& job, int64_t mine, Combine combine) {
+  for (const std::string& other : job.all_gather(std::to_string(mine)))
+    mine = combine(mine, std::stoll(other));
+  return mine;
+}
+
+// Where the hardware differs between ranks, `auto` is the type that all of it can do.
+kernels::Compute agreed_compute(dist::Job& job, const Config& config, const dist::DeviceInfo& info) {
+  const auto mine = choose_compute(config.precision.compute, info.device.type(), info.capability);
+  const auto has_no_bf16 = [](int64_t first, int64_t second) {
+    return first == static_cast<int64_t>(kernels::Compute::bf16) ? second : first;
+  };
+  return static_cast<kernels::Compute>(over_ranks(job, static_cast<int64_t>(mine), has_no_bf16));
+}
+
+}  // namespace
+
+Platform::Platform(dist::Job& job, const Config& config)
+    : job(job), info(dist::open_device(job, request_of(config.parallel.device))) {
+  info.memory_bytes = over_ranks(job, info.memory_bytes, [](int64_t a, int64_t b) { return std::min(a, b); });
+  node_size = static_cast<int>(over_ranks(job, job.local_size(), std::gcd<int64_t, int64_t>));
+  compute = agreed_compute(job, config, info);
+
+  const bool tuned = config.parallel.kernels == KernelChoice::tuned;
+  kernels = tuned ? &kernels::tuned_kernels(device()) : &kernels::reference_kernels();
+  if (tuned && device().is_cuda()) {
+    job.set_activity("checking the kernels");
+    const std::vector<std::string> wrong = kernels::check_kernels(*kernels, device(), compute);
+    if (!wrong.empty()) {
+      throw SystemError(
+          "on this {}, some kernels disagree with their reference:\n  {}\nTrain with "
+          "parallel.kernels=reference, which is slower, and please report this",
+          info.name, fmt::join(wrong, "\n  "));
+    }
+  }
+  world = dist::make_communicator(job, device(), job.size());
+}
+
+void require_agreement(dist::Job& job, std::string_view what, const std::optional<std::string>& mine) {
+  const std::vector<std::string> values = job.all_gather(mine.value_or(""));
+  const std::vector<std::string> hosts = job.all_gather(job.host());
+  for (size_t rank = 1; rank < values.size(); ++rank) {
+    if (values[rank].empty() || values[rank] == values[0]) continue;
+    throw InputError(
+        "rank {} on {} and rank 0 on {} do not have the same {}. Every host must see the same files, and "
+        "every rank the same arguments",
+        rank, hosts[rank], hosts[0], what);
+  }
+}
+
+std::string from_rank_zero(dist::Job& job, std::string_view activity,
+                           const std::function<std::string()>& work) {
+  const dist::Job::LongWork patience(job, activity);
+  return job.broadcast(job.rank() == 0 ? work() : "");
+}
+
+}  // namespace upcast

@@ -1,0 +1,36 @@
+// What a job computes on. Every `auto` here is settled once, the same on all ranks.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "dist/communicator.h"
+#include "dist/device.h"
+#include "kernels/kernels.h"
+#include "src/config/config.h"
+
+namespace upcast {
+
+struct Platform {
+  // Collective. On a GPU it first compares the tuned kernels with the reference.
+  Platform(dist::Job& job, const Config& config);
+
+  at::Device device() const { return info.device; }
+
+  dist::Job& job;
+  dist::DeviceInfo info;  // with the least memory that any rank has
+  int node_size = 1;      // the most ranks that every host's count is a multiple of
+  kernels::Compute compute = kernels::Compute::fp32;
+  const kernels::Kernels* kernels = nullptr;
+  std::unique_ptr<dist::Communicator> world;
+};
+
+// Collective. Throws InputError, naming a rank that differs, unless all that give a value give rank 0's.
+void require_agreement(dist::Job& job, std::string_view what, const std::optional<std::string>& mine);
+
+// Collective: rank 0 does the work, however long it takes, and every rank gets its result.
+std::string from_rank_zero(dist::Job& job, std::string_view activity,
+                           const std::function<std::string()>& work);
+
+}  // namespace upcast

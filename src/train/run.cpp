@@ -1,0 +1,268 @@
+#include "src/train/run.h"
+
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "src/base/save_base.h"
+#include "src/config/settings.h"
+#include "src/model/families.h"
+#include "src/support/error.h"
+#include "src/support/hash.h"
+#include "src/support/log.h"
+#include "src/train/memory_plan.h"
+
+namespace upcast {
+namespace {
+
+// How many rows the tables had when a starting adapter was trained, as far as it shows.
+int64_t rows_in_adapter(const ModelSpec& spec, const AdapterConfig& adapter, const NamedTensors& tensors) {
+  int64_t rows = 0;
+  const auto include = [&](const std::vector<int64_t>& ids) {
+    for (const int64_t id : ids) rows = std::max(rows, id + 1);
+  };
+  include(adapter.trainable_token_indices.input_embedding);
+  for (const auto& entry : adapter.trainable_token_indices.by_module) include(entry.second);
+  for (const std::string& module : {spec.decoder.embedding, spec.head}) {
+    const auto table = tensors.find(module + ".weight");
+    if (table != tensors.end() && table->second.dim() == 2) rows = std::max(rows, table->second.size(0));
+  }
+  return rows;
+}
+
+std::string listing(const std::vector<int64_t>& ids) {
+  constexpr size_t kShown = 10;
+  return fmt::format("{}{}", fmt::join(std::span(ids).first(std::min(ids.size(), kShown)), ", "),
+                     ids.size() > kShown ? ", ..." : "");
+}
+
+// The rows that model.untrained_rows has repaired.
+std::vector<int64_t> untrained_rows(const Config& config, const ModelSpec& spec, const BaseSource& source,
+                                    const PreparedData& data) {
+  const BaseLayout layout(source, config.model.storage);
+  std::vector<int64_t> ids =
+      negligible_rows(layout, input_table(spec, layout), TokenStore(*data.train).used_ids());
+  std::erase_if(ids, [&](int64_t id) {
+    return id == spec.padding_row || std::ranges::binary_search(data.tokenizer.new_token_ids, id);
+  });
+  if (ids.empty()) return ids;
+
+  const std::string found = fmt::format(
+      "the training data uses {} token(s) whose embedding rows are nearly zero, and so were never trained "
+      "(ids {})",
+      ids.size(), listing(ids));
+  if (config.model.untrained_rows == UntrainedRows::error) {
+    throw InputError(
+        "{}. Their gradients can overflow even fp32. model.untrained_rows=repair trains them as new rows",
+        found);
+  }
+  if (config.model.untrained_rows == UntrainedRows::keep) {
+    warn("{}. They are kept as they are, and their gradients may overflow", found);
+    return {};
+  }
+  warn("{}. Repairing them: they start near the mean row and train, and the adapter carries them", found);
+  return ids;
+}
+
+}  // namespace
+
+Run::Run(const Platform& platform, Config config, Purpose purpose)
+    : platform_(platform), config_(std::move(config)) {
+  choose_adapter(purpose);
+  require_key(config_, "model.path");
+  const ModelFolders folders = open_base();
+  spec_ = read_model_spec(source_->config());
+  vocabulary_.rows =
+      std::max(spec_.vocabulary, start_ ? rows_in_adapter(spec_, config_.adapter, start_->all()) : 0);
+  if (checkpoint_) vocabulary_.rows = checkpoint_->state().trainer.at("vocabulary_rows");
+  read_data(folders, purpose);
+  check_fingerprints(purpose);
+  choose_vocabulary(purpose);
+
+  const bool has_adapter = purpose == Purpose::train || checkpoint_ || start_;
+  model_ = std::make_unique<Model>(*source_, config_.model.storage,
+                                   has_adapter ? config_.adapter : no_adapter(), vocabulary_);
+  if (has_adapter && model_->parameters().size() == 0) {
+    throw InputError(
+        "the adapter's settings leave nothing to train: check adapter.target_modules, exclude_modules and "
+        "layers_to_transform");
+  }
+  fill_parameters();
+}
+
+void Run::choose_adapter(Purpose purpose) {
+  const bool training = purpose == Purpose::train;
+  checkpoint_ = open_checkpoint(platform_.job, config_.output, config_.checkpoint.from,
+                                training ? OnDamage::fall_back : OnDamage::fail);
+  const std::optional<fs::path> init_from = config_.adapter.init_from;
+
+  // A run resumes without the adapter that it started from, if that has gone.
+  if (checkpoint_ && (!training || (init_from && !fs::exists(*init_from)))) {
+    adopt_trained_settings(config_, checkpoint_->state().settings, checkpoint_->folder().string());
+  } else if (init_from) {
+    const PeftConfig peft = adopt_init_from(config_);
+    if (!checkpoint_) start_.emplace(*init_from, peft);
+    fingerprints_["adapter.init_from"] = hash_file(*init_from / "adapter_model.safetensors");
+  }
+
+  if (training) {
+    if (checkpoint_) check_same_run(*checkpoint_, config_, {});
+  } else if (checkpoint_) {
+    info("Using the checkpoint of step {} in {}", checkpoint_->state().step, checkpoint_->folder().string());
+  } else if (start_) {
+    info("{} holds no checkpoint: using the adapter in {}", config_.output.string(), init_from->string());
+  } else if (purpose == Purpose::eval) {
+    info("{} holds no checkpoint, and adapter.init_from is not set: scoring the base model",
+         config_.output.string());
+  } else {
+    throw InputError("there is no adapter to {}: {} holds no checkpoint, and adapter.init_from is not set",
+                     purpose == Purpose::merge ? "merge" : "export", config_.output.string());
+  }
+}
+
+ModelFolders Run::open_base() {
+  // A starting adapter that grew the vocabulary has the tokenizer that goes with it.
+  Config located = config_;
+  if (config_.adapter.init_from && config_.model.tokenizer.empty() &&
+      fs::exists(*config_.adapter.init_from / "tokenizer.json")) {
+    located.model.tokenizer = *config_.adapter.init_from;
+  }
+  const ModelFolders folders =
+      ModelFolders::deserialize(from_rank_zero(platform_.job, "fetching the model", [&] {
+        try {
+          return resolve_model(located).serialize();
+        } catch (const InputError& error) {
+          if (!has_saved_base(saved_base())) throw;
+          info("Using the copy of the base in {}, because {}", saved_base().string(), error.what());
+          const bool has_own = !located.model.tokenizer.empty() && fs::exists(located.model.tokenizer);
+          return ModelFolders{saved_base(), has_own ? fs::path(located.model.tokenizer) : saved_base()}
+              .serialize();
+        }
+      }));
+  source_ = folders.model == saved_base() ? BaseSource::from_saved(folders.model)
+                                          : BaseSource::from_folder(folders.model);
+  return folders;
+}
+
+void Run::read_data(const ModelFolders& folders, Purpose purpose) {
+  const bool has_eval = !config_.data.eval.files.empty() || config_.data.eval.fraction;
+  if (purpose == Purpose::eval && !has_eval) {
+    throw InputError("`upcast eval` needs data.eval: a file, or a fraction of data.train to hold out");
+  }
+  DataParts parts =
+      has_eval && purpose != Purpose::export_adapter ? DataParts::kEvalOnly : DataParts::kTokenizerOnly;
+  if (purpose == Purpose::train) parts = DataParts::kTrainAndEval;
+  data_ = PreparedData::deserialize(from_rank_zero(platform_.job, "preparing the data", [&] {
+    ModelFacts facts = read_model_facts(folders.model);
+    facts.embedding_rows = vocabulary_.rows;
+    return prepare_data(config_, folders, facts, parts).serialize();
+  }));
+}
+
+void Run::check_fingerprints(Purpose purpose) {
+  dist::Job& job = platform_.job;
+  const dist::Job::LongWork patience(job, "checking the model's files");
+  const std::optional<std::string> mine =
+      job.local_rank() == 0 ? std::optional(source_->fingerprint()) : std::nullopt;
+  require_agreement(job, "model", mine);
+  fingerprints_["model.path"] = job.broadcast(mine.value_or(""));
+  if (data_.train) fingerprints_["data.train"] = data_.train->fingerprint;
+  if (!checkpoint_) return;
+
+  if (purpose == Purpose::train) return check_same_run(*checkpoint_, config_, fingerprints_);
+  const Fingerprints& saved = checkpoint_->state().fingerprints;
+  if (saved.at("model.path") != fingerprints_["model.path"] &&
+      !change_allowed(config_.checkpoint.allow_changes, "model.path")) {
+    throw InputError(
+        "model.path: the contents of {} are not those that {} was trained on. Use that model, or set "
+        "checkpoint.allow_changes=[model.path]",
+        config_.model.path, checkpoint_->folder().string());
+  }
+}
+
+void Run::choose_vocabulary(Purpose purpose) {
+  if (checkpoint_) {
+    checkpoint_->state().trainer.at("fresh_rows").get_to(vocabulary_.fresh);
+    if (data_.tokenizer.size <= vocabulary_.rows) return;
+    throw InputError("the tokenizer has {} tokens, but {} was trained with {} rows: check model.tokenizer",
+                     data_.tokenizer.size, checkpoint_->folder().string(), vocabulary_.rows);
+  }
+
+  vocabulary_.rows = std::max(vocabulary_.rows, data_.tokenizer.size);
+  std::set<int64_t> fresh;
+  for (int64_t id = spec_.vocabulary; id < vocabulary_.rows; ++id) fresh.insert(id);
+  if (purpose == Purpose::train) {
+    fresh.insert(data_.tokenizer.new_token_ids.begin(), data_.tokenizer.new_token_ids.end());
+    if (!fresh.empty())
+      info("Training {} new token row(s); the tables have {} rows", fresh.size(), vocabulary_.rows);
+    for (const int64_t id : Json::parse(from_rank_zero(platform_.job, "checking the embedding's rows", [&] {
+           return Json(untrained_rows(config_, spec_, *source_, data_)).dump();
+         }))) {
+      fresh.insert(id);
+    }
+  }
+  vocabulary_.fresh.assign(fresh.begin(), fresh.end());
+}
+
+void Run::fill_parameters() {
+  dist::Job& job = platform_.job;
+  const dist::Job::LongWork patience(job, "loading the adapter");
+  Parameters& parameters = model_->parameters();
+  if (start_) model_->check_unused(*start_);
+  parameters.allocate(platform_.device(), trainable_dtype(*model_),
+                      kernels::activation_dtype(platform_.compute), job.size());
+
+  // Ranks take the parameters in turn and sum them, so the replicas start identical on any mix of hardware.
+  const auto seed = static_cast<uint64_t>(config_.train.seed);
+  for (size_t i = job.rank(); i < parameters.all().size(); i += job.size()) {
+    const Parameter& parameter = parameters.all()[i];
+    const at::Tensor values = checkpoint_ ? checkpoint_->read(std::string(kAdapterGroup) + parameter.name)
+                              : start_    ? start_->values(parameter, seed)
+                                          : starting_values(parameter, seed);
+    if (values.sizes() != parameter.shape) {
+      throw InputError("{} has the shape [{}] in the checkpoint, and [{}] under these settings",
+                       parameter.name, fmt::join(values.sizes(), ", "), fmt::join(parameter.shape, ", "));
+    }
+    parameter.gradient.copy_(values);
+  }
+  job.barrier();
+  if (parameters.size() > 0) platform_.world->all_reduce(parameters.gradients())->wait();
+  parameters.values().copy_(parameters.gradients());
+  parameters.gradients().zero_();
+  parameters.refresh_working();
+  start_.reset();
+}
+
+std::unique_ptr<Model> plain_model(const Platform& platform, const BaseSource& source, Storage storage,
+                                   int64_t vocabulary_rows) {
+  auto model = std::make_unique<Model>(source, storage, no_adapter(), Vocabulary{vocabulary_rows});
+  model->parameters().allocate(platform.device(), at::kFloat, at::kFloat, 1);
+  return model;
+}
+
+void export_adapter(dist::Job& job, const Run& run, std::optional<int64_t> step,
+                    std::optional<double> eval_loss) {
+  const Config& config = run.config();
+  const fs::path folder = config.output / "adapter";
+  from_rank_zero(job, "writing the adapter", [&] {
+    PeftExport contents = run.model().peft_export();
+    contents.base_model = config.model.path;
+    if (!fs::path(config.model.path).is_absolute()) contents.revision = config.model.revision;
+    contents.tokenizer = run.data().tokenizer.folder;
+    if (step) contents.card["steps"] = *step;
+    if (eval_loss) contents.card["eval_loss"] = *eval_loss;
+    // Where the data lay says nothing to a reader, and is not for publishing.
+    const Json settings =
+        run.checkpoint() && !run.data().train ? run.checkpoint()->state().settings : result_settings(config);
+    for (const auto& [key, value] : settings.items()) {
+      const bool is_location = key == "data.train" || key == "data.eval" || key == "data.chat_template" ||
+                               key == "adapter.init_from" || key == "model.tokenizer";
+      if (!is_location && !value.empty() && (step || key.starts_with("adapter."))) contents.card[key] = value;
+    }
+    write_peft_folder(folder, contents);
+    return "";
+  });
+  info("Wrote the adapter to {}", folder.string());
+}
+
+}  // namespace upcast

@@ -1,0 +1,41 @@
+// How long a run is, and its learning rate and loss scale along the way.
+#pragma once
+
+#include <cstdint>
+
+#include "src/config/config.h"
+
+namespace upcast {
+
+int64_t total_steps(const TrainConfig& config, int64_t steps_per_epoch);
+
+// transformers' formulas, in which the first update of a warm-up has the rate 0. Steps count from 1.
+double learning_rate(const OptimizerConfig& config, int64_t step, int64_t total_steps);
+
+// Dynamic loss scaling, as torch's GradScaler does it, but with a floor. When it is off the scale stays 1.
+class LossScaler {
+ public:
+  struct State {
+    double scale = 1;
+    int64_t clean_steps = 0;  // since the scale last changed
+  };
+
+  LossScaler(const LossScaleConfig& config, bool enabled)
+      : config_(config), enabled_(enabled), state_{enabled ? config.initial : 1} {}
+
+  bool enabled() const { return enabled_; }
+  double scale() const { return state_.scale; }
+  const State& state() const { return state_; }
+  void restore(const State& state) { state_ = state; }
+
+  // After an overflow. False if the scale cannot go lower.
+  bool back_off();
+  void count_clean_step();
+
+ private:
+  LossScaleConfig config_;
+  bool enabled_;
+  State state_;
+};
+
+}  // namespace upcast
