@@ -112,7 +112,7 @@ void AttentionHead::prefetch_rows(const Rows& rows, int64_t count) const {
 Forms AttentionHead::score_forms(View scores, int64_t key_count, View buffer) const {
   if (!pairs) return {scores, scores};
   const Forms forms = pair_forms(buffer, key_count);
-  simd_.encode(scores.data, key_count * panel, at::kBFloat16, forms.across.data);
+  simd_.narrow(scores.data, key_count * panel, forms.across.data);
   simd_.spread(as_bf16(forms.across), key_count, panel, true, forms.down.data, panel, 0);
   return forms;
 }

@@ -80,7 +80,7 @@ class Packer {
       round(operand, rows.first + r, cols, values);
       if (!pairs_) continue;
       if (cols.count % 2 != 0) values[cols.count] = 0;
-      simd_.encode(values, round_up(cols.count, 2), at::kBFloat16, staged.at(r).data);
+      simd_.narrow(values, round_up(cols.count, 2), staged.at(r).data);
     }
     return staged;
   }

@@ -42,6 +42,7 @@ constexpr Simd table(const char* name, bool pairs = false) {
           .multiply = multiply,
           .transpose = transpose,
           .spread = spread,
+          .narrow = narrow,
           .saturate = saturate,
           .decode = decode,
           .encode = encode,

@@ -29,8 +29,8 @@ inline constexpr int64_t kCacheLine = 64;
 
 // Asks for a line in the second-level cache. The address need not be valid.
 inline void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset), 0,
-                     2);  // NOLINT
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not be moved beyond its object
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset), 0, 2);
 }
 
 // A Matrix as pointers, or any plain rows.
@@ -107,6 +107,8 @@ struct Simd {
   // complete the last pair and the last vector.
   void (*spread)(Rows in, int64_t rows, int64_t count, bool pairs, float* out, int64_t width,
                  int64_t panel_stride);
+  // Rounds to bf16 for a product of pairs, which takes subnormals as zeros anyway.
+  void (*narrow)(const float* values, int64_t count, void* out);
   // Runs `rounds` independent multiply-adds per register of a tile, and returns how many operations that was.
   double (*saturate)(int64_t rounds, bool pairs);
 

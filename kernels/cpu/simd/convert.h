@@ -4,31 +4,20 @@ namespace upcast::kernels::cpu::HWY_NAMESPACE {
 
 constexpr hn::Rebind<hwy::float16_t, Floats> kF16;
 
-struct Fp8Layout {
-  int mantissa_bits;
-  int bias;
-  int first_special;  // the lowest code that is not finite
-
-  static Fp8Layout of(at::ScalarType dtype) {
-    return dtype == at::kFloat8_e5m2 ? Fp8Layout{2, 15, 0x7C} : Fp8Layout{3, 7, 0x7F};
-  }
-  int32_t rebias() const { return (127 - bias) << 23; }
-  float subnormal_step() const { return std::bit_cast<float>((128 - bias - mantissa_bits) << 23); }
-};
-
-// Subnormal codes go through an integer conversion: arithmetic on fp32 subnormals is slow on many CPUs.
-void decode_fp8(const uint8_t* codes, int64_t count, Fp8Layout layout, float scale, float* out) {
+// Goes through fp16, whose subnormals the hardware converts at full speed. e5m2 is its upper byte. e4m3fn is
+// a 256th of itself when its fields sit one bit lower; only its NaN must be given the missing exponent bit.
+HWY_INLINE void decode_fp8(const uint8_t* codes, int64_t count, at::ScalarType dtype, float scale,
+                           float* out) {
+  const bool e4m3 = dtype == at::kFloat8_e4m3fn;
+  const Vector factor = splat(e4m3 ? scale * 256 : scale);
+  const hn::RebindToSigned<decltype(kU16)> shorts;
   for (int64_t i = 0; i < count; i += kLanes) {
-    const auto code = hn::PromoteTo(kI32, load_lanes(kU8, codes + i, count - i));
-    const auto magnitude = hn::And(code, hn::Set(kI32, 0x7F));
-    const auto small = hn::BitCast(kI32, hn::ConvertTo(kF32, magnitude) * splat(layout.subnormal_step()));
-    auto bits = hn::ShiftLeftSame(magnitude, 23 - layout.mantissa_bits) + hn::Set(kI32, layout.rebias());
-    bits = hn::IfThenElse(magnitude < hn::Set(kI32, 1 << layout.mantissa_bits), small, bits);
-    bits = hn::IfThenElse(magnitude < hn::Set(kI32, layout.first_special), bits,
-                          hn::Or(bits, hn::Set(kI32, 0x7F800000)));
-    const Vector value =
-        hn::CopySignToAbs(hn::BitCast(kF32, bits), hn::BitCast(kF32, hn::ShiftLeft<24>(code)));
-    store(value * splat(scale), out + i, count - i);
+    auto bits = hn::ShiftLeft<8>(hn::PromoteTo(shorts, load_lanes(kU8, codes + i, count - i)));
+    if (e4m3) {
+      bits = hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftRight<1>(bits));
+      bits = hn::Or(bits, hn::And(bits + hn::Set(shorts, 0x80), hn::Set(shorts, 0x4000)));
+    }
+    store(hn::PromoteTo(kF32, hn::BitCast(kF16, bits)) * factor, out + i, count - i);
   }
 }
 
@@ -38,7 +27,7 @@ void decode_scaled(const Stored& matrix, int64_t row, int64_t col, int64_t count
   const uint8_t* codes = static_cast<const uint8_t*>(matrix.data) + row * matrix.stride;
   for (int64_t block = col / matrix.block_cols, end = col + count; col < end; ++block) {
     const int64_t run = std::min(end, (block + 1) * matrix.block_cols) - col;
-    decode_fp8(codes + col, run, Fp8Layout::of(matrix.dtype), scales[block], out);
+    decode_fp8(codes + col, run, matrix.dtype, scales[block], out);
     col += run;
     out += run;
   }
@@ -95,7 +84,7 @@ void decode(const Stored& matrix, int64_t row, int64_t col, int64_t count, float
       store(hn::PromoteTo(kF32, load_lanes(kF16, from + i, count - i)), out + i, count - i);
     }
   } else {
-    decode_fp8(static_cast<const uint8_t*>(matrix.data) + index, count, Fp8Layout::of(matrix.dtype), 1, out);
+    decode_fp8(static_cast<const uint8_t*>(matrix.data) + index, count, matrix.dtype, 1, out);
   }
 }
 
@@ -112,14 +101,16 @@ HWY_INLINE Vector round_to_fp8(Vector v, const FloatFormat& format) {
 
 void encode_fp8(const float* values, int64_t count, at::ScalarType dtype, uint8_t* out) {
   const FloatFormat format = float_format(dtype);
-  const Fp8Layout layout = Fp8Layout::of(dtype);
+  const int dropped_bits = dtype == at::kFloat8_e5m2 ? 21 : 20;
+  // Takes the smallest normal number to the exponent field 1.
+  const int32_t rebias = std::bit_cast<int32_t>(format.smallest_normal) - (1 << 23);
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vector value = round_to_fp8(load(values + i, count - i), format);
     const Vector magnitude = hn::Abs(value);
-    auto code = hn::ShiftRightSame(hn::BitCast(kI32, magnitude) - hn::Set(kI32, layout.rebias()),
-                                   23 - layout.mantissa_bits);
-    code = hn::IfThenElse(hn::RebindMask(kI32, magnitude < splat(format.smallest_normal)),
-                          hn::ConvertTo(kI32, magnitude * splat(1 / layout.subnormal_step())), code);
+    auto code = hn::ShiftRightSame(hn::BitCast(kI32, magnitude) - hn::Set(kI32, rebias), dropped_bits);
+    code = hn::IfThenElse(
+        hn::RebindMask(kI32, magnitude < splat(format.smallest_normal)),
+        hn::ConvertTo(kI32, magnitude * splat(1 / (format.smallest_normal * format.epsilon))), code);
     code = hn::IfThenElse(hn::RebindMask(kI32, hn::IsNaN(value)), hn::Set(kI32, 0x7F), code);
     const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(kI32, value)), hn::Set(kI32, 0x80));
     store_lanes(hn::DemoteTo(kU8, hn::Or(code, sign)), kU8, out + i, count - i);

@@ -64,7 +64,7 @@ HWY_INLINE Curve normal_distribution(Vector x) {
 
 // Every activation is x times a gate that rises from 0 to 1.
 HWY_INLINE Curve activate(Activation function, Vector x) {
-  Curve gate;
+  Curve gate{x, x};
   if (function == Activation::silu) {
     gate = sigmoid(x);
   } else if (function == Activation::gelu) {

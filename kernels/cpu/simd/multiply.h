@@ -20,7 +20,7 @@ HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 }
 
 template <bool kPairs>
-HWY_INLINE void store_sum_as_bf16(Vector sum, char* to, int64_t count) {
+HWY_INLINE void store_narrow(Vector sum, char* to, int64_t count) {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (kPairs) {
     auto narrow = hn::Zero(kU16);
@@ -40,7 +40,7 @@ HWY_INLINE Vector broadcast_word(const char* from) {
 template <bool kPairs>
 HWY_INLINE void finish(Vector sum, Vector alpha, Rows addend, Rows out, int64_t col, int64_t count) {
   const Vector result = hn::MulAdd(sum, alpha, addend.data ? load(addend, col, count) : zeros());
-  if (out.bf16) return store_sum_as_bf16<kPairs>(result, out.bytes() + 2 * col, count);
+  if (out.bf16) return store_narrow<kPairs>(result, out.bytes() + 2 * col, count);
   store(result, out, col, count);
 }
 
@@ -56,7 +56,7 @@ HWY_INLINE void finish_whole(const Vector (&sums)[kTileRows][kVectors], Vector a
     for (int v = 0; v < kVectors; ++v) {
       const Vector result = hn::MulAdd(sums[r][v], alpha, kAdd ? load(from, v * kLanes, kLanes) : zeros());
       if constexpr (kBf16) {
-        store_sum_as_bf16<kPairs>(result, to.bytes() + 2 * v * kLanes, kLanes);
+        store_narrow<kPairs>(result, to.bytes() + 2 * v * kLanes, kLanes);
       } else {
         store(result, to, v * kLanes, kLanes);
       }
@@ -160,6 +160,12 @@ constexpr bool kHasPairs = HWY_TARGET == HWY_AVX3;
 
 void multiply(const BlockProduct& product) {
   return product.pairs ? multiply_tiles<kHasPairs>(product) : multiply_tiles<false>(product);
+}
+
+void narrow(const float* values, int64_t count, void* out) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store_narrow<kHasPairs>(load(values + i, count - i), static_cast<char*>(out) + 2 * i, count - i);
+  }
 }
 
 template <bool kPairs>
