@@ -4,9 +4,17 @@
 #
 # Defines LibTorch::cpu, and LibTorch::cuda when the build has it.
 
-find_path(LibTorch_INCLUDE_DIR ATen/ATen.h PATH_SUFFIXES include)
+# Without a hint, the wheel of the Python in use.
+if(NOT LibTorch_ROOT AND NOT LibTorch_INCLUDE_DIR)
+  find_package(Python COMPONENTS Interpreter QUIET)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c
+    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0], end='')"
+    OUTPUT_VARIABLE wheel ERROR_QUIET)
+endif()
+
+find_path(LibTorch_INCLUDE_DIR ATen/ATen.h HINTS ${wheel} PATH_SUFFIXES include)
 foreach(name c10 torch_cpu c10_cuda torch_cuda)
-  find_library(LibTorch_${name} ${name} PATH_SUFFIXES lib)
+  find_library(LibTorch_${name} ${name} HINTS ${wheel} PATH_SUFFIXES lib)
 endforeach()
 
 set(version_header "${LibTorch_INCLUDE_DIR}/torch/headeronly/version.h")
