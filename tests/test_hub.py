@@ -40,6 +40,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append(path)
+        if self.server.down:
+            return self.reply(503)
         match = re.fullmatch(INFO, path) or re.fullmatch(FILE, path)
         if not match or match[1] not in REPOSITORIES:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
@@ -81,7 +83,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.downloads = [], []
+        server.requests, server.downloads, server.down = [], [], False
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         yield server
         server.shutdown()
@@ -122,6 +124,13 @@ def test_a_job_downloads_what_it_needs_once_and_then_works_offline(hub, prepare,
     (model_folder(online) / SHARDS[1]).unlink()
     assert "HF_HUB_OFFLINE" in prepare(env={"HF_HUB_OFFLINE": 1}, status=2).stderr
     assert hub.requests == []
+
+
+def test_a_hub_that_fails_is_not_needed_for_what_is_cached(hub, prepare):
+    cached = prepare().stdout
+    hub.down = True
+    assert prepare().stdout == cached
+    assert re.search("the Hub gave: .*503", prepare({"model.revision": "v2"}, status=2).stderr)
 
 
 def test_a_revision(prepare):

@@ -11,6 +11,7 @@ from glob import has_magic
 from pathlib import Path
 from urllib.parse import unquote
 
+import httpx
 from huggingface_hub import constants, errors, snapshot_download
 
 from . import InputError
@@ -97,7 +98,7 @@ def _explained(subject: str, revision: str) -> Iterator[None]:
             f"'{revision}', and {reason}. Run `upcast prepare` where the Hub can be reached, "
             "with the same HF_HOME."
         ) from error
-    except errors.HfHubHTTPError as error:
+    except httpx.HTTPError as error:  # huggingface_hub's transport, and the base of its HTTP errors
         raise InputError(f"{subject} cannot be downloaded: {_first_line(error)}") from error
 
 
