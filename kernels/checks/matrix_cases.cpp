@@ -166,7 +166,9 @@ Case dense_case(const DenseSetup& setup) {
     if (!setup.accumulate) window(before, setup.padding).fill_(kNan);
     const at::Tensor buffer = trial.place(before, setup.out);
     trial.kernels.dense_product(window(buffer, setup.padding), a, b, 0.75F, setup.accumulate);
-    return Outputs{{"the product", buffer, kSumTolerance}};
+    // cuBLAS may round the product to bf16 before adding it, which shows wherever the two terms cancel.
+    const bool rounds_twice = buffer.is_cuda() && setup.accumulate && setup.out == at::kBFloat16;
+    return Outputs{{"the product", buffer, rounds_twice ? 0x1p-7 : kSumTolerance}};
   };
   return make_case("dense_product", name, body,
                    setup.dtype == at::kBFloat16 ? std::optional(Compute::bf16) : std::nullopt);

@@ -85,7 +85,9 @@ Case make_case(std::string operation, std::string name, std::function<Outputs(Tr
     const Outputs actual = body(tested);
     const Outputs expected = body(reference);
     for (size_t i = 0; i < expected.size(); ++i) {
-      const std::string problem = difference(actual[i].values, expected[i]);
+      Output wanted = expected[i];
+      wanted.tolerance = actual[i].tolerance;  // it may depend on the device under test
+      const std::string problem = difference(actual[i].values, wanted);
       if (!problem.empty()) return fmt::format("{} {}", expected[i].name, problem);
     }
     return {};
