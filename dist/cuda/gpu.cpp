@@ -1,5 +1,6 @@
 #include "dist/cuda/gpu.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/ones.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
@@ -62,6 +63,8 @@ DeviceInfo open_gpu(int index) {
     throw unusable(fmt::format("its compute capability is {}.{}, and 7.5 is the least", properties.major,
                                properties.minor));
   }
+  // Containers often set TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which would round the reference kernels' products.
+  at::globalContext().setAllowTF32CuBLAS(false);
   try {
     c10::cuda::set_device(info.device.index());
     // This also starts LibTorch's allocator, which gpu_peak_bytes asks.

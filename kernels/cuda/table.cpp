@@ -178,7 +178,7 @@ Kernels make_table() {
   // By default LibTorch lets cuBLAS add the pieces of a split product in 16 bits, and an environment variable
   // can turn fp32 products into TF32.
   at::Context& context = at::globalContext();
-  context.setFloat32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL, at::Float32Precision::IEEE);
+  context.setAllowTF32CuBLAS(false);
   context.setAllowFP16ReductionCuBLAS(false);
   context.setAllowBF16ReductionCuBLAS(false);
   context.setAllowFP16AccumulationCuBLAS(false);
