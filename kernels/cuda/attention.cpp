@@ -21,6 +21,15 @@ enum class Backend { flash, efficient, chunked };
 
 constexpr int64_t kMostExamples = 65535;  // both fused kernels put them along a short axis of the grid
 
+// The memory-efficient backward gives every example an fp32 gradient of q as long as the longest one, in
+// whole tiles. With one long example among many short ones, that is far more than the memory plan leaves.
+bool efficient_scratch_fits(const at::Tensor& q, const Segments& queries) {
+  constexpr int64_t kTile = 128;
+  constexpr int64_t kSpareValues = int64_t{1} << 28;
+  const int64_t padded = (std::ssize(queries.offsets) - 1) * ((queries.longest + kTile - 1) / kTile * kTile);
+  return (padded - q.size(0)) * q.size(1) * q.size(2) <= kSpareValues;
+}
+
 // Depends only on shapes and settings, so backward takes the same one as forward.
 Backend choose(const Qkv& inputs, const AttentionSpec& spec) {
   const int64_t head_dim = inputs.q.size(2);
@@ -41,7 +50,8 @@ Backend choose(const Qkv& inputs, const AttentionSpec& spec) {
   const int64_t stride =
       std::max({inputs.q.size(1) * head_dim, inputs.q.stride(0), inputs.k.stride(0), inputs.v.stride(0)});
   const bool has_kernel = gpu <= 121 && (gpu >= 80 || spec.operand_dtype != at::kBFloat16);
-  return has_kernel && tokens * stride <= INT32_MAX ? Backend::efficient : Backend::chunked;
+  const bool fits = tokens * stride <= INT32_MAX && efficient_scratch_fits(inputs.q, *spec.queries);
+  return has_kernel && fits ? Backend::efficient : Backend::chunked;
 }
 
 // A power of two per example, for values that must pass through fp16 whatever their size.
