@@ -1,0 +1,134 @@
+"""What the GPU check trains and measures, made with the standard library alone.
+
+inputs.py UPCAST CACHE    fills CACHE with every token store that the check reads
+"""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+BENCH = Path(__file__).resolve().parents[2] / "bench"
+sys.path.append(str(BENCH))
+
+from rows import ROWS  # noqa: E402
+from runner import WARM_UP_STEPS  # noqa: E402
+from workloads import Shape, write_model  # noqa: E402
+
+STEPS = 6
+BATCH = 4
+MAX_LENGTH = 96
+EXPERTS = 4
+
+BENCHMARK_STEPS = 3
+GPU_ROWS = ["gpu-small", "gpu-llama", "gpu-fp8", "gpu-storage", "gpu-uneven", "gpu-ranks"]  # by priority
+TOY_ROW = "cpu-fp32-storage"
+
+
+class SmallShape(Shape):
+    def tensors(self):
+        tensors = super().tensors()
+        for layer in (f"model.layers.{n}" for n in range(self.layers)):
+            if self.family == "gemma2":
+                for side in ("pre", "post"):
+                    tensors[f"{layer}.{side}_feedforward_layernorm.weight"] = (self.hidden,)
+            if self.family == "mixtral":
+                tensors[f"{layer}.block_sparse_moe.gate.weight"] = (EXPERTS, self.hidden)
+                for dense, name in (("gate", "w1"), ("down", "w2"), ("up", "w3")):
+                    size = tensors.pop(f"{layer}.mlp.{dense}_proj.weight")
+                    for expert in range(EXPERTS):
+                        tensors[f"{layer}.block_sparse_moe.experts.{expert}.{name}.weight"] = size
+        return tensors
+
+
+SMALL = SmallShape("small", "llama", 2, 128, 256, 4, 2, 64, 509, False)
+FAMILY_SETTINGS = {
+    "mistral": {"sliding_window": 24},
+    "mixtral": {"num_local_experts": EXPERTS, "num_experts_per_tok": 2},
+    "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 64},
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    family: str
+    compute: str
+    settings: dict = field(default_factory=dict)
+    ranks: int = 1  # of the run that is compared with one rank on the CPU
+
+
+SCENARIOS = [
+    Scenario("fp32", "mistral", "fp32", {"adapter.lora_dropout": 0.1, "merge.after_training": True}),
+    Scenario("bf16", "qwen3", "bf16"),
+    Scenario("fp16", "llama", "fp16", {"adapter.modules_to_save": ["lm_head"]}),
+    Scenario("fp8", "qwen3", "fp8", {"model.storage": "fp8_e4m3"}),
+    Scenario("NF4 storage", "gemma2", "fp32", {"model.storage": "nf4", "optimizer.name": "adamw_8bit"}),
+    Scenario("fp8 storage", "llama", "fp32", {"model.storage": "fp8_e4m3", "train.recompute": True}),
+    Scenario("experts in fp32", "mixtral", "fp32", {"adapter.target_parameters": ["gate_up_proj"]}),
+    Scenario("experts in bf16", "mixtral", "bf16", {"model.storage": "fp8_e4m3"}),
+    Scenario(
+        "two ranks",
+        "llama",
+        "fp32",
+        {"parallel.shard_size": "all", "parallel.shard_optimizer": True, "train.offload_activations": True},
+        ranks=2,
+    ),
+]
+
+
+def small_model(family, parent):
+    folder = parent / family
+    if not folder.exists():
+        write_model(replace(SMALL, family=family, tied=family == "gemma2"), folder)
+        config = json.loads((folder / "config.json").read_text()) | FAMILY_SETTINGS.get(family, {})
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
+def write_examples(path):
+    """Uneven runs of counting through 32 tokens, which a few updates begin to learn."""
+    rng = random.Random(0)
+    with path.open("w") as file:
+        for _ in range(STEPS * BATCH):
+            first, length = int(32 * rng.random()), 8 + int((MAX_LENGTH - 8) * rng.random())
+            ids = [3 + (first + position) % 32 for position in range(length)]
+            print(json.dumps({"input_ids": ids, "labels": [-100] * 3 + ids[3:]}), file=file)
+    return path
+
+
+def overrides(settings):
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
+
+
+def fill_cache(upcast, cache):
+    """A store is found by its data's contents and length limit, so any model with the vocabulary will do."""
+    works = {entry.work for row in ROWS if row.name in GPU_ROWS for entry in row.entries}
+    works |= {entry.work.shrunk() for row in ROWS if row.name == TOY_ROW for entry in row.entries}
+    with tempfile.TemporaryDirectory() as scratch:
+        model, data = Path(scratch, "model"), Path(scratch, "examples.jsonl")
+        write_model(replace(SMALL, hidden=8, vocabulary=max(work.shape.vocabulary for work in works)), model)
+
+        def prepare(max_length):
+            settings = {
+                "model.path": model,
+                "cache_dir": cache,
+                "data.train": data,
+                "data.max_length": max_length,
+            }
+            result = subprocess.run([upcast, "prepare", *overrides(settings)], capture_output=True, text=True)
+            if result.returncode != 0:
+                sys.exit(result.stderr)
+
+        write_examples(data)
+        prepare(MAX_LENGTH)
+        for work in works:
+            work.write_examples(data, WARM_UP_STEPS + BENCHMARK_STEPS)
+            prepare(max(work.lengths))
+
+
+if __name__ == "__main__":
+    fill_cache(*sys.argv[1:])

@@ -1,0 +1,57 @@
+"""Whole runs through the CUDA kernels' own source and LibTorch calls, on the simulator of tests/unit/cuda."""
+
+import math
+import sys
+
+import pytest
+from harness import compare, reference
+from harness.launch import PROGRAM, ROOT
+from harness.requirements import unavailable
+
+sys.path.append(str(ROOT / "tests/gpu_check"))
+
+import check
+from inputs import SCENARIOS
+from machine import Machine
+
+SIMULATED = PROGRAM.parent / "tests/simulated"
+ANNOUNCEMENT = "The CUDA kernels run on a simulator."
+
+
+@pytest.fixture(scope="module", autouse=True)
+def needs_the_simulator():
+    if not (SIMULATED / "upcast").exists():
+        unavailable("this build has no CUDA")
+
+
+@pytest.mark.parametrize(
+    "scenario", [s for s in SCENARIOS if s.ranks == 1], ids=lambda scenario: scenario.name
+)
+def test_the_gpu_checks_runs_follow_the_cpu(scenario, tmp_path):
+    runs = []
+    for name, programs in (("simulated", SIMULATED), ("cpu", PROGRAM.parent)):
+        (tmp_path / name).mkdir()
+        machine = Machine(programs, tmp_path / name, math.inf, log=tmp_path / f"{name}.log")
+        try:
+            runs.append(check.train(machine, scenario, "cpu", 1))
+        except check.Failed as problem:
+            pytest.fail(f"{problem}\n{machine.log.read_text()}")
+    assert ANNOUNCEMENT in (tmp_path / "simulated.log").read_text()
+    print(check.compare(*runs, scenario.compute))
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"),
+    [
+        ("gpt2", {"use_dora": True}),
+        ("opt", {"bias": "all", "modules_to_save": ["final_layer_norm"]}),
+        ("t5", {}),
+        ("gemma3", {"type": "oft"}),
+        ("minimax_m2", {"type": "lokr"}),
+    ],
+)
+def test_other_families_and_adapters_match_peft(make_job, monkeypatch, family, adapter):
+    monkeypatch.setattr("harness.launch.PROGRAM", SIMULATED / "upcast")
+    job = make_job(family, adapter=adapter)
+    assert ANNOUNCEMENT in job.run(ranks=None).stderr
+    compare.assert_parity(job, reference.train(job))
