@@ -17,17 +17,19 @@ foreach(minor RANGE 10 14)
   endforeach()
 endforeach()
 
-# Then where the build found them. A wheel's LibTorch lay in a temporary folder, which must not be searched.
+# Then where the build found its libraries. A wheel's LibTorch lay in a temporary folder, which must not be searched.
 set(libraries ${MPI_C_LIBRARIES} ${HDF5_C_LIBRARIES} "${XXHASH_LIBRARY}")
 if(NOT SKBUILD)
-  list(APPEND libraries "${LibTorch_torch_cpu}" ${CUDART_LIBRARY} ${NCCL_LIBRARY})
+  list(PREPEND libraries "${LibTorch_torch_cpu}" ${CUDART_LIBRARY} ${NCCL_LIBRARY})
+  set_target_properties(upcast PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 foreach(library ${libraries})
   get_filename_component(folder "${library}" DIRECTORY)
   list(APPEND search_path "${folder}")
 endforeach()
 list(REMOVE_DUPLICATES search_path)
-set_target_properties(upcast PROPERTIES INSTALL_RPATH "${search_path}")
+# Otherwise CMake pads the built program's path with empty entries, which mean the working directory.
+set_target_properties(upcast PROPERTIES INSTALL_RPATH "${search_path}" BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS upcast RUNTIME DESTINATION "${program_folder}")
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/src/data/upcast_data" DESTINATION "${data_folder}"
