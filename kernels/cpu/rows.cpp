@@ -28,6 +28,14 @@ class Heads {
   explicit Heads(const at::Tensor& tensor)
       : tokens_(rows_of(tensor)), width_(tensor.defined() ? tensor.size(2) : 0) {}
 
+  // Slices of a fused product lie too far apart for the hardware to prefetch.
+  void prefetch_after(int64_t token, int64_t heads) const {
+    constexpr int64_t kTokensAhead = 4;
+    const int64_t start = (token + kTokensAhead) * tokens_.stride_bytes();
+    for (int64_t i = 0; i < heads * width_ * tokens_.element_bytes(); i += kCacheLine)
+      prefetch(tokens_.data, start + i);
+  }
+
   Rows of(int64_t token) const { return {tokens_.at(token).data, width_, tokens_.bf16}; }
 
  private:
@@ -104,6 +112,7 @@ void rope_forward(const at::Tensor& out, const at::Tensor& x, const Rotation& ro
   const Heads from(x);
   const Heads to(out);
   for_each_token(x, [&](int64_t t) {
+    from.prefetch_after(t, rotor.heads);
     if (!rotor.norm.gain) return rotor.turn(t, from.of(t), to.of(t), 1);
     const Rows normed = rotor.between();
     for (int64_t head = 0; head < rotor.heads; ++head) {
@@ -119,6 +128,7 @@ void rope_backward(const at::Tensor& gradient, const at::Tensor& x, const Rotati
   const Heads gradients(gradient);
   const Heads inputs(rotor.norm.gain ? x : at::Tensor());
   for_each_token(gradient, [&](int64_t t) {
+    gradients.prefetch_after(t, rotor.heads);
     if (!rotor.norm.gain) return rotor.turn(t, gradients.of(t), gradients.of(t), -1);
     const Rows d_normed = rotor.between();
     rotor.turn(t, gradients.of(t), d_normed, -1);

@@ -74,6 +74,13 @@ HWY_NOINLINE void finish_any(const float* sums, int64_t rows, int64_t cols, floa
   }
 }
 
+HWY_INLINE void prefetch_tile_below(Rows tile, int64_t cols) {
+  for (int64_t r = kTileRows; r < 2 * kTileRows; ++r) {
+    for (int64_t i = 0; i < cols * tile.element_bytes(); i += kCacheLine)
+      prefetch(tile.data, r * tile.stride_bytes() + i);
+  }
+}
+
 template <bool kPairs, int kVectors>
 HWY_NOINLINE void multiply_tile(const BlockProduct& p, int64_t row, int64_t col, const char* b) {
   const int64_t rows = std::min<int64_t>(kTileRows, p.rows - row);
@@ -92,10 +99,8 @@ HWY_NOINLINE void multiply_tile(const BlockProduct& p, int64_t row, int64_t col,
   }
 
   if (p.cold) {
-    const int64_t bytes = cols * out.element_bytes();
-    for (int64_t r = kTileRows; r < 2 * kTileRows; ++r) {
-      for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(out.data, r * out.stride_bytes() + i);
-    }
+    prefetch_tile_below(out, cols);
+    if (addend.data && addend.data != out.data) prefetch_tile_below(addend, cols);
   }
 
   const int64_t a_step = p.a_depth_stride;

@@ -100,6 +100,12 @@ HWY_INLINE void store(Vector v, Rows row, int64_t col, int64_t count) {
   store(v, static_cast<float*>(row.data) + col, count);
 }
 
+// Loops with much arithmetic per load leave the hardware too few loads in flight, so they ask for the next
+// row.
+HWY_INLINE void prefetch_below(Rows row, int64_t col) {
+  prefetch(row.data, (row.stride + col) * row.element_bytes());
+}
+
 // random_unit(key, first + i) for i below `count`, rounded up to a vector. The compiler vectorises this where
 // there is a 64-bit multiplication, which Highway 1.0 does not offer.
 constexpr int64_t kUnitBatch = 256;
