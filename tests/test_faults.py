@@ -9,7 +9,6 @@ import time
 
 import psutil
 import pytest
-
 from harness import compare
 from harness.examples import make_examples
 from harness.launch import NO_GRACE, PROGRAM, ROOT, Process

@@ -4,7 +4,6 @@ import os
 import signal
 
 import pytest
-
 from harness.launch import ROOT, Process, run
 from harness.waiting import wait_until
 

@@ -5,7 +5,6 @@ import re
 import socket
 
 import pytest
-
 from harness.launch import MPIRUN, PROGRAM, Process
 
 SCENARIO = PROGRAM.parent / "tests" / "dist_scenario"

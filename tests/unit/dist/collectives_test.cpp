@@ -1,5 +1,6 @@
 // Runs on the CPU over MPI, or with UPCAST_TEST_DEVICE=cuda over NCCL. Checks use EXPECT: a rank that left a
 // test early would leave the others waiting.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>

@@ -101,8 +101,7 @@ TEST(Shards, TileAnyBufferEvenly) {
 TEST(ShardedBuffers, ReadEachByteOnOneRankOnly) {
   for (const int ranks : {1, 2, 3, 7, 100}) {
     const std::vector<int64_t> sizes{5000, 1, 0, 777};
-    std::vector<std::vector<int>> reads;
-    for (const int64_t size : sizes) reads.emplace_back(size);
+    std::vector<std::vector<int>> reads(sizes.begin(), sizes.end());
     for (int rank = 0; rank < ranks; ++rank) {
       RecordingCommunicator group(rank, ranks);
       const ShardedBuffers buffers(group, at::kCPU, sizes, [&](int buffer, int64_t offset, auto out) {
