@@ -143,7 +143,9 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
   forget_default_merge_output(assignments);
   if (is_run) {
     assignments["output"] = {yaml_from_json(target), target, fs::current_path()};
-    assignments.erase("checkpoint.from");  // it was the starting point of one command
+    // These said where one command was to start and stop.
+    assignments.erase("checkpoint.from");
+    assignments.erase("train.stop_after_steps");
   }
   for (const std::string& text : overrides) collector.add_override(text);
 

@@ -118,7 +118,7 @@ std::string starter_config(const Config& config, const fs::path& file) {
     if (!given && !(usual.contains(key.name) && key.applies_to(copy.adapter.type))) continue;
     const auto [indent, leaf] = outline.enter(key.name);
     const Json value = key.role == KeyRole::result ? key.field.get() : relative_to(folder, key.field.get());
-    const std::string choices = key.field.words.empty() ? "" : " One of " + key.field.type + ".";
+    const std::string choices = key.field.words.empty() ? "" : " Choices: " + key.field.type + ".";
     outline.text += wrapped(key.help + choices, indent + "## ");
     outline.text += fmt::format("{}{}{}:{}\n", indent, given ? "" : "# ", leaf,
                                 value.is_null() ? "" : " " + yaml_text(value));

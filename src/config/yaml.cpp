@@ -183,6 +183,10 @@ std::string explain(const YAML::Exception& error, std::string_view text) {
   if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR) return "a quotation is never closed";
   if (error.msg == YAML::ErrorMsg::UNKNOWN_ANCHOR) return "unknown alias. Quote a value that starts with '*'";
   if (text.find("\n\t") != std::string_view::npos) return error.msg + ". Indent with spaces, not tabs";
+  if (text.find("\u00a0") != std::string_view::npos) {
+    return error.msg + ". The file has no-break spaces, as text from a web page may: make them plain spaces";
+  }
+  if (text.starts_with("```")) return error.msg + ". Remove the Markdown fence around it";
   if (error.msg.starts_with(YAML::ErrorMsg::INVALID_ESCAPE)) {
     return error.msg + ". Put text with backslashes in single quotes";
   }

@@ -147,6 +147,7 @@ TEST(Config, MistakesGiveTheLineAndTheRemedy) {
       {"train: {seed: 1}\n---\ntrain: {seed: 2}", ":3: a second YAML document"},
       {"output: !env HOME", "the tag"},
       {"output: caf\xe9", "not UTF-8"},
+      {"adapter:\n  r:\u00a08\n  bias: all", "no-break spaces"},
       {"- a", "a config is a map"},
       {",", "not valid YAML"},
       {"output: &a [*a]", "the value that contains it"},
@@ -207,11 +208,13 @@ TEST(Config, TheResolvedFileLoadsAsTheSame) {
 
 TEST(Config, ARunFolderCanMove) {
   const ScratchFolder folder;
-  folder.write("moved/config.yaml", config_yaml(from_text(kUnusual, {"output=/old/place"})));
+  folder.write("moved/config.yaml",
+               config_yaml(from_text(kUnusual, {"output=/old/place", "train.stop_after_steps=3"})));
   const Config config = load_config(folder / "moved", {"train.seed=1"});
   EXPECT_EQ(config.output, folder / "moved");
   EXPECT_EQ(config.merge.output, folder / "moved/merged");
   EXPECT_EQ(config.checkpoint.from.kind, CheckpointChoice::Kind::latest);
+  EXPECT_EQ(config.train.stop_after_steps, std::nullopt);
   EXPECT_THAT(config.set_at, ElementsAre(testing::Key("train.seed")));
   EXPECT_THAT(refusal([&] { load_config(folder.path(), {}); }), HasSubstr("not a run folder"));
 }
