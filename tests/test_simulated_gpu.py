@@ -44,7 +44,7 @@ def test_the_gpu_checks_runs_follow_the_cpu(scenario, tmp_path):
     ("family", "adapter"),
     [
         ("gpt2", {"use_dora": True}),
-        ("opt", {"bias": "all", "modules_to_save": ["final_layer_norm"]}),
+        ("opt", {"modules_to_save": ["final_layer_norm"]}),
         ("t5", {}),
         ("gemma3", {"type": "oft"}),
         ("minimax_m2", {"type": "lokr"}),

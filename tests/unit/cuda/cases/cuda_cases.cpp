@@ -135,6 +135,56 @@ const std::vector<Case>& cuda_cases() {
   return cases;
 }
 
+std::vector<Case> model_sized_cases() {
+  constexpr Storage kFp8{
+      .encoding = Encoding::scaled, .dtype = at::kFloat8_e4m3fn, .block_rows = 128, .block_cols = 128};
+  constexpr Storage kNf4{.encoding = Encoding::nf4, .block_cols = 64, .nested = true};
+  constexpr RowsSetup kRows{.dtype = at::kBFloat16, .tokens = 1000, .width = 4096};
+  std::vector<Case> cases{
+      widen_case({.storage = kFp8, .rows = 3072, .cols = 4096, .out = at::kBFloat16}),
+      widen_case({.storage = kNf4, .rows = 3072, .cols = 4096, .out = at::kBFloat16}),
+      widen_add_round_case(
+          {.storage = kFp8, .rows = 1536, .cols = 3072, .out = at::kFloat8_e4m3fn, .stochastic = true}),
+      dense_case({.m = 2048, .k = 1024, .n = 16}),
+      dense_case(
+          {.m = 16, .k = 1024, .n = 4096, .dtype = at::kBFloat16, .transpose_a = true, .accumulate = true}),
+      norm_case({.rows = kRows}),
+      rope_case({.rows = {.dtype = at::kBFloat16, .tokens = 1000, .width = 128},
+                 .heads = 32,
+                 .pairs = 64,
+                 .gain = true}),
+      activation_case(kRows, Activation::silu, true),
+      softmax_case({.dtype = at::kBFloat16, .tokens = 64, .width = 151'936}, 0),
+      softmax_case({.tokens = 64, .width = 50'257}, 30),
+      dropout_case(kRows, 0.1F),
+      sum_of_squares_case(20'000'003, Values::ordinary),
+      adamw_case(4'000'001, false, 3),
+      adamw_case(8192 * kMomentBlock, true, 3)};
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    for (const Compute compute : {Compute::fp32, Compute::bf16, Compute::fp16, Compute::fp8}) {
+      cases.push_back(product_case({.compute = compute,
+                                    .direction = direction,
+                                    .storages = {kNf4, kFp8},
+                                    .tokens = 1001,
+                                    .in = 1024,
+                                    .outs = {512, 256, 256}}));
+      cases.push_back(product_case({.compute = compute,
+                                    .direction = direction,
+                                    .storages = {kFp8},
+                                    .in = 1024,
+                                    .outs = {384, 384},
+                                    .counts = {300, 0, 1, 129, 64, 0, 500, 7}}));
+    }
+  }
+  for (const at::ScalarType operands : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    for (const int64_t window : {0, 200}) {
+      cases.push_back(attention_case(
+          {.operands = operands, .lengths = {1500, 3, 513}, .heads = 8, .head_dim = 128, .window = window}));
+    }
+  }
+  return cases;
+}
+
 std::vector<std::string> failures(const std::vector<Case>& cases, const std::string& operation,
                                   at::Device device, int capability) {
   std::vector<std::string> lines;

@@ -14,6 +14,9 @@ inline const std::vector<std::string> kOperations{
 // Those of every table, and those that reach paths which only this one has.
 const std::vector<Case>& cuda_cases();
 
+// The widths of real models, which fill every multiprocessor and reach other kernels of cuBLAS.
+std::vector<Case> model_sized_cases();
+
 // Runs the cases of one operation that the GPU can, and returns a line for each that fails.
 std::vector<std::string> failures(const std::vector<Case>& cases, const std::string& operation,
                                   at::Device device, int capability);

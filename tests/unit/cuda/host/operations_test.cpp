@@ -37,6 +37,12 @@ TEST_P(OnHopper, MatchesTheReference) {
   EXPECT_THAT(failures(cuda_cases(), GetParam(), at::kCPU, 90), IsEmpty());
 }
 
+// Minutes on the simulator, so it is for changes to those cases: --gtest_also_run_disabled_tests.
+TEST_P(OnHopper, DISABLED_MatchesTheReferenceAtModelSizes) {
+  pretend(90);
+  EXPECT_THAT(failures(model_sized_cases(), GetParam(), at::kCPU, 90), IsEmpty());
+}
+
 TEST_P(OnTuring, MatchesTheReference) {
   pretend(75);
   EXPECT_THAT(failures(cuda_cases(), GetParam(), at::kCPU, 75), IsEmpty());
