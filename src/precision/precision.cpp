@@ -10,7 +10,7 @@ constexpr int kAmpere = 80;
 constexpr int kAda = 89;
 
 void require_capability(Compute requested, at::DeviceType device, int capability, int needed) {
-  if (device == at::kCPU || capability >= needed) return;
+  if (device != at::kCUDA || capability >= needed) return;
   throw InputError(
       "precision.compute: {} needs a GPU of compute capability {}.{} or later, and this one has {}.{}. Use "
       "precision.compute={}; the base can stay in the format it is stored in.",
@@ -35,7 +35,7 @@ kernels::Compute choose_compute(Compute requested, at::DeviceType device, int ca
     case Compute::automatic:
       break;
   }
-  if (device == at::kCPU)
+  if (device != at::kCUDA)
     return kernels::cpu_has_native_bf16() ? kernels::Compute::bf16 : kernels::Compute::fp32;
   return capability >= kAmpere ? kernels::Compute::bf16 : kernels::Compute::fp16;
 }

@@ -19,14 +19,13 @@ std::string name_of(const Model& model, const Visit& visit) {
   return model.stages()[visit.index].name + (visit.kind == Visit::Kind::forward ? " forward" : " backward");
 }
 
-// The copy is queued on the current stream, like the one back, so neither needs a wait.
+}  // namespace
+
 at::Tensor to_host(const at::Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
   return at::empty(tensor.sizes(), tensor.options().device(at::kCPU).pinned_memory(tensor.is_cuda()))
       .copy_(tensor, /*non_blocking=*/true);
 }
-
-}  // namespace
 
 std::vector<Visit> visits_of(const Model& model, bool with_backward) {
   const std::vector<PlacedStage>& stages = model.stages();

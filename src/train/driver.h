@@ -45,6 +45,9 @@ class Driver {
   MemoryPlan plan_;
 };
 
+// Queues a copy on the current stream. The host may read the result only after waiting for the device.
+at::Tensor to_host(const at::Tensor& tensor);
+
 struct Visit {
   enum class Kind { forward, head, backward };
   Kind kind;

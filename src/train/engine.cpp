@@ -172,7 +172,7 @@ BatchResult Engine::run(const StagedBatch& batch, Walk walk, const std::function
   if (meanwhile) meanwhile();
 
   // Waiting through the communicator notices a failed collective, which a plain copy would wait on for ever.
-  const at::Tensor on_host = figures.to(at::kCPU, at::kDouble, /*non_blocking=*/true);
+  const at::Tensor on_host = to_host(figures);
   platform_.world->synchronize();
   RankReport report{.peak_memory_bytes = dist::peak_memory_bytes(platform_.device()),
                     .stop_requested = should_stop && should_stop()};

@@ -1,0 +1,48 @@
+"""Whole runs on a device that is not the CPU, which refuses mixed devices and counts the host's waits."""
+
+import re
+
+import pytest
+from harness import compare, reference
+from harness.launch import PROGRAM
+
+
+@pytest.fixture(autouse=True)
+def on_the_other_device(monkeypatch):
+    monkeypatch.setattr("harness.launch.PROGRAM", PROGRAM.parent / "tests/other_device/upcast")
+
+
+def host_waits(result):
+    return int(re.search(r"host waits: (\d+)", result.stderr)[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter", "ranks"),
+    [
+        ("llama", {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}, 2),
+        ("gemma2", {"use_dora": True, "trainable_token_indices": [5, 9]}, None),
+        ("opt", {"type": "oft", "modules_to_save": ["embed_tokens"]}, None),
+        ("t5", {"type": "loha"}, None),
+        ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}, None),
+    ],
+)
+def test_training_resuming_and_merging_match_peft(make_job, family, adapter, ranks):
+    job = make_job(family, {"train.recompute": True, "train.offload_activations": True}, adapter=adapter)
+    assert host_waits(job.run("train", {"train.stop_after_steps": 4}, ranks=ranks)) > 0
+    job.run("train", ranks=ranks)
+    compare.assert_parity(job, reference.train(job))
+    job.run("merge", ranks=ranks)
+    compare.assert_merged(job)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"precision.compute": "bf16", "model.storage": "nf4", "optimizer.name": "adamw_8bit"}),
+        ("t5", {"precision.compute": "fp16", "precision.loss_scale.initial": 16, "train.recompute": True}),
+    ],
+)
+def test_a_dense_update_waits_for_the_device_once(make_job, family, settings):
+    job = make_job(family, settings | {"train.micro_batch_tokens": 16}, adapter={"lora_dropout": 0.1})
+    short, long = (job.variant(f"{steps}-steps", {"train.max_steps": steps}) for steps in (2, 7))
+    assert host_waits(long.run(ranks=None)) - host_waits(short.run(ranks=None)) == 7 - 2
