@@ -8,7 +8,8 @@ void Probe::check(const std::string& name, TensorKind kind, const at::Tensor& te
   constexpr size_t kRemembered = 4;
   if (finding_ || tensor.numel() == 0) return;
 
-  const auto largest = tensor.abs().max().item<double>();
+  const auto [low, high] = tensor.aminmax();
+  const auto largest = high.maximum(low.neg()).item<double>();
   if (std::isfinite(largest)) {
     if (kind == TensorKind::base_weight) return;
     recent_.emplace_back(name, largest);

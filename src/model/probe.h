@@ -25,6 +25,10 @@ struct Finding {
 // It only records, because every rank must finish the replay's collectives.
 class Probe {
  public:
+  // Checking a frozen weight takes an fp32 copy of it, which is worth its memory only to explain a failure.
+  explicit Probe(bool checks_weights) : checks_weights_(checks_weights) {}
+
+  bool checks_weights() const { return checks_weights_; }
   void next_stage() { ++visit_; }
   // The tensor splits evenly over `rows`, along its leading dimensions.
   void check(const std::string& name, TensorKind kind, const at::Tensor& tensor, const Rows& rows);
@@ -32,6 +36,7 @@ class Probe {
   const std::optional<Finding>& finding() const { return finding_; }
 
  private:
+  bool checks_weights_;
   int64_t visit_ = 0;
   std::deque<std::pair<std::string, double>> recent_;
   std::optional<Finding> finding_;

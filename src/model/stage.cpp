@@ -42,7 +42,7 @@ void StagePass::probe_backward(const std::string& name, const char* operation,
 }
 
 void StagePass::probe_weight(const std::string& name, const ModuleWeight& weight) const {
-  if (!probe || !weight) return;
+  if (!probe || !probe->checks_weights() || !weight) return;
   const at::Tensor values = weight.trained ? weight.trained->value : widen(weights->matrix(weight.id));
   // The first example is the first to meet it.
   probe->check(name + " (weight, read in forward)",

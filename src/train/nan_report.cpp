@@ -52,7 +52,7 @@ std::string remedy(const Engine& engine, TensorKind kind, bool updated) {
 
 std::string describe(const Engine& engine, const TokenStore& store, const Finding& finding, bool updated) {
   std::string text =
-      fmt::format("  first non-finite tensor: {}, which holds {}\n  rank: {}\n", finding.tensor,
+      fmt::format("  first non-finite tensor: {}, which holds {}\n  met by: rank {}\n", finding.tensor,
                   finding.is_nan ? "NaN" : "inf", engine.platform().job.rank());
   if (finding.example) text += fmt::format("  example: {}\n", store.origin(*finding.example));
   if (!finding.before.empty()) text += "  largest magnitudes before it:\n";
@@ -68,10 +68,9 @@ std::optional<std::string> first_not_finite(const Parameters& parameters, at::Te
   return std::nullopt;
 }
 
-}  // namespace
-
-void probe_batch(Engine& engine, const TokenStore& store, const StagedBatch& batch, Walk walk, bool updated) {
-  Probe probe;
+void replay(Engine& engine, const TokenStore& store, const StagedBatch& batch, Walk walk, bool updated,
+            bool checks_weights) {
+  Probe probe(checks_weights);
   walk.probe = &probe;
   engine.run(batch, walk);
 
@@ -88,9 +87,16 @@ void probe_batch(Engine& engine, const TokenStore& store, const StagedBatch& bat
                          first[1].get<std::string>());
 }
 
+}  // namespace
+
+void probe_batch(Engine& engine, const TokenStore& store, const StagedBatch& batch, const Walk& walk,
+                 bool updated) {
+  replay(engine, store, batch, walk, updated, /*checks_weights=*/false);
+}
+
 void report_failure(Engine& engine, const TokenStore& store, const StagedBatch& batch, const Walk& walk,
                     bool updated) {
-  probe_batch(engine, store, batch, walk, updated);
+  replay(engine, store, batch, walk, updated, /*checks_weights=*/true);
   // Every activation and its gradient was finite, so a sum over tokens or ranks overflowed.
   const auto parameter = first_not_finite(engine.model().parameters(), &Parameter::gradient);
   if (!parameter) {

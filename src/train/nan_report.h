@@ -8,7 +8,8 @@ namespace upcast {
 // Collective. Throws NumericalError if any tensor of the replay is not finite, naming the first, its rank and
 // example, the magnitudes before it and the setting to change. `updated` is whether training has changed the
 // adapter yet.
-void probe_batch(Engine& engine, const TokenStore& store, const StagedBatch& batch, Walk walk, bool updated);
+void probe_batch(Engine& engine, const TokenStore& store, const StagedBatch& batch, const Walk& walk,
+                 bool updated);
 
 // The same, for a batch whose loss or gradients are known to be bad: it always throws.
 [[noreturn]] void report_failure(Engine& engine, const TokenStore& store, const StagedBatch& batch,
