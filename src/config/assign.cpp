@@ -48,6 +48,7 @@ class Checker {
   static std::string found_text(const YamlNode& value) {
     if (value.kind == YamlNode::Kind::scalar || value.items.size() > 8) return value.describe();
     std::vector<std::string> items;
+    items.reserve(value.items.size());
     for (const YamlNode& item : value.items) {
       items.push_back((item.key.empty() ? "" : item.key + ": ") + item.describe());
     }

@@ -234,6 +234,7 @@ YamlNode parse_yaml(std::string_view text, std::string_view source) {
 YamlNode yaml_from_json(const Json& value) {
   if (value.is_null()) return {};
   if (value.is_string()) return {.kind = Kind::scalar, .text = value.get<std::string>(), .quoted = true};
+  if (value.is_number_float()) return {.kind = Kind::scalar, .text = fmt::to_string(value.get<double>())};
   if (!value.is_structured()) return {.kind = Kind::scalar, .text = value.dump()};
   YamlNode node{.kind = value.is_array() ? Kind::list : Kind::map};
   for (const auto& member : value.items()) {

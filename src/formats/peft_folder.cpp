@@ -121,7 +121,7 @@ PeftConfig read_peft_config(const fs::path& folder) {
       unsupported.push_back(fmt::format("{}: {}", key, brief(value)));
   }
   if (!unsupported.empty()) {
-    throw InputError("{} has settings that change the maths and that Upcast does not support: {}", source,
+    throw InputError("{} has settings that Upcast does not support and that may change the maths: {}", source,
                      fmt::join(unsupported, ", "));
   }
 

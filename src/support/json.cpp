@@ -168,7 +168,7 @@ std::string json_text(const Json& value) {
 
 std::string brief(const Json& value) {
   constexpr size_t kLength = 120;
-  const std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);
   if (text.size() <= kLength) return text;
   size_t end = kLength;
   while ((text[end] & 0xc0) == 0x80) --end;  // not within a character

@@ -30,7 +30,7 @@ dist::Job& job() {
 }
 
 NamedTensors values_at(int64_t step) {
-  const at::Tensor values = at::arange(3000, at::kFloat) + step;
+  const at::Tensor values = at::arange(3000, at::kFloat).add(step);
   return {{"adapter/a", values.view({30, 100})},
           {"adapter/half", values.slice(0, 0, 700).to(at::kBFloat16)},
           {"adapter/none", values.slice(0, 0, 0)},
