@@ -26,18 +26,22 @@ void config(std::string_view text) {
   throw std::logic_error("a resolved config does not load as itself:\n" + resolved);
 }
 
-// The input is the header. Random bytes would seldom begin with their own length.
-void safetensors(std::string_view header) {
+// A safetensors file with eight bytes of data.
+fs::path put_shard(std::string_view header) {
   const uint64_t length = header.size();
-  const std::string prefix(reinterpret_cast<const char*>(&length), sizeof length);
-  weights_fingerprint(SafetensorsFile(put("shard.safetensors", prefix + std::string(header) + "12345678")));
-  weights_fingerprint(SafetensorsFile(put("shard.safetensors", header)));
+  const std::string_view prefix(reinterpret_cast<const char*>(&length), sizeof length);
+  return put("shard.safetensors", fmt::format("{}{}12345678", prefix, header));
+}
+
+// Random bytes would seldom begin with their own length, so what looks like a header is given one.
+void safetensors(std::string_view bytes) {
+  weights_fingerprint(
+      SafetensorsFile(bytes.starts_with('{') ? put_shard(bytes) : put("shard.safetensors", bytes)));
 }
 
 void model_index(std::string_view text) {
   put("config.json", "{}");
-  put("shard.safetensors",
-      std::string("\x35\0\0\0\0\0\0\0", 8) + R"({"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}1)");
+  put_shard(R"({"a":{"dtype":"U8","shape":[8],"data_offsets":[0,8]}})");
   put("model.safetensors.index.json", text);
   weights_fingerprint(ModelFolder("."));
 }
