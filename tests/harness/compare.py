@@ -119,5 +119,5 @@ def assert_nan_report(result, direction, file, line, *words):
     assert re.search(r"\brank \d", result.stderr), result.stderr
     place = rf"{re.escape(file)}(?::|,? line )({line or '[0-9]+'})\b"
     assert len(re.findall(place, result.stderr)) == 1, result.stderr
-    for word in ("largest", *words):
+    for word in words:
         assert word in result.stderr

@@ -1,0 +1,37 @@
+"""Every config in configs/ trains as written, with a tiny model of its family in place of the real one."""
+
+import math
+import re
+
+import pytest
+import yaml
+from harness import launch
+
+CONFIGS = sorted((launch.ROOT / "configs").rglob("*.yaml"))
+STAND_INS = {
+    "SmolLM2": "llama_tied",
+    "Llama-3": "llama3_rope",
+    "flan-t5": "flan_t5",
+    "gemma-2": "gemma2",
+    "MiniMax-M2": "minimax_m2",
+}
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.stem)
+def test_config_opens_with_its_command_and_trains(tiny_model, tmp_path, config):
+    text = config.read_text()
+    assert re.match(rf"# launch/(run|cluster) {config.relative_to(launch.ROOT)}\s", text)
+
+    (family,) = (
+        family for name, family in STAND_INS.items() if name in yaml.safe_load(text)["model"]["path"]
+    )
+    overrides = {
+        "model.path": tiny_model(family, "bf16", tokenizer=True),
+        "cache_dir": tmp_path / "cache",
+        "train.max_steps": 3,
+        "parallel.device": "cpu",
+    }
+    launch.run("train", config, overrides=overrides, cwd=tmp_path)
+    output = tmp_path / "runs" / config.stem
+    assert math.isfinite(launch.read_jsonl(output / "metrics.jsonl")[-1]["eval_loss"])
+    assert (output / "adapter" / "adapter_model.safetensors").is_file()
