@@ -34,12 +34,7 @@ StartingTensors::StartingTensors(const fs::path& folder, const PeftConfig& confi
       throw InputError("the adapter in {} stores {} as {}, not as floating point", folder.string(), key,
                        dtype_name(tensor.scalar_type()));
     }
-    if (!tensor.to(at::kFloat).isfinite().all().item<bool>()) {
-      throw NumericalError(
-          "the adapter in {} holds a NaN or an infinity in {}, before any forward pass. The run "
-          "that saved it had diverged: point adapter.init_from at an earlier one",
-          folder.string(), name);
-    }
+    if (!not_finite_ && !tensor.to(at::kFloat).isfinite().all().item<bool>()) not_finite_ = name;
     tensors_[name] = tensor;
   }
 }

@@ -19,6 +19,7 @@ MergeOptions options_of(const Run& run, const MergeConfig& settings) {
 }  // namespace
 
 void check_merge(const Run& run, const MergeConfig& settings) {
+  run.model().check_mergeable();
   check_merge_output(run.source(), options_of(run, settings));
 }
 

@@ -39,8 +39,8 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   const Platform platform(job, given);
   if (needs_loss_scaling(platform.compute) && !given.adapter.autocast_adapter_dtype) {
     throw InputError(
-        "this GPU computes in fp16, which needs loss scaling, and that needs an fp32 adapter. Set "
-        "adapter.autocast_adapter_dtype=true, or precision.compute=fp32");
+        "this run computes in fp16, which needs loss scaling, and that needs an fp32 adapter. Set "
+        "adapter.autocast_adapter_dtype=true, or precision.compute=fp32, or bf16 where the device has it");
   }
   const OutputLease lease(job, given.output);
   const Run run(platform, given, Purpose::train);
@@ -74,6 +74,7 @@ int eval_command(dist::Job& job, const Arguments& arguments) {
   const Run run(platform, config, Purpose::eval);
   const Evaluation evaluation =
       evaluate_model(platform, run.config(), run.model(), TokenStore(*run.data().eval));
+  run.require_finite_start();
   Json result = {{"eval_loss", evaluation.loss}, {"eval_tokens", evaluation.tokens}};
   if (const auto step = step_of(run)) result["step"] = *step;
   if (job.rank() == 0) fmt::print("{}\n", result.dump());

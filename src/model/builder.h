@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "src/adapter/adapter.h"
@@ -24,6 +25,8 @@ struct Builder {
   std::vector<EditRecipe> edits;
   // Frozen tensors that PEFT expects in the adapter's file, by key, because they lie in a saved module.
   std::map<std::string, WeightRequest> saved_buffers;
+  // Those of adapter.lora_bias that a merge can add to a bias of the base.
+  std::set<const Parameter*> mergeable_biases;
   int unit = 0;  // where frozen weights go
   int64_t expert_layers = 0;
   bool position_bias_trains = false;  // in the stack being built

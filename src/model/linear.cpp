@@ -110,6 +110,16 @@ void Linear::add_edits(Builder& builder) const {
     builder.edits.emplace_back(
         [id = parts_[i].weight.id, change = delta(i)] { return WeightEdit{id, "", change}; });
   }
+  for (const LoraGroup& group : loras_) {
+    for (const LoraFactors& lora : group.members) {
+      const ModuleWeight& bias = parts_[std::ranges::find(columns_, lora.column) - columns_.begin()].bias;
+      if (!lora.bias || !bias) continue;
+      builder.mergeable_biases.insert(lora.bias);
+      builder.edits.emplace_back([id = bias.id, lora] {
+        return WeightEdit{id, "", [lora](const at::Tensor&) { return lora.bias->fp32().mul(lora.scale); }};
+      });
+    }
+  }
 }
 
 std::function<at::Tensor(const at::Tensor&)> Linear::delta(size_t part) const {

@@ -72,10 +72,32 @@ void Model::add_stack(const StackSpec& stack) {
         });
 }
 
+void Model::check_mergeable() const {
+  for (const Parameter& parameter : adapter_.parameters.all()) {
+    if (!parameter.name.ends_with(".lora_B.bias") || builder_.mergeable_biases.contains(&parameter)) continue;
+    throw InputError(
+        "adapter.lora_bias: {} cannot be merged, because that module has no bias in this model. Use the "
+        "adapter unmerged, or train without adapter.lora_bias",
+        parameter.name);
+  }
+}
+
 std::vector<WeightEdit> Model::merge_edits(MergeOptions& options) const {
+  check_mergeable();
   std::vector<WeightEdit> edits;
   tables_.add_to_merge(edits, options);
-  for (const EditRecipe& recipe : builder_.edits) edits.push_back(recipe());
+  // A bias may both train and gain an adapter's bias. That makes one edit.
+  std::map<WeightId, size_t> replaced;
+  for (const EditRecipe& recipe : builder_.edits) {
+    WeightEdit edit = recipe();
+    if (const auto earlier = replaced.find(edit.weight); earlier != replaced.end()) {
+      at::Tensor& values = edits[earlier->second].replacement;
+      values = edit.delta(values).add(values);
+      continue;
+    }
+    if (edit.replacement.defined()) replaced[edit.weight] = edits.size();
+    edits.push_back(std::move(edit));
+  }
   return edits;
 }
 

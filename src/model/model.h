@@ -29,6 +29,8 @@ class Model {
 
   // Everything that a merge changes. The edits refer to this model.
   std::vector<WeightEdit> merge_edits(MergeOptions& options) const;
+  // Throws InputError if the adapter has a part that the model's files have no place for.
+  void check_mergeable() const;
   // The adapter's tensors, and settings under which PEFT loads them and computes the same.
   PeftExport peft_export() const;
   // PEFT saves copies of some frozen tensors too, and loading puts them in the base's place. Throws

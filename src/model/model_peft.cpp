@@ -74,9 +74,11 @@ PeftExport Model::peft_export() const {
 }
 
 void Model::check_unused(const StartingTensors& tensors) const {
-  static const std::regex kWrappers(R"(\.(token_adapter|base_layer))");
+  static const std::regex kWrappers(R"(\.(token_adapter|base_layer|original_module))");
   const BaseLayout on_disk(layout_.source(), Storage::automatic);
   for (const auto& [key, stored] : tensors.others(adapter_.parameters)) {
+    // With bias: all, PEFT saves a saved module's bias a second time, under a key that it never reads.
+    if (key.find(".modules_to_save.") != std::string::npos) continue;
     WeightRequest request{.name = std::regex_replace(key, kWrappers, ""), .shape = stored.sizes().vec()};
     if (const auto buffer = builder_.saved_buffers.find(key); buffer != builder_.saved_buffers.end())
       request = buffer->second;

@@ -87,7 +87,17 @@ Run::Run(const Platform& platform, Config config, Purpose purpose)
         "the adapter's settings leave nothing to train: check adapter.target_modules, exclude_modules and "
         "layers_to_transform");
   }
+  if (start_) not_finite_at_start_ = start_->not_finite();
+  if (purpose == Purpose::merge || purpose == Purpose::export_adapter) require_finite_start();
   fill_parameters();
+}
+
+void Run::require_finite_start() const {
+  if (!not_finite_at_start_) return;
+  throw NumericalError(
+      "the adapter in {} holds a NaN or an infinity in {}. The run that saved it had diverged: point "
+      "adapter.init_from at an earlier one",
+      config_.adapter.init_from->string(), *not_finite_at_start_);
 }
 
 void Run::choose_adapter(Purpose purpose) {

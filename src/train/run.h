@@ -32,6 +32,10 @@ class Run {
   const Model& model() const { return *model_; }
   fs::path saved_base() const { return config_.output / "base"; }
 
+  // Throws NumericalError if adapter.init_from holds a NaN or an infinity. Training and evaluation ask only
+  // after a pass over their data, because the report of a pass that meets the value says more.
+  void require_finite_start() const;
+
  private:
   void choose_adapter(Purpose purpose);
   ModelFolders open_base();
@@ -44,6 +48,7 @@ class Run {
   Config config_;
   std::unique_ptr<Checkpoint> checkpoint_;
   std::optional<StartingTensors> start_;
+  std::optional<std::string> not_finite_at_start_;
   std::optional<BaseSource> source_;
   ModelSpec spec_;
   PreparedData data_;

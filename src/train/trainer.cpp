@@ -8,6 +8,7 @@
 #include "kernels/random.h"
 #include "src/config/settings.h"
 #include "src/report/run_log.h"
+#include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/train/evaluation.h"
 #include "src/train/nan_report.h"
@@ -35,6 +36,7 @@ class Trainer {
  public:
   Trainer(const Platform& platform, const Run& run, const OutputLease& lease);
   Outcome run();
+  void finish_saving();
 
  private:
   MemoryPlan choose_plan();
@@ -169,8 +171,7 @@ Outcome Trainer::run() {
                 {.activity = fmt::format("the check after step {}", progress_.step)}, /*updated=*/true);
   }
   save();
-  job_.set_lockstep(false);
-  checkpoints_.wait();
+  finish_saving();
   log_.reset();
   if (trace_) trace_->write(config_.output / "trace.json");
   if (end != Ending::interrupted) export_adapter(job_, run_, progress_.step, progress_.eval_loss());
@@ -211,6 +212,7 @@ void Trainer::update() {
     warn("no token of step {} is supervised, so its loss and gradient are zero", record.step);
 
   const BatchResult result = gradients_for(batch, record.step, record.overflow_retries);
+  run_.require_finite_start();
   record.loss = result.loss / static_cast<double>(std::max<int64_t>(batch.supervised, 1));
   record.loss_scale = scaler_.scale();
   record.grad_norm = result.gradient_norm / record.loss_scale;
@@ -263,6 +265,11 @@ void Trainer::save() {
   checkpoints_.save(state, tensors);
 }
 
+void Trainer::finish_saving() {
+  job_.set_lockstep(false);
+  checkpoints_.wait();
+}
+
 void Trainer::write_summary(Ending ending) const {
   Json summary = {{"finished", ending == Ending::finished},
                   {"steps", progress_.step},
@@ -310,7 +317,14 @@ void Trainer::write_summary(Ending ending) const {
 }  // namespace
 
 Outcome train(const Platform& platform, const Run& run, const OutputLease& lease) {
-  return Trainer(platform, run, lease).run();
+  Trainer trainer(platform, run, lease);
+  try {
+    return trainer.run();
+  } catch (const NumericalError&) {
+    // Every rank throws this at the same point, so the last good checkpoint can still be committed.
+    trainer.finish_saving();
+    throw;
+  }
 }
 
 }  // namespace upcast
