@@ -9,7 +9,6 @@
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/train/engine.h"
-#include "src/train/engine.h"
 #include "src/train/overview.h"
 
 namespace upcast {
