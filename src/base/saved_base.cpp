@@ -170,6 +170,7 @@ SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
   };
   try {
     fingerprint_ = manifest.at("fingerprint");
+    require(manifest.at("config") == hash_file(folder_ / "config.json"), "config.json has changed");
     for (size_t rank = 0; rank < manifest.at("files").get<size_t>(); ++rank) {
       files_.push_back(Hdf5File::open(folder_ / file_name(rank)));
     }
