@@ -31,6 +31,7 @@ def measure(arguments: argparse.Namespace, storage: str, learning_rate: float, s
         settings = {
             "output": run,
             "model.storage": storage,
+            "precision.compute": "fp32",  # bf16 activations would round part of so small a delta away too
             "train.seed": seed,
             "train.max_steps": arguments.steps,
             "train.global_batch_size": 4,
@@ -41,8 +42,9 @@ def measure(arguments: argparse.Namespace, storage: str, learning_rate: float, s
             "checkpoint.save_base": "false",
             "merge.after_training": "false",
         }
+        settings |= dict(pair.split("=", 1) for pair in arguments.set)
         pairs = [f"{key}={value}" for key, value in settings.items()]
-        upcast(arguments.program, "train", ROOT / "configs" / "quickstart.yaml", *pairs, *arguments.set)
+        upcast(arguments.program, "train", ROOT / "configs" / "quickstart.yaml", *pairs)
         reports = {}
         for rounding in arguments.roundings:
             options = [f"merge.dtype={storage}", f"merge.rounding={rounding}", "merge.overwrite=true"]
@@ -68,7 +70,7 @@ def describe(reports: list[dict]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--storages", nargs="+", default=["fp8_e4m3", "nf4"])
-    parser.add_argument("--learning-rates", nargs="+", type=float, default=[1e-4, 3e-3])
+    parser.add_argument("--learning-rates", nargs="+", type=float, default=[1e-4, 5e-3])
     parser.add_argument("--roundings", nargs="+", default=["nearest", "auto"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=12)
