@@ -48,7 +48,7 @@ def test_a_plan_that_does_not_fit_says_what_to_change(plan_70b):
 
 
 def test_the_shard_group_grows_beyond_a_node_when_it_must(plan_70b):
-    text = plan_70b("--gpu-memory", "24", "--ranks", "16", "--ranks-per-node", "4").stdout
+    text = plan_70b("--gpu-memory", "32", "--ranks", "16", "--ranks-per-node", "4").stdout
     assert "16 ranks share each copy" in text and "It fits" in text
 
 

@@ -24,7 +24,8 @@ void act(Job& job, std::string_view action) {
     std::this_thread::sleep_for(1s);  // for a heartbeat to carry the activity
     std::ignore = std::raise(action == "crash" ? SIGKILL : SIGSTOP);
   }
-  if (action == "hang") std::this_thread::sleep_for(1h);
+  // mpirun continues a stopped rank just before it kills it, which must not complete the others' collective.
+  if (action == "hang" || action == "freeze") std::this_thread::sleep_for(1h);
   if (action == "dawdle") std::this_thread::sleep_for(2 * kTimeout);
   if (action == "download") {
     const Job::LongWork work(job, "downloading");
