@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -202,7 +203,7 @@ at::Tensor Linear::backward(const StagePass& pass, const at::Tensor& x, const at
                                           : base_product(pass, d_out(), {&part, 1}, Direction::backward);
     dx = dx.defined() ? dx.add_(share) : share;
   }
-  for (auto lora = loras_.rbegin(); lora != loras_.rend(); ++lora) lora->backward(pass, x, dy, dx);
+  for (const LoraGroup& lora : std::views::reverse(loras_)) lora.backward(pass, x, dy, dx);
   pass.probe_backward(name_, "product", dx);
   return dx;
 }

@@ -33,6 +33,7 @@ std::vector<Visit> visits_of(const Model& model, bool with_backward) {
     return model.layout().unit_weights(stage.unit).empty() ? -1 : stage.unit;
   };
   std::vector<Visit> visits;
+  visits.reserve(2 * stages.size() + model.head().slices());
   for (size_t i = 0; i < stages.size(); ++i) visits.push_back({Visit::Kind::forward, i, unit_of(stages[i])});
   for (size_t i = 0; i < model.head().slices(); ++i)
     visits.push_back({Visit::Kind::head, i, model.head().unit(i)});

@@ -51,6 +51,7 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::opti
   return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, dtype.value_or(at::kFloat));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's signature is LibTorch's
 const at::Tensor& resize_empty(const at::Tensor& self, at::IntArrayRef size,
                                std::optional<at::MemoryFormat> /*format*/) {
   if (self.sizes() == size) return self;
@@ -60,6 +61,7 @@ const at::Tensor& resize_empty(const at::Tensor& self, at::IntArrayRef size,
   self.unsafeGetTensorImpl()->set_sizes_contiguous(size);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor seen_from_host(const at::Tensor& tensor) {
   return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), at::dtype(tensor.scalar_type()));
