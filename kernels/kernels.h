@@ -18,6 +18,7 @@ struct Kernels {
   Widen* widen;
   WidenAddRound* widen_add_round;
   FrozenProduct* frozen_product;
+  AddFrozenProduct* add_frozen_product;
   ExpertProduct* expert_product;
   DenseProduct* dense_product;
   NormForward* norm_forward;

@@ -35,6 +35,10 @@ enum class Direction {
 using FrozenProduct = at::Tensor(const at::Tensor& x, std::span<const Matrix> parts, Direction direction,
                                  Compute compute);
 
+// out += x W^T with bf16 compute, for a contiguous `out`. The sum is rounded, not the product, so values of
+// `out` far below the product's last place still count on average.
+using AddFrozenProduct = void(const at::Tensor& out, const at::Tensor& x, std::span<const Matrix> parts);
+
 // One FrozenProduct per expert. The rows of `x` are sorted by expert, counts[e] of them for expert e, whose
 // parts are the e-th of counts.size() equal runs of `parts`. An expert without rows is not decoded.
 using ExpertProduct = at::Tensor(const at::Tensor& x, std::span<const int64_t> counts,

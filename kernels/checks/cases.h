@@ -43,6 +43,7 @@ struct ProductSetup {
   std::vector<int64_t> counts;  // makes it an ExpertProduct, and replaces `tokens`
   int64_t padding = 0;          // between the rows of x
   Values values = Values::ordinary;
+  bool accumulate = false;  // makes it an AddFrozenProduct
 };
 Case product_case(const ProductSetup& setup);
 

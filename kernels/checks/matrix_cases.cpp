@@ -83,6 +83,11 @@ at::Tensor product_input(Trial& trial, const ProductSetup& setup, int64_t tokens
   return trial.place(x, activation_dtype(setup.compute)).narrow(1, 0, width);
 }
 
+// cuBLAS may round a product to bf16 before adding it, which shows wherever the two terms cancel.
+double accumulation_tolerance(const at::Tensor& sum) {
+  return sum.is_cuda() && sum.scalar_type() == at::kBFloat16 ? 0x1p-7 : kSumTolerance;
+}
+
 // [rows, cols] inside a larger buffer.
 at::Tensor window(const at::Tensor& buffer, int64_t padding) {
   return buffer.narrow(1, padding, buffer.size(1) - 2 * padding);
@@ -129,7 +134,7 @@ Case product_case(const ProductSetup& setup) {
   const std::string name =
       fmt::format("{} {} {} tokens, {} to {} in {}{}{}",
                   std::array{"fp32", "bf16", "fp16", "fp8"}[static_cast<size_t>(setup.compute)],
-                  forward ? "forward" : "backward", tokens, setup.in, fmt::join(setup.outs, "+"),
+                  setup.accumulate ? "added" : forward ? "forward" : "backward", tokens, setup.in, fmt::join(setup.outs, "+"),
                   fmt::join(storages, "+"), word_if(setup.padding > 0, " strided"), suffix(setup.values));
 
   const auto body = [=](Trial& trial) {
@@ -141,8 +146,13 @@ Case product_case(const ProductSetup& setup) {
       parts.push_back(make_matrix(trial, storage, storage.transposed ? setup.in : out,
                                   storage.transposed ? out : setup.in, Values::ordinary));
     }
-    const at::Tensor x = product_input(
-        trial, setup, tokens, forward ? setup.in : std::reduce(setup.outs.begin(), setup.outs.end()));
+    const int64_t outs = std::reduce(setup.outs.begin(), setup.outs.end());
+    const at::Tensor x = product_input(trial, setup, tokens, forward ? setup.in : outs);
+    if (setup.accumulate) {
+      const at::Tensor sum = trial.place(trial.uniform({tokens, outs}, -8, 8), at::kBFloat16);
+      trial.kernels.add_frozen_product(sum, x, parts);
+      return Outputs{{"the sum", sum, accumulation_tolerance(sum), Scale::row}};
+    }
     const at::Tensor y =
         experts ? trial.kernels.expert_product(x, setup.counts, parts, setup.direction, setup.compute)
                 : trial.kernels.frozen_product(x, parts, setup.direction, setup.compute);
@@ -166,9 +176,7 @@ Case dense_case(const DenseSetup& setup) {
     if (!setup.accumulate) window(before, setup.padding).fill_(kNan);
     const at::Tensor buffer = trial.place(before, setup.out);
     trial.kernels.dense_product(window(buffer, setup.padding), a, b, 0.75F, setup.accumulate);
-    // cuBLAS may round the product to bf16 before adding it, which shows wherever the two terms cancel.
-    const bool rounds_twice = buffer.is_cuda() && setup.accumulate && setup.out == at::kBFloat16;
-    return Outputs{{"the product", buffer, rounds_twice ? 0x1p-7 : kSumTolerance}};
+    return Outputs{{"the product", buffer, setup.accumulate ? accumulation_tolerance(buffer) : kSumTolerance}};
   };
   return make_case("dense_product", name, body,
                    setup.dtype == at::kBFloat16 ? std::optional(Compute::bf16) : std::nullopt);

@@ -72,7 +72,8 @@ void scan_lines(const Term& term, int64_t begin, int64_t end, float* largest) {
   }
 }
 
-void multiply_frozen(const Rows& out, int64_t rows, int64_t cols, std::span<Term> terms, Compute compute) {
+void multiply_frozen(const Rows& out, int64_t rows, int64_t cols, std::span<Term> terms, Compute compute,
+ bool accumulate) {
   std::vector<float> scales;
   if (compute == Compute::fp8) {
     scales.resize(cols);
@@ -82,12 +83,12 @@ void multiply_frozen(const Rows& out, int64_t rows, int64_t cols, std::span<Term
     });
     for (Term& term : terms) term.b.line_scales = scales.data();
   }
-  multiply({.out = out, .rows = rows, .cols = cols, .terms = terms, .bf16_operands = out.bf16});
+  multiply({.out = out, .rows = rows, .cols = cols, .terms = terms, .bf16_operands = out.bf16, .accumulate = accumulate});
 }
 
 // `x` is already rounded.
 void multiply_parts(const Rows& out, const Rows& x, int64_t tokens, std::span<const Matrix> parts,
-                    Direction direction, Compute compute) {
+                    Direction direction, Compute compute, bool accumulate) {
   if (tokens == 0) return;
   constexpr std::array kRoundings{at::kFloat, at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn};
   const bool forward = direction == Direction::forward;
@@ -99,10 +100,16 @@ void multiply_parts(const Rows& out, const Rows& x, int64_t tokens, std::span<co
         {.a = {stored(x.at(0, forward ? 0 : first))},
          .b = {stored(part), forward != part.transposed, kRoundings.at(static_cast<size_t>(compute))},
          .depth = forward ? part.in_features() : part.out_features()});
-    if (forward) multiply_frozen(out.at(0, first), tokens, part.out_features(), {&terms.back(), 1}, compute);
+    if (forward) { multiply_frozen(out.at(0, first), tokens, part.out_features(), {&terms.back(), 1}, compute, accumulate); }
     first += part.out_features();
   }
-  if (!forward) multiply_frozen(out, tokens, parts.front().in_features(), terms, compute);
+  if (!forward) multiply_frozen(out, tokens, parts.front().in_features(), terms, compute, accumulate);
+}
+
+void check_rows(const at::Tensor& rows, int64_t width, Compute compute) {
+  TORCH_CHECK(rows.dim() == 2 && rows.size(1) == width && rows.scalar_type() == activation_dtype(compute),
+              "This frozen product takes ", activation_dtype(compute), " [tokens, ", width, "], not ",
+              rows.scalar_type(), " ", rows.sizes());
 }
 
 // The lines of `matrix` run along its second dimension.
@@ -130,19 +137,15 @@ at::Tensor widen_add_round(const Matrix& base, const at::Tensor& delta, const Ro
 at::Tensor expert_product(const at::Tensor& x, std::span<const int64_t> counts, std::span<const Matrix> parts,
                           Direction direction, Compute compute) {
   const size_t each = parts.size() / counts.size();
-  const bool forward = direction == Direction::forward;
-  const int64_t depth =
-      reference::product_width(parts.first(each), forward ? Direction::backward : Direction::forward);
-  TORCH_CHECK(x.dim() == 2 && x.size(1) == depth && x.scalar_type() == activation_dtype(compute),
-              "This frozen product takes ", activation_dtype(compute), " [tokens, ", depth, "], not ",
-              x.scalar_type(), " ", x.sizes());
+  const Direction opposite = direction == Direction::forward ? Direction::backward : Direction::forward;
+  check_rows(x, reference::product_width(parts.first(each), opposite), compute);
   at::Tensor out =
       at::empty({x.size(0), reference::product_width(parts.first(each), direction)}, x.options());
   const at::Tensor rounded = round_activations(x, direction, compute);
   int64_t first = 0;
   for (size_t expert = 0; expert < counts.size(); ++expert) {
     multiply_parts(rows_of(out).at(first), rows_of(rounded).at(first), counts[expert],
-                   parts.subspan(expert * each, each), direction, compute);
+                   parts.subspan(expert * each, each), direction, compute, /*accumulate=*/false);
     first += counts[expert];
   }
   return out;
@@ -152,6 +155,13 @@ at::Tensor frozen_product(const at::Tensor& x, std::span<const Matrix> parts, Di
                           Compute compute) {
   const int64_t tokens = x.size(0);
   return expert_product(x, {&tokens, 1}, parts, direction, compute);
+}
+
+void add_frozen_product(const at::Tensor& out, const at::Tensor& x, std::span<const Matrix> parts) {
+  check_rows(x, reference::product_width(parts, Direction::backward), Compute::bf16);
+  check_rows(out, reference::product_width(parts, Direction::forward), Compute::bf16);
+  multiply_parts(rows_of(out), rows_of(x), out.size(0), parts, Direction::forward, Compute::bf16,
+                 /*accumulate=*/true);
 }
 
 void dense_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, float alpha,

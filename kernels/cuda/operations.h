@@ -8,6 +8,7 @@ namespace upcast::kernels::cuda {
 
 Widen widen;
 FrozenProduct frozen_product;
+AddFrozenProduct add_frozen_product;
 ExpertProduct expert_product;
 DenseProduct dense_product;
 AttentionForward attention_forward;

@@ -248,6 +248,10 @@ at::Tensor frozen_product(const at::Tensor& x, Parts parts, Direction direction,
   return out;
 }
 
+void add_frozen_product(const at::Tensor& out, const at::Tensor& x, Parts parts) {
+  dense_product(out, x, stacked(parts, at::kBFloat16).t(), 1, /*accumulate=*/true);
+}
+
 at::Tensor expert_product(const at::Tensor& x, std::span<const int64_t> counts, Parts parts,
                           Direction direction, Compute compute) {
   const size_t each = parts.size() / counts.size();

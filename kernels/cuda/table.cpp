@@ -185,6 +185,7 @@ Kernels make_table() {
   return {.widen = widen,
           .widen_add_round = widen_add_round,
           .frozen_product = frozen_product,
+          .add_frozen_product = add_frozen_product,
           .expert_product = expert_product,
           .dense_product = dense_product,
           .norm_forward = norm_forward,

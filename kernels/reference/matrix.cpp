@@ -124,6 +124,11 @@ at::Tensor frozen_product(const at::Tensor& x, std::span<const Matrix> parts, Di
   return rows.mm(rounded_weights(parts, direction, compute).t()).to(x.scalar_type());
 }
 
+void add_frozen_product(const at::Tensor& out, const at::Tensor& x, std::span<const Matrix> parts) {
+  reference::dense_product(out, x, rounded_weights(parts, Direction::forward, Compute::bf16).t(), 1,
+                           /*accumulate=*/true);
+}
+
 at::Tensor product_per_expert(FrozenProduct* product, const at::Tensor& x, std::span<const int64_t> counts,
                               std::span<const Matrix> parts, Direction direction, Compute compute) {
   const size_t each = parts.size() / counts.size();

@@ -10,6 +10,7 @@ namespace upcast::kernels::reference {
 Widen widen;
 WidenAddRound widen_add_round;
 FrozenProduct frozen_product;
+AddFrozenProduct add_frozen_product;
 ExpertProduct expert_product;
 DenseProduct dense_product;
 NormForward norm_forward;

@@ -22,14 +22,14 @@ at::Tensor LoraFactors::delta() const {
   return b->fp32().mm(a->fp32()).mul_(scale);
 }
 
-void LoraGroup::forward(const Pass& pass, const at::Tensor& x, const at::Tensor& y) const {
+void LoraGroup::forward(const Pass& pass, const at::Tensor& x, const at::Tensor& y, bool accumulate) const {
   const at::Tensor a = stacked(members.front().a->as(x.scalar_type()), members);
   const at::Tensor thin = pass.product(pass.dropout(x, dropout_key, dropout), a.t());
   int64_t first = 0;
   for (const LoraFactors& member : members) {
     const at::Tensor out = y.narrow(1, member.column, member.b->shape[0]);
-    pass.add_product(out, thin.narrow(1, first, member.rank()), member.b->as(x.scalar_type()).t(),
-                     member.scale);
+    pass.kernels->dense_product(out, thin.narrow(1, first, member.rank()), member.b->as(x.scalar_type()).t(),
+                     member.scale, accumulate);
     if (member.bias) out.add_(member.bias->value, member.scale);
     first += member.rank();
   }

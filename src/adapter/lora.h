@@ -27,7 +27,8 @@ struct LoraGroup {
   float dropout = 0;  // only in a group of one, because each module has its own mask
   uint64_t dropout_key = 0;
 
-  void forward(const Pass& pass, const at::Tensor& x, const at::Tensor& y) const;
+  // Adds to the members' columns of `y`, or sets them.
+  void forward(const Pass& pass, const at::Tensor& x, const at::Tensor& y, bool accumulate = true) const;
   // Adds to the factors' gradients and to `dx`.
   void backward(const Pass& pass, const at::Tensor& x, const at::Tensor& dy, const at::Tensor& dx) const;
 };

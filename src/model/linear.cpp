@@ -1,6 +1,7 @@
 #include "src/model/linear.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <ranges>
@@ -161,31 +162,49 @@ at::Tensor Linear::base_product(const StagePass& pass, const at::Tensor& x, std:
   return pass.kernels->frozen_product(x, weights, direction, compute);
 }
 
+at::Tensor Linear::unfused_outputs(const StagePass& pass, const at::Tensor& x) const {
+  std::vector<at::Tensor> outputs;
+  outputs.reserve(parts_.size());
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    outputs.push_back(adapters_[i] ? adapters_[i]->forward(pass, x, matrix(pass, parts_[i]))
+                                   : base_product(pass, x, {&parts_[i], 1}, Direction::forward));
+  }
+  return outputs.size() == 1 ? outputs[0] : at::cat(outputs, 1);
+}
+
+at::Tensor Linear::low_rank_first(const StagePass& pass, const at::Tensor& x) const {
+  at::Tensor y = at::empty({x.size(0), columns_.back() + parts_.back().shape.out}, x.options());
+  std::vector<kernels::Matrix> weights;
+  weights.reserve(parts_.size());
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    weights.push_back(matrix(pass, parts_[i]));
+    if (!parts_[i].adapted) y.narrow(1, columns_[i], parts_[i].shape.out).zero_();
+  }
+  for (const LoraGroup& lora : loras_) lora.forward(pass, x, y, /*accumulate=*/false);
+  pass.probe_forward(name_, "adapter", y);
+  pass.kernels->add_frozen_product(y, x, weights);
+  return y;
+}
+
 at::Tensor Linear::forward(const StagePass& pass, const at::Tensor& x) const {
   for (const Part& part : parts_) {
     pass.probe_weight(part.shape.module, part.weight);
     pass.probe_weight(part.shape.module, part.bias);
   }
 
-  at::Tensor y;
-  if (fused()) {
-    y = base_product(pass, x, parts_, Direction::forward);
-  } else {
-    std::vector<at::Tensor> outputs;
-    outputs.reserve(parts_.size());
-    for (size_t i = 0; i < parts_.size(); ++i) {
-      outputs.push_back(adapters_[i] ? adapters_[i]->forward(pass, x, matrix(pass, parts_[i]))
-                                     : base_product(pass, x, {&parts_[i], 1}, Direction::forward));
-    }
-    y = outputs.size() == 1 ? outputs[0] : at::cat(outputs, 1);
-  }
+  // Added to a product that is already rounded to bf16, a LoRA term below its last place would vanish.
+  const bool lora_first = !loras_.empty() && pass.compute == kernels::Compute::bf16;
+  at::Tensor y = lora_first ? low_rank_first(pass, x)
+                 : fused()  ? base_product(pass, x, parts_, Direction::forward)
+                            : unfused_outputs(pass, x);
   for (size_t i = 0; i < parts_.size(); ++i) {
     if (parts_[i].bias) y.narrow(1, columns_[i], parts_[i].shape.out).add_(pass.vector(parts_[i].bias));
   }
   pass.probe_forward(name_, "product", y);
 
+  if (lora_first || loras_.empty()) return y;
   for (const LoraGroup& lora : loras_) lora.forward(pass, x, y);
-  if (!loras_.empty()) pass.probe_forward(name_, "adapter", y);
+  pass.probe_forward(name_, "adapter", y);
   return y;
 }
 

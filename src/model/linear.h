@@ -47,6 +47,10 @@ class Linear {
   kernels::Matrix matrix(const StagePass& pass, const Part& part) const;
   at::Tensor base_product(const StagePass& pass, const at::Tensor& x, std::span<const Part> parts,
                           kernels::Direction direction) const;
+  // The parts' outputs, each through its own adapter.
+  at::Tensor unfused_outputs(const StagePass& pass, const at::Tensor& x) const;
+  // The fused product, added onto the LoRA terms.
+  at::Tensor low_rank_first(const StagePass& pass, const at::Tensor& x) const;
 
   std::string name_;
   std::vector<Part> parts_;

@@ -63,6 +63,8 @@ void add_frozen_products(std::vector<Case>& cases, Compute compute, Direction di
     setup.compute = compute;
     setup.direction = direction;
     cases.push_back(product_case(setup));
+    setup.accumulate = compute == Compute::bf16 && direction == Direction::forward && setup.counts.empty();
+    if (setup.accumulate) cases.push_back(product_case(setup));
   };
   for (const Storage& storage : kStorages) {
     add({.storages = {storage}, .in = 192, .outs = {144}});
