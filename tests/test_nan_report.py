@@ -31,8 +31,9 @@ def examples_with_bad_row(line=None):
         ("llama", "model.layers.1.mlp.down_proj", math.nan, "fp32"),
         ("flan_t5", "encoder.block.1.layer.0.SelfAttention.o", math.inf, "bf16"),
         ("llama", "model.layers.0.self_attn.o_proj", 3e38, "fp16"),  # no loss scale can help a forward pass
+        ("qwen3", "model.layers.1.self_attn.k_norm", math.nan, "fp32"),
     ],
-    ids=["nan", "infinite", "too_large"],
+    ids=["nan", "infinite", "too_large", "gain_fused_into_rope"],
 )
 def test_bad_base_weight(make_job, tiny_model, tmp_path, family, module, value, compute):
     model = spoiled(tiny_model(family), tmp_path, f"{module}.weight", value, index=0)

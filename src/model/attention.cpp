@@ -22,6 +22,7 @@ class HeadTransform {
     if (!rope_) return x;
     at::Tensor in = x;
     if (norm_ && !fused_) in = norm_->forward(pass, flat(x), {}, x.scalar_type()).out.view(x.sizes());
+    if (fused_ && pass.probe) probe_norm(pass, x);
     at::Tensor out = fused_ ? at::empty(x.sizes(), x.options()) : in;
     pass.kernels->rope_forward(out, in, rotation(pass));
     if (fused_) pass.save({x});
@@ -37,6 +38,13 @@ class HeadTransform {
 
  private:
   at::Tensor flat(const at::Tensor& x) const { return x.contiguous().view({-1, norm_->width()}); }
+
+  // A probe cannot see into the RoPE kernel, so the norm also runs alone, and its result is dropped.
+  void probe_norm(const StagePass& pass, const at::Tensor& x) const {
+    StagePass untaped = pass;
+    untaped.tape = nullptr;
+    norm_->forward(untaped, flat(x), {}, x.scalar_type());
+  }
 
   kernels::Rotation rotation(const StagePass& pass) const {
     kernels::Rotation rotation = pass.tokens->rotations[*rope_];
