@@ -61,6 +61,13 @@ def test_nan_in_a_loaded_adapter(make_job, tiny_model, start_adapter, tmp_path):
     assert not job.merged.exists()
 
 
+def test_nan_in_a_trained_row_is_not_blamed_on_the_base(make_job, tiny_model, start_adapter, tmp_path):
+    start = start_adapter(tiny_model("llama"), trainable_token_indices=[BAD_ROW])
+    key = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
+    job = make_job(adapter=spoiled(start, tmp_path, key, math.nan), records=examples_with_bad_row(line=2))
+    assert_nan_report(job.run(status=3), "forward", "train.jsonl", 2, "trained rows", "adapter.init_from")
+
+
 def test_nan_in_a_loaded_adapter_that_no_example_meets(make_job, tiny_model, start_adapter, tmp_path):
     start = start_adapter(tiny_model("llama"), target_modules=["embed_tokens"])
     name = "model.embed_tokens.lora_embedding_A"

@@ -37,8 +37,11 @@ at::Tensor Table::forward(const StagePass& pass, const at::Tensor& ids, const at
   at::Tensor out = look_up_slice(pass, slices.size() - 1, ids, partial);
   if (rows) {
     const at::Tensor places = rows->places(ids, source.row_count);
-    out = at::where((places >= 0).unsqueeze(1), rows->values().fp32().index_select(0, places.clamp_min(0)),
-                    out);
+    const at::Tensor frozen = (places < 0).unsqueeze(1);
+    const at::Tensor trained = rows->values().fp32().index_select(0, places.clamp_min(0));
+    // These are probed first, so that the base is not blamed for them.
+    if (pass.probe) pass.probe_forward(module, "trained rows", trained.masked_fill(frozen, 0));
+    out = at::where(frozen, out, trained);
   }
   if (pass.probe)
     pass.probe->check(module + " (a row that was looked up, forward)", TensorKind::base_weight, out,
