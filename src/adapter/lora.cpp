@@ -29,7 +29,7 @@ void LoraGroup::forward(const Pass& pass, const at::Tensor& x, const at::Tensor&
   for (const LoraFactors& member : members) {
     const at::Tensor out = y.narrow(1, member.column, member.b->shape[0]);
     pass.kernels->dense_product(out, thin.narrow(1, first, member.rank()), member.b->as(x.scalar_type()).t(),
-                     member.scale, accumulate);
+                                member.scale, accumulate);
     if (member.bias) out.add_(member.bias->value, member.scale);
     first += member.rank();
   }
