@@ -42,9 +42,10 @@ def tables(folder):
         ("flan_t5", {}, [ONE_RECOMPUTING]),
         ("qwen3", {"adapter.type": "loha"}, [ONE]),
         ("gemma", {"adapter.target_modules": TARGETS}, [ONE, THREE]),
+        ("llama", {"adapter.target_modules": TARGETS[2:]}, [ONE]),
         ("llama_tied", {"adapter.modules_to_save": ["embed_tokens", "lm_head"]}, [ONE]),
     ],
-    ids=["tied", "untied", "t5", "loha", "lora_on_tables", "saved_tables"],
+    ids=["tied", "untied", "t5", "loha", "lora_on_tables", "lora_on_tables_only", "saved_tables"],
 )
 def test_new_tokens_train_and_are_exported(make_job, tiny_model, family, settings, legs):
     job = growing_job(make_job, tiny_model, family, settings)

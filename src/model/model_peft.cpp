@@ -14,6 +14,8 @@ void spell_out_targets(AdapterConfig& config, const std::vector<std::string>& mo
   std::set<std::string> names;
   for (const std::string& module : modules) names.insert(full_names ? module : leaf_name(module));
   config.target_modules = {.names = {names.begin(), names.end()}};
+  // PEFT refuses an adapter that only saves modules, unless its targets are this placeholder.
+  if (names.empty() && config.target_parameters.empty()) config.target_modules.regex = "dummy-target-modules";
   config.layers_to_transform.clear();
   config.layers_pattern.clear();
 }
