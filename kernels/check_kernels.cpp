@@ -18,7 +18,8 @@ void add_matrix_cases(std::vector<Case>& cases, Compute compute) {
     cases.push_back(checks::widen_case({.storage = storage, .out = dtype}));
   }
   cases.push_back(checks::widen_add_round_case({.out = at::kBFloat16, .stochastic = true}));
-  if (compute == Compute::bf16) cases.push_back(checks::product_case({.compute = compute, .accumulate = true}));
+  if (compute == Compute::bf16)
+    cases.push_back(checks::product_case({.compute = compute, .accumulate = true}));
   for (const Direction direction : {Direction::forward, Direction::backward}) {
     const bool forward = direction == Direction::forward;
     cases.push_back(checks::product_case({.compute = compute, .direction = direction}));

@@ -134,8 +134,11 @@ Case product_case(const ProductSetup& setup) {
   const std::string name =
       fmt::format("{} {} {} tokens, {} to {} in {}{}{}",
                   std::array{"fp32", "bf16", "fp16", "fp8"}[static_cast<size_t>(setup.compute)],
-                  setup.accumulate ? "added" : forward ? "forward" : "backward", tokens, setup.in, fmt::join(setup.outs, "+"),
-                  fmt::join(storages, "+"), word_if(setup.padding > 0, " strided"), suffix(setup.values));
+                  setup.accumulate ? "added"
+                  : forward        ? "forward"
+                                   : "backward",
+                  tokens, setup.in, fmt::join(setup.outs, "+"), fmt::join(storages, "+"),
+                  word_if(setup.padding > 0, " strided"), suffix(setup.values));
 
   const auto body = [=](Trial& trial) {
     std::vector<Matrix> parts;
@@ -176,7 +179,8 @@ Case dense_case(const DenseSetup& setup) {
     if (!setup.accumulate) window(before, setup.padding).fill_(kNan);
     const at::Tensor buffer = trial.place(before, setup.out);
     trial.kernels.dense_product(window(buffer, setup.padding), a, b, 0.75F, setup.accumulate);
-    return Outputs{{"the product", buffer, setup.accumulate ? accumulation_tolerance(buffer) : kSumTolerance}};
+    return Outputs{
+        {"the product", buffer, setup.accumulate ? accumulation_tolerance(buffer) : kSumTolerance}};
   };
   return make_case("dense_product", name, body,
                    setup.dtype == at::kBFloat16 ? std::optional(Compute::bf16) : std::nullopt);

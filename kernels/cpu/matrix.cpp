@@ -73,7 +73,7 @@ void scan_lines(const Term& term, int64_t begin, int64_t end, float* largest) {
 }
 
 void multiply_frozen(const Rows& out, int64_t rows, int64_t cols, std::span<Term> terms, Compute compute,
- bool accumulate) {
+                     bool accumulate) {
   std::vector<float> scales;
   if (compute == Compute::fp8) {
     scales.resize(cols);
@@ -83,7 +83,12 @@ void multiply_frozen(const Rows& out, int64_t rows, int64_t cols, std::span<Term
     });
     for (Term& term : terms) term.b.line_scales = scales.data();
   }
-  multiply({.out = out, .rows = rows, .cols = cols, .terms = terms, .bf16_operands = out.bf16, .accumulate = accumulate});
+  multiply({.out = out,
+            .rows = rows,
+            .cols = cols,
+            .terms = terms,
+            .bf16_operands = out.bf16,
+            .accumulate = accumulate});
 }
 
 // `x` is already rounded.
@@ -100,7 +105,9 @@ void multiply_parts(const Rows& out, const Rows& x, int64_t tokens, std::span<co
         {.a = {stored(x.at(0, forward ? 0 : first))},
          .b = {stored(part), forward != part.transposed, kRoundings.at(static_cast<size_t>(compute))},
          .depth = forward ? part.in_features() : part.out_features()});
-    if (forward) { multiply_frozen(out.at(0, first), tokens, part.out_features(), {&terms.back(), 1}, compute, accumulate); }
+    if (forward) {
+      multiply_frozen(out.at(0, first), tokens, part.out_features(), {&terms.back(), 1}, compute, accumulate);
+    }
     first += part.out_features();
   }
   if (!forward) multiply_frozen(out, tokens, parts.front().in_features(), terms, compute, accumulate);
