@@ -54,6 +54,19 @@ def test_training_reports_truncation_from_a_cached_store(make_job):
     assert job.run(ranks=2, env=NO_PYTHON).stderr.count("1 of 1 records truncated to data.max_length 8") == 1
 
 
+@pytest.mark.parametrize(
+    ("ending", "status", "ranks"),
+    [("kill -USR1 $$", 75, 2), ("exit 143", 75, None), ("kill -KILL $$", 1, None)],
+)
+def test_a_stop_signal_while_tokenizing_asks_for_another_run(make_job, ending, status, ranks):
+    job = make_job("llama", {"data.eval": None}, False, [{"input_ids": [5, 6]}])
+    python = job.folder / "python"
+    python.write_text(f"#!/bin/sh\n{ending}\n")
+    python.chmod(0o755)
+    empty_cache = {"cache_dir": job.folder / "empty"}
+    job.run(overrides=empty_cache, ranks=ranks, env={"UPCAST_PYTHON": python}, status=status)
+
+
 def test_prompts_longer_than_the_limit_are_an_error(job):
     stderr = prepare(job, {"data.max_length": 16}, status=2).stderr
     assert re.search(r"no supervised token: 16 of 16 records dropped.*Raise data\.max_length", stderr)

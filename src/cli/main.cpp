@@ -8,6 +8,7 @@
 #include "dist/device.h"
 #include "src/cli/commands.h"
 #include "src/config/reference.h"
+#include "src/data/python.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/support/suggest.h"
@@ -125,6 +126,8 @@ void run_job(const std::vector<std::string>& words) {
     job.fail(kExitBadInput, error.what());
   } catch (const NumericalError& error) {
     job.fail(kExitNumerical, error.what());
+  } catch (const StoppedError& error) {
+    job.fail(kExitRunAgain, error.what());
   } catch (const std::bad_alloc&) {
     job.fail(kExitFailure, fmt::format("out of memory. {}", kOutOfMemory));
   } catch (const c10::Error& error) {

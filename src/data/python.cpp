@@ -148,6 +148,12 @@ Json run_python(const Json& request) {
   Json reply = Json::parse(child.exchange(line), nullptr, /*allow_exceptions=*/false);
   const int status = child.wait();
 
+  // Launchers signal a rank's children with it. Once its handlers are set, Python exits with 128 + the
+  // signal.
+  const int ended_by = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
+  if (ended_by == SIGUSR1 || ended_by == SIGTERM || ended_by == SIGINT) {
+    throw StoppedError("a signal stopped the job while it fetched or prepared its files. Run it again.");
+  }
   if (WIFSIGNALED(status)) {
     throw SystemError("{} was ended by signal {} ({}) while it prepared the data.", interpreter,
                       WTERMSIG(status), strsignal(WTERMSIG(status)));

@@ -3,9 +3,13 @@
 
 #include <filesystem>
 
+#include "src/support/error.h"
 #include "src/support/json.h"
 
 namespace upcast {
+
+// A request to stop the job reached Python too, before there was anything to save.
+using StoppedError = Error<kExitRunAgain>;
 
 // The package's folder: beside the program in a build tree, under share/upcast in an installed prefix.
 std::filesystem::path python_package();

@@ -38,7 +38,7 @@ def _stop_with_parent() -> None:
 def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
     # Leaving through an exception removes the half-built cache entry.
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     threading.Thread(target=_stop_with_parent, daemon=True).start()
 
