@@ -52,16 +52,24 @@ ModelFolders ModelFolders::deserialize(const std::string& text) {
   return {paths.at(0).get<std::string>(), paths.at(1).get<std::string>()};
 }
 
+std::string tokenizer_location(const Config& config) {
+  const std::optional<fs::path>& adapter = config.adapter.init_from;
+  const bool from_adapter =
+      config.model.tokenizer.empty() && adapter && fs::exists(*adapter / "tokenizer.json");
+  return from_adapter ? adapter->string() : config.model.tokenizer;
+}
+
 ModelFolders resolve_model(const Config& config, ModelFiles files) {
   require_key(config, "model.path");
   const ModelConfig& model = config.model;
   ModelFolders folders{
       .model = locate("model.path", model.path, model.revision, files, files == ModelFiles::kAll)};
   if (files == ModelFiles::kConfigOnly) return folders;
+  const std::string tokenizer = tokenizer_location(config);
   // model.revision names a commit of the model's repository, and of no other.
-  folders.tokenizer = model.tokenizer.empty() || model.tokenizer == model.path
+  folders.tokenizer = tokenizer.empty() || tokenizer == model.path
                           ? folders.model
-                          : locate("model.tokenizer", model.tokenizer, "main", files, /*weights=*/false);
+                          : locate("model.tokenizer", tokenizer, "main", files, /*weights=*/false);
   return folders;
 }
 

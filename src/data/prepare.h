@@ -28,7 +28,11 @@ enum class ModelFiles {
   kAll,         // config, safetensors and tokenizer
 };
 
-// Local folders for model.path and model.tokenizer, downloading those that are Hub ids.
+// model.tokenizer or, without it, a starting adapter that has a tokenizer, since that adapter may have grown
+// the vocabulary. Empty: the model's own.
+std::string tokenizer_location(const Config& config);
+
+// Local folders for model.path and tokenizer_location(), downloading those that are Hub ids.
 ModelFolders resolve_model(const Config& config, ModelFiles files = ModelFiles::kAll);
 
 // What preparing the data needs to know about the model.

@@ -131,22 +131,15 @@ void Run::choose_adapter(Purpose purpose) {
 }
 
 ModelFolders Run::open_base() {
-  // A starting adapter that grew the vocabulary has the tokenizer that goes with it.
-  Config located = config_;
-  if (config_.adapter.init_from && config_.model.tokenizer.empty() &&
-      fs::exists(*config_.adapter.init_from / "tokenizer.json")) {
-    located.model.tokenizer = *config_.adapter.init_from;
-  }
   const ModelFolders folders =
       ModelFolders::deserialize(from_rank_zero(platform_.job, "fetching the model", [&] {
         try {
-          return resolve_model(located).serialize();
+          return resolve_model(config_).serialize();
         } catch (const InputError& error) {
           if (!has_saved_base(saved_base())) throw;
           info("Using the copy of the base in {}, because {}", saved_base().string(), error.what());
-          const bool has_own = !located.model.tokenizer.empty() && fs::exists(located.model.tokenizer);
-          return ModelFolders{saved_base(), has_own ? fs::path(located.model.tokenizer) : saved_base()}
-              .serialize();
+          const fs::path tokenizer = tokenizer_location(config_);
+          return ModelFolders{saved_base(), fs::exists(tokenizer) ? tokenizer : saved_base()}.serialize();
         }
       }));
   source_ = folders.model == saved_base() ? BaseSource::from_saved(folders.model)
