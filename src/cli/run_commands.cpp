@@ -54,6 +54,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
     check_peft_destination(config.output / "adapter");
     if (merge.after_training) check_merge(run, merge);
     write_file_atomically(config.output / "config.yaml", config_yaml(config));
+    fs::remove(config.output / "summary.json");  // it would call an extended run finished, if that run died
     return "";
   });
   if (config.checkpoint.save_base.value_or(run.model().layout().changes_bits())) {
