@@ -6,6 +6,7 @@ if two build the same entry, the slower one discards its own.
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -116,6 +117,9 @@ def _new_entry(entry: Path) -> Iterator[Path]:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # some file systems cannot sync folders
+                    raise
             finally:
                 os.close(descriptor)
         try:
