@@ -1,6 +1,7 @@
 // upcast plan: the memory model's answer for any hardware, from the model's config.json alone.
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <charconv>
 
 #include "src/cli/commands.h"
@@ -41,6 +42,8 @@ Hardware hardware_for(dist::Job& job, const Config& config, const Arguments& arg
     hardware = {.device = at::kCUDA,
                 .compute = choose_compute(config.precision.compute, at::kCUDA, capability),
                 .memory_bytes = static_cast<int64_t>(*memory * kGiB)};
+  } else if (arguments.options.contains("capability")) {
+    throw InputError("--capability describes another GPU, so it needs --gpu-memory too");
   } else {
     hardware = hardware_of(Platform(job, config));
   }
@@ -86,6 +89,9 @@ int plan_command(dist::Job& job, const Arguments& arguments) {
   for (size_t i = 0; i < config.model.new_tokens.size(); ++i) vocabulary.fresh.push_back(vocabulary.rows++);
   const Model model(source, config.model.storage, config.adapter, vocabulary);
 
+  if (spec.position_rows > 0) {
+    config.data.max_length = std::min(config.data.max_length, spec.position_rows - spec.position_offset);
+  }
   const int64_t length = config.data.max_length +
                          (spec.encoder ? config.data.max_target_length.value_or(config.data.max_length) : 0);
   const int64_t examples = (config.train.global_batch_size + hardware.ranks - 1) / hardware.ranks;
