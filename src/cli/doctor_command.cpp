@@ -9,6 +9,7 @@
 
 #include "src/cli/commands.h"
 #include "src/config/config.h"
+#include "src/formats/hdf5.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/train/platform.h"
@@ -25,7 +26,8 @@ void report_ranks(dist::Job& job, const dist::DeviceInfo& device) {
   const std::vector<std::string> places =
       job.all_gather(fmt::format("rank {} on {}: {} ({}), {} thread(s)", job.rank(), job.host(),
                                  device.device.str(), device.name, device.threads));
-  const std::vector<std::string> versions = job.all_gather(dist::library_versions());
+  const std::vector<std::string> versions =
+      job.all_gather(dist::library_versions() + ", HDF5 " + hdf5_version());
   if (job.rank() != 0) return;
   for (int rank = 0; rank < job.size(); ++rank) fmt::print("{}\n  {}\n", places[rank], versions[rank]);
   fmt::print("memory for each rank: at least {}\n", human_bytes(device.memory_bytes));
