@@ -5,22 +5,16 @@
 
 #include "src/data/cache_request.h"
 #include "src/data/store_summary.h"
-#include "src/formats/model_folder.h"
+#include "src/support/files.h"
 #include "src/support/log.h"
 
 namespace upcast {
 namespace {
 
-std::optional<int64_t> optional_id(const Json& value) {
-  return value.is_number_integer() && value >= 0 ? std::optional(value.get<int64_t>()) : std::nullopt;
-}
-
 PreparedTokenizer read_tokenizer(const fs::path& entry, int64_t rows) {
   const Json facts = read_entry_facts(entry);
   for (const Json& note : facts.at("notes")) warn("{}", note.get<std::string>());
-  PreparedTokenizer tokenizer{.folder = entry / "files",
-                              .size = facts.at("size").get<int64_t>(),
-                              .pad_id = optional_id(facts.at("pad_id"))};
+  PreparedTokenizer tokenizer{.folder = entry / "files", .size = facts.at("size").get<int64_t>()};
   // A last token that stands for an image is no reason to grow a text model.
   if (facts.at("text_size") <= rows) tokenizer.size = std::min(tokenizer.size, rows);
   const int64_t first_new = std::min({facts.at("inherited_size").get<int64_t>(), rows, tokenizer.size});
@@ -46,7 +40,6 @@ std::string PreparedData::serialize() const {
   const Json fields = {{"tokenizer", tokenizer.folder.string()},
                        {"size", tokenizer.size},
                        {"new_token_ids", tokenizer.new_token_ids},
-                       {"pad_id", tokenizer.pad_id ? Json(*tokenizer.pad_id) : Json()},
                        {"train", store_to_json(train)},
                        {"eval", store_to_json(eval)}};
   return fields.dump();
@@ -56,8 +49,7 @@ PreparedData PreparedData::deserialize(const std::string& text) {
   const Json fields = Json::parse(text);
   return {.tokenizer = {.folder = fields.at("tokenizer").get<std::string>(),
                         .size = fields.at("size").get<int64_t>(),
-                        .new_token_ids = fields.at("new_token_ids").get<std::vector<int64_t>>(),
-                        .pad_id = optional_id(fields.at("pad_id"))},
+                        .new_token_ids = fields.at("new_token_ids").get<std::vector<int64_t>>()},
           .train = store_from_json(fields.at("train")),
           .eval = store_from_json(fields.at("eval"))};
 }
@@ -80,9 +72,6 @@ PreparedData find_or_build_data(const Config& config, const ModelFolders& folder
   PreparedData data;
   if (cache.tokenizer_entry())
     data.tokenizer = read_tokenizer(*cache.tokenizer_entry(), facts.embedding_rows);
-  if (!data.tokenizer.pad_id && fs::exists(folders.model / "config.json")) {
-    data.tokenizer.pad_id = optional_id(read_model_config(folders.model).value("pad_token_id", Json()));
-  }
   const auto checked = [&](const char* key, const StoreRequest& request, bool held_out) {
     StoreRef store = StoreSummary(request.entry, request.files).require_store(key, held_out);
     TokenStore(store).require_vocabulary(std::max(facts.embedding_rows, data.tokenizer.size));

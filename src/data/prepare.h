@@ -54,7 +54,6 @@ struct PreparedTokenizer {
   // Ascending: what model.new_tokens or a larger tokenizer added. It holds every id in
   // [embedding_rows, size), and may hold lower ones where the table was padded beyond the old tokenizer.
   std::vector<int64_t> new_token_ids;
-  std::optional<int64_t> pad_id;  // the tokenizer's, else that of config.json
 };
 
 struct PreparedData {

@@ -131,29 +131,6 @@ struct Hdf5Object::Handle {
   }
 };
 
-bool Hdf5Object::has_attribute(const std::string& name) const {
-  const auto lock = lock_library();
-  return handle_->check(H5Aexists(handle_->id, name.c_str())) > 0;
-}
-
-std::string Hdf5Object::text_attribute(const std::string& name) const {
-  const auto lock = lock_library();
-  const Id attribute = handle_->attribute(name);
-  const Id type(H5Aget_type(attribute));
-  if (H5Tget_class(type) != H5T_STRING || H5Sget_simple_extent_npoints(Id(H5Aget_space(attribute))) != 1) {
-    throw InputError("{}: the attribute {} is not text", handle_->where, name);
-  }
-  if (H5Tis_variable_str(type) > 0) {
-    char* characters = nullptr;
-    handle_->check(H5Aread(attribute, type, static_cast<void*>(&characters)));
-    const std::unique_ptr<char, decltype(&H5free_memory)> owner(characters, H5free_memory);
-    return characters == nullptr ? "" : characters;
-  }
-  std::string text(H5Tget_size(type), '\0');
-  handle_->check(H5Aread(attribute, type, text.data()));
-  return text.substr(0, text.find('\0'));
-}
-
 std::vector<int64_t> Hdf5Object::integers_attribute(const std::string& name) const {
   const auto lock = lock_library();
   const Id attribute = handle_->attribute(name);
@@ -161,15 +138,6 @@ std::vector<int64_t> Hdf5Object::integers_attribute(const std::string& name) con
   if (!integers.empty())
     handle_->check(H5Aread(attribute, H5T_NATIVE_INT64, integers.data()), ", attribute " + name);
   return integers;
-}
-
-void Hdf5Object::set_attribute(const std::string& name, const std::string& text) {
-  const auto lock = lock_library();
-  const Id type(H5Tcopy(H5T_C_S1));
-  H5Tset_size(type, H5T_VARIABLE);
-  H5Tset_cset(type, H5T_CSET_UTF8);
-  const char* characters = text.c_str();
-  handle_->write_attribute(name, type, Id(H5Screate(H5S_SCALAR)), static_cast<const void*>(&characters));
 }
 
 void Hdf5Object::set_attribute(const std::string& name, const std::vector<int64_t>& integers) {
@@ -262,11 +230,6 @@ Hdf5Dataset Hdf5File::dataset(const std::string& name) const {
     throw InputError("{} is not a flat array", handle->where);
   }
   return Hdf5Dataset(handle);
-}
-
-bool Hdf5File::has_dataset(const std::string& name) const {
-  const auto lock = lock_library();
-  return Id(H5Dopen2(handle_->id, name.c_str(), H5P_DEFAULT)) >= 0;
 }
 
 void Hdf5File::finish() {

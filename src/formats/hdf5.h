@@ -19,10 +19,7 @@ namespace upcast {
 // A file or a dataset: what has attributes. Copies share one handle.
 class Hdf5Object {
  public:
-  bool has_attribute(const std::string& name) const;
-  std::string text_attribute(const std::string& name) const;               // fixed or variable length
   std::vector<int64_t> integers_attribute(const std::string& name) const;  // a scalar gives one
-  void set_attribute(const std::string& name, const std::string& text);
   void set_attribute(const std::string& name, const std::vector<int64_t>& integers);
 
  protected:
@@ -62,7 +59,6 @@ class Hdf5File : public Hdf5Object {
   // Names may hold slashes; groups are made as needed. Integers, fp64, fp32, fp16 and bf16 are offered.
   Hdf5Dataset create_dataset(const std::string& name, at::ScalarType dtype, int64_t size);
   Hdf5Dataset dataset(const std::string& name) const;
-  bool has_dataset(const std::string& name) const;
 
   // Ends a file from create(): flushes and syncs. Without it, the file is incomplete.
   void finish();

@@ -86,7 +86,7 @@ void RunLog::record(const UpdateRecord& update) {
 }
 
 void RunLog::record(const EvalRecord& evaluation) {
-  sinks_->write({{"step", evaluation.step}, {"eval_loss", evaluation.eval_loss}}, evaluation.extra, "eval");
+  sinks_->write({{"step", evaluation.step}, {"eval_loss", evaluation.eval_loss}}, {}, "eval");
   info("step {}/{}  eval_loss {:.4f}", evaluation.step, sinks_->total_steps, evaluation.eval_loss);
 }
 

@@ -68,7 +68,6 @@ class _TokenizerSetup:
             # Gemma 3's text-only models have no row for the image token that ends their tokenizer.
             "text_size": size - (tokenizer.special_id("image_token") == size - 1),
             "inherited_size": self._inherited_size,
-            "pad_id": tokenizer.special_id("pad_token"),
             "notes": tokenizer.notes,
         }
 

@@ -101,7 +101,6 @@ TEST_F(Prepare, NewTokensTakeSpareRowsFirst) {
   const PreparedTokenizer tokenizer = prepare(DataParts::kTokenizerOnly).tokenizer;
   EXPECT_EQ(tokenizer.size, 11);
   EXPECT_THAT(tokenizer.new_token_ids, ElementsAre(9, 10));
-  EXPECT_EQ(tokenizer.pad_id, 2);
   EXPECT_THAT(read_file(tokenizer.folder / "tokenizer.json", 1 << 20), HasSubstr("<b>"));
 }
 

@@ -163,9 +163,7 @@ TEST(ModelFolder, IncompleteFoldersAreExplained) {
 TEST(Hdf5, KeepsTypesAndAttributes) {
   const ScratchFolder folder;
   const at::ScalarType dtypes[] = {at::kFloat, at::kBFloat16, at::kHalf, at::kByte, at::kLong};
-  const std::string long_text(100'000, 'x');
   Hdf5File out = Hdf5File::in_memory();
-  out.set_attribute("text", long_text);
   out.set_attribute("none", std::vector<int64_t>{});
   for (const at::ScalarType dtype : dtypes) {
     Hdf5Dataset dataset = out.create_dataset(fmt::format("group/{}", dtype_name(dtype)), dtype, 8);
@@ -173,9 +171,7 @@ TEST(Hdf5, KeepsTypesAndAttributes) {
     dataset.set_attribute("shape", std::vector<int64_t>{2, 4});
   }
   const Hdf5File in = Hdf5File::open(folder.write("file.h5", out.image()));
-  EXPECT_EQ(in.text_attribute("text"), long_text);
   EXPECT_THAT(in.integers_attribute("none"), ElementsAre());
-  EXPECT_FALSE(in.has_dataset("other/F32"));
   for (const at::ScalarType dtype : dtypes) {
     const Hdf5Dataset dataset = in.dataset(fmt::format("group/{}", dtype_name(dtype)));
     EXPECT_EQ(dataset.dtype(), dtype);
