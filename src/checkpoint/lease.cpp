@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <condition_variable>
 #include <csignal>
@@ -16,6 +15,7 @@
 #include <sstream>
 #include <thread>
 
+#include "dist/host.h"
 #include "src/checkpoint/together.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
@@ -35,16 +35,10 @@ std::string first_line(const fs::path& path) {
   return line;
 }
 
-std::string host_name() {
-  std::array<char, 256> name = {};
-  ::gethostname(name.data(), name.size() - 1);
-  return name[0] == '\0' ? "unknown" : name.data();
-}
-
 // Process ids mean the same only within one boot of one kernel, and one container.
 std::string process_space() {
   std::error_code ignored;
-  return fmt::format("{}/{}/{}", host_name(), first_line("/proc/sys/kernel/random/boot_id"),
+  return fmt::format("{}/{}/{}", dist::host_name(), first_line("/proc/sys/kernel/random/boot_id"),
                      fs::read_symlink("/proc/self/ns/pid", ignored).string());
 }
 
@@ -111,7 +105,7 @@ class OutputLease::Holder {
       : path_(output / fmt::format("{}{:016x}-{}", kClaimPrefix,
                                    std::chrono::system_clock::now().time_since_epoch().count(),
                                    unique_token())),
-        claim_{0, host_name(), ::getpid(), start_time(::getpid()), process_space()} {
+        claim_{0, dist::host_name(), ::getpid(), start_time(::getpid()), process_space()} {
     write_file_atomically(path_, claim_.text());
     heart_ = std::jthread([this, interval](const std::stop_token& stop) {
       std::mutex mutex;
@@ -168,7 +162,7 @@ OutputLease::OutputLease(dist::Job& job, const fs::path& output, std::chrono::mi
       throw InputError(
           "rank {} on {} does not see the folder {} that rank 0 writes. The output must be on a file "
           "system that all hosts share",
-          job.rank(), host_name(), output.string());
+          job.rank(), dist::host_name(), output.string());
     }
     const fs::path probe = output / (".probe-" + unique_token());
     write_file(probe, "probe");

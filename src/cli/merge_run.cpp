@@ -1,5 +1,6 @@
 #include "src/cli/merge_run.h"
 
+#include "src/checkpoint/manifest.h"
 #include "src/train/evaluation.h"
 
 namespace upcast {
@@ -11,7 +12,7 @@ MergeOptions options_of(const Run& run, const MergeConfig& settings) {
       .settings = settings,
       .seed = static_cast<uint64_t>(config.train.seed),
       .tokenizer = run.data().tokenizer.folder,
-      .protected_folders = {config.output / "checkpoints", config.output / "adapter", run.saved_base()}};
+      .protected_folders = {checkpoints_folder(config.output), config.output / "adapter", run.saved_base()}};
   if (config.adapter.init_from) options.protected_folders.push_back(*config.adapter.init_from);
   return options;
 }

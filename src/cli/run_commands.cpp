@@ -3,6 +3,7 @@
 #include "src/cli/commands.h"
 #include "src/cli/merge_run.h"
 #include "src/report/html_report.h"
+#include "src/report/metrics_file.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/train/evaluation.h"
@@ -25,7 +26,7 @@ std::optional<int64_t> step_of(const Run& run) {
 }
 
 void write_report(const dist::Job& job, const Config& config) {
-  if (job.rank() == 0 && fs::exists(config.output / "metrics.jsonl")) {
+  if (job.rank() == 0 && fs::exists(config.output / kMetricsFileName)) {
     write_html_report(config.output, config.merge.output / kMergeReportFile);
   }
 }
