@@ -134,11 +134,8 @@ Case product_case(const ProductSetup& setup) {
   const std::string name =
       fmt::format("{} {} {} tokens, {} to {} in {}{}{}",
                   std::array{"fp32", "bf16", "fp16", "fp8"}[static_cast<size_t>(setup.compute)],
-                  setup.accumulate ? "added"
-                  : forward        ? "forward"
-                                   : "backward",
-                  tokens, setup.in, fmt::join(setup.outs, "+"), fmt::join(storages, "+"),
-                  word_if(setup.padding > 0, " strided"), suffix(setup.values));
+                  forward ? "forward" : "backward", tokens, setup.in, fmt::join(setup.outs, "+"),
+                  fmt::join(storages, "+"), word_if(setup.padding > 0, " strided"), suffix(setup.values));
 
   const auto body = [=](Trial& trial) {
     std::vector<Matrix> parts;
@@ -163,7 +160,8 @@ Case product_case(const ProductSetup& setup) {
     const bool short_sums = setup.compute == Compute::fp8;
     return Outputs{{"the product", y, short_sums ? 2e-3 : kSumTolerance, Scale::row}};
   };
-  return make_case(experts ? "expert_product" : "frozen_product", name, body, setup.compute);
+  const char* const of_one_matrix = setup.accumulate ? "add_frozen_product" : "frozen_product";
+  return make_case(experts ? "expert_product" : of_one_matrix, name, body, setup.compute);
 }
 
 Case dense_case(const DenseSetup& setup) {

@@ -145,6 +145,12 @@ std::vector<Case> model_sized_cases() {
       widen_case({.storage = kNf4, .rows = 3072, .cols = 4096, .out = at::kBFloat16}),
       widen_add_round_case(
           {.storage = kFp8, .rows = 1536, .cols = 3072, .out = at::kFloat8_e4m3fn, .stochastic = true}),
+      product_case({.compute = Compute::bf16,
+                    .storages = {kNf4, kFp8},
+                    .tokens = 1001,
+                    .in = 1024,
+                    .outs = {512, 256, 256},
+                    .accumulate = true}),
       dense_case({.m = 2048, .k = 1024, .n = 16}),
       dense_case(
           {.m = 16, .k = 1024, .n = 4096, .dtype = at::kBFloat16, .transpose_a = true, .accumulate = true}),
