@@ -18,11 +18,16 @@ void add_matrix_cases(std::vector<Case>& cases, Compute compute) {
     cases.push_back(checks::widen_case({.storage = storage, .out = dtype}));
   }
   cases.push_back(checks::widen_add_round_case({.out = at::kBFloat16, .stochastic = true}));
-  if (compute == Compute::bf16)
-    cases.push_back(checks::product_case({.compute = compute, .accumulate = true}));
+  // Also with fp8, which leaves the head in bf16.
+  if (dtype == at::kBFloat16) {
+    cases.push_back(checks::product_case({.compute = Compute::bf16, .accumulate = true}));
+  }
   for (const Direction direction : {Direction::forward, Direction::backward}) {
     const bool forward = direction == Direction::forward;
     cases.push_back(checks::product_case({.compute = compute, .direction = direction}));
+    if (compute == Compute::fp8) {
+      cases.push_back(checks::product_case({.compute = Compute::bf16, .direction = direction}));
+    }
     cases.push_back(checks::product_case(
         {.compute = compute, .direction = direction, .storages = storages, .outs = {64, 32, 32}}));
     cases.push_back(checks::product_case({.compute = compute, .direction = direction, .counts = {7, 0, 18}}));
