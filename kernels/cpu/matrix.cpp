@@ -167,6 +167,7 @@ at::Tensor frozen_product(const at::Tensor& x, std::span<const Matrix> parts, Di
 void add_frozen_product(const at::Tensor& out, const at::Tensor& x, std::span<const Matrix> parts) {
   check_rows(x, reference::product_width(parts, Direction::backward), Compute::bf16);
   check_rows(out, reference::product_width(parts, Direction::forward), Compute::bf16);
+  TORCH_CHECK(out.size(0) == x.size(0), "Cannot add the product of ", x.size(0), " tokens to ", out.sizes());
   multiply_parts(rows_of(out), rows_of(x), out.size(0), parts, Direction::forward, Compute::bf16,
                  /*accumulate=*/true);
 }

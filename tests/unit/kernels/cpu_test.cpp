@@ -171,6 +171,9 @@ TEST_P(CpuKernels, RefuseOperandsThatTheyWouldMisread) {
   const at::Tensor x = at::zeros({4, 6});
   const std::vector<Matrix> parts{Matrix::dense(at::zeros({3, 5}))};
   EXPECT_THROW(cpu_kernels().frozen_product(x, parts, Direction::forward, Compute::fp32), c10::Error);
+  const at::Tensor one_row_more = at::zeros({5, 3}, at::kBFloat16);
+  EXPECT_THROW(cpu_kernels().add_frozen_product(one_row_more, at::zeros({4, 5}, at::kBFloat16), parts),
+               c10::Error);
   EXPECT_THROW(cpu_kernels().activation_forward(x.t(), Activation::relu, false), c10::Error);
   EXPECT_THROW(cpu_kernels().activation_forward(x.to(at::kHalf), Activation::relu, false), c10::Error);
 }
