@@ -129,8 +129,8 @@ void add_frozen_product(const at::Tensor& out, const at::Tensor& x, std::span<co
                            /*accumulate=*/true);
 }
 
-at::Tensor product_per_expert(FrozenProduct* product, const at::Tensor& x, std::span<const int64_t> counts,
-                              std::span<const Matrix> parts, Direction direction, Compute compute) {
+at::Tensor expert_product(const at::Tensor& x, std::span<const int64_t> counts, std::span<const Matrix> parts,
+                          Direction direction, Compute compute) {
   const size_t each = parts.size() / counts.size();
   at::Tensor out = at::empty({x.size(0), product_width(parts.first(each), direction)}, x.options());
   int64_t first = 0;
@@ -138,15 +138,11 @@ at::Tensor product_per_expert(FrozenProduct* product, const at::Tensor& x, std::
     const int64_t count = counts[expert];
     if (count == 0) continue;
     out.narrow(0, first, count)
-        .copy_(product(x.narrow(0, first, count), parts.subspan(expert * each, each), direction, compute));
+        .copy_(frozen_product(x.narrow(0, first, count), parts.subspan(expert * each, each), direction,
+                              compute));
     first += count;
   }
   return out;
-}
-
-at::Tensor expert_product(const at::Tensor& x, std::span<const int64_t> counts, std::span<const Matrix> parts,
-                          Direction direction, Compute compute) {
-  return product_per_expert(frozen_product, x, counts, parts, direction, compute);
 }
 
 void dense_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, float alpha,

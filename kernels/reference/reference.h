@@ -44,10 +44,6 @@ constexpr RowScaling fp16_scaling(Direction direction) {
   return direction == Direction::forward ? RowScaling::fp16 : RowScaling::fp16_up;
 }
 
-// An ExpertProduct from one call of `product` for each expert that has rows.
-at::Tensor product_per_expert(FrozenProduct* product, const at::Tensor& x, std::span<const int64_t> counts,
-                              std::span<const Matrix> parts, Direction direction, Compute compute);
-
 // The width of a FrozenProduct's result.
 int64_t product_width(std::span<const Matrix> parts, Direction direction);
 
