@@ -14,6 +14,8 @@ namespace upcast {
 struct Adapter {
   explicit Adapter(const AdapterConfig& settings) : config(settings), targets(settings) {}
 
+  bool plain_lora() const { return config.type == AdapterType::lora && !config.use_dora; }
+
   AdapterConfig config;
   Targets targets;
   Parameters parameters;

@@ -22,9 +22,9 @@ at::Tensor Pass::frozen(const at::Tensor& x, const kernels::Matrix& weight,
   return kernels->frozen_product(x, {&weight, 1}, direction, compute);
 }
 
-at::Tensor Pass::product(const at::Tensor& a, const at::Tensor& b, float alpha) const {
+at::Tensor Pass::product(const at::Tensor& a, const at::Tensor& b) const {
   at::Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
-  kernels->dense_product(out, a, b, alpha, /*accumulate=*/false);
+  kernels->dense_product(out, a, b, 1, /*accumulate=*/false);
   return out;
 }
 

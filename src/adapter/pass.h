@@ -36,8 +36,8 @@ struct Pass {
   std::vector<at::Tensor> restore() const;
 
   at::Tensor frozen(const at::Tensor& x, const kernels::Matrix& weight, kernels::Direction direction) const;
-  // alpha a b, in the dtype of `a`.
-  at::Tensor product(const at::Tensor& a, const at::Tensor& b, float alpha = 1) const;
+  // a b, in the dtype of `a`.
+  at::Tensor product(const at::Tensor& a, const at::Tensor& b) const;
   // out += alpha a b. `out` may be a transposed view.
   void add_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, float alpha = 1) const;
   // Returns `x` itself when nothing is dropped. On a gradient, it is its own backward.

@@ -18,7 +18,6 @@ class FrozenBase {
     return {*layout_, unit, buffers_.acquire(unit, next)};
   }
 
-  int64_t resident_bytes() const { return buffers_.resident_bytes(); }
   int64_t gathered_bytes() const { return buffers_.gathered_bytes(); }
 
  private:

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "src/base/frozen_base.h"
 #include "src/base/weight_reader.h"
 #include "src/support/error.h"
 
@@ -165,13 +164,5 @@ at::Tensor UnitView::tensor(WeightId id) const {
   values.unsafeGetTensorImpl()->set_sizes_contiguous(weight.request.part_shape());
   return values;
 }
-
-FrozenBase::FrozenBase(const BaseLayout& layout, dist::Communicator& group, at::Device device)
-    : layout_(&layout),
-      buffers_(group, device, layout.unit_sizes(),
-               [&layout, reader = WeightReader(layout.source())](int unit, int64_t offset,
-                                                                 std::span<std::byte> out) mutable {
-                 reader.read_unit(layout, unit, offset, out);
-               }) {}
 
 }  // namespace upcast

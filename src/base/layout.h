@@ -106,7 +106,6 @@ class UnitView {
   UnitView(const BaseLayout& layout, int unit, at::Tensor bytes)
       : layout_(&layout), unit_(unit), bytes_(std::move(bytes)) {}
 
-  int unit() const { return unit_; }
   // Take the orientation from the result: an [in, out] weight in NF4 is not `transposed`.
   kernels::Matrix matrix(WeightId id) const;
   // A plain weight, as every one of WeightRole::other is: fp32, bf16 or fp16, of shape part_shape().

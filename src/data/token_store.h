@@ -11,8 +11,6 @@
 
 namespace upcast {
 
-constexpr int32_t kIgnoredLabel = -100;
-
 // A store is shared by every copy of the same data, so the names of its source files travel beside it.
 struct StoreRef {
   std::filesystem::path path;

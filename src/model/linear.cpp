@@ -60,7 +60,6 @@ Linear::Part select_linear(Builder& builder, const std::string& module, const We
 
 Linear::Linear(Adapter& adapter, std::vector<Part> parts)
     : parts_(std::move(parts)), adapters_(parts_.size()) {
-  const bool plain_lora = adapter.config.type == AdapterType::lora && !adapter.config.use_dora;
   std::vector<PlacedLinear> low_rank;
   int64_t column = 0;
   for (size_t i = 0; i < parts_.size(); column += parts_[i++].shape.out) {
@@ -68,7 +67,7 @@ Linear::Linear(Adapter& adapter, std::vector<Part> parts)
     name_ += i == 0 ? shape.module : ", " + leaf_name(shape.module);
     columns_.push_back(column);
     if (!parts_[i].adapted) continue;
-    if (plain_lora) {
+    if (adapter.plain_lora()) {
       low_rank.emplace_back(shape, column);
     } else {
       adapters_[i] = add_other_type(adapter, shape);

@@ -194,12 +194,11 @@ void TokenTables::add_slices(Builder& builder) {
 
 void TokenTables::add_adapters(Builder& builder) {
   Adapter& adapter = builder.adapter;
-  const bool plain_lora = adapter.config.type == AdapterType::lora && !adapter.config.use_dora;
-  if (tied_lora_ && (!plain_lora || spec_->encoder)) {
+  if (tied_lora_ && (!adapter.plain_lora() || spec_->encoder)) {
     throw InputError("adapter.ensure_weight_tying can tie only plain LoRA on a decoder's embedding and head");
   }
   for (size_t i = 0; i < tables_.size(); ++i) {
-    if (adapted_[i] && tables_[i].rows && !plain_lora) {
+    if (adapted_[i] && tables_[i].rows && !adapter.plain_lora()) {
       throw InputError(
           "{} has new or repaired token rows, which only plain LoRA can share a table with. Take it out "
           "of adapter.target_modules, or put it in adapter.modules_to_save",

@@ -53,10 +53,6 @@ void set_log_rank(int rank) {
   enabled = rank == 0;
 }
 
-bool log_enabled() {
-  return enabled;
-}
-
 void log_line(std::string_view prefix, std::string_view text) {
   if (!enabled) return;
   const std::lock_guard lock(status_mutex);

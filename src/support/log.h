@@ -12,7 +12,6 @@ namespace upcast {
 
 // Called once at start-up, so that a job speaks once: every rank but 0 is silent from then on.
 void set_log_rank(int rank);
-bool log_enabled();
 
 void log_line(std::string_view prefix, std::string_view text);
 
