@@ -118,6 +118,11 @@ def test_dropout_on_parameters_is_refused_as_in_peft(make_job):
     assert "lora_dropout" in job.run(status=2, ranks=None).stderr
 
 
+def test_dora_on_a_router_is_refused_because_peft_could_not_load_it(make_job):
+    job = make_job("mixtral", {"adapter.target_modules": ["gate"], "adapter.use_dora": True}, False)
+    assert "use_dora on model.layers.0.mlp.gate" in job.run(status=2, ranks=None).stderr
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_fp8_compute_follows_fp32_at_any_micro_batch_size(make_job, family):
     job = make_job(family, {"precision.compute": "fp8", "train.global_batch_size": 14})

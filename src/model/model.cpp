@@ -23,6 +23,7 @@ Model::Model(const BaseSource& source, Storage storage, const AdapterConfig& ada
       tables_(builder_, vocabulary),
       head_(spec_, tables_) {
   for (const StackSpec* stack : spec_.stacks()) add_stack(*stack);
+  check_exportable();
 
   // PEFT accepts a list in which only some names fit, and a saved adapter's list cannot be corrected here.
   const std::vector<std::string> unmatched = adapter_.targets.unmatched();

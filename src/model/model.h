@@ -39,6 +39,7 @@ class Model {
   void check_unused(const StartingTensors& tensors) const;
 
  private:
+  void check_exportable() const;
   void add_stack(const StackSpec& stack);
   void place(PlacedStage placement, const std::function<std::unique_ptr<Stage>()>& make);
 

@@ -20,13 +20,16 @@ void spell_out_targets(AdapterConfig& config, const std::vector<std::string>& mo
   config.layers_pattern.clear();
 }
 
-// In an expert model PEFT takes these names to mean the experts, whatever comes before them. A router or a
-// dense layer can be reached only as a parameter, which has the same keys.
+// In an expert model PEFT's LoRA takes these names to mean the experts, whatever comes before them.
+bool taken_for_experts(const AdapterConfig& config, const std::string& module) {
+  return config.type == AdapterType::lora && module.find(".mlp.") != std::string::npos;
+}
+
+// So a router or a dense layer can be reached only as a parameter, which has the same keys.
 void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
                             std::vector<std::string>& modules) {
   std::erase_if(modules, [&](const std::string& module) {
-    if (module.find(".mlp.") == std::string::npos) return false;
-    if (config.use_dora || config.lora_bias || config.type != AdapterType::lora) return false;
+    if (!taken_for_experts(config, module)) return false;
     const std::string parameter = module + ".weight";
     config.target_parameters.push_back(parameter);
     if (targets.rank(module) != targets.rank(parameter)) {
@@ -41,6 +44,18 @@ void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
 }
 
 }  // namespace
+
+void Model::check_exportable() const {
+  const AdapterConfig& config = adapter_.config;
+  if (expert_layers() == 0 || !(config.use_dora || config.lora_bias)) return;
+  for (const std::string& module : adapter_.targets.adapted_modules()) {
+    if (!taken_for_experts(config, module)) continue;
+    throw InputError(
+        "PEFT cannot load adapter.{} on {}, a router or dense layer of an expert model. Leave such layers "
+        "out of adapter.target_modules, or use plain LoRA",
+        config.use_dora ? "use_dora" : "lora_bias", module);
+  }
+}
 
 PeftExport Model::peft_export() const {
   PeftExport contents{.adapter = adapter_.config,
