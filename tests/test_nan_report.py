@@ -93,6 +93,7 @@ def test_learning_rate_that_is_far_too_high(make_job):
         job.run(status=3, ranks=2), "forward", "train.jsonl", None, "optimizer.learning_rate", "largest"
     )
     assert len(job.updates()) <= 3
+    assert (job.output / "report.html").is_file()
     assert not job.adapter.exists()
 
 

@@ -31,6 +31,16 @@ void write_report(const dist::Job& job, const Config& config) {
   }
 }
 
+// The curves help most when a run has diverged.
+Outcome train_or_report(const Platform& platform, const Run& run, const OutputLease& lease) {
+  try {
+    return train(platform, run, lease);
+  } catch (const NumericalError&) {
+    write_report(platform.job, run.config());
+    throw;
+  }
+}
+
 }  // namespace
 
 int train_command(dist::Job& job, const Arguments& arguments) {
@@ -63,7 +73,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
     save_base(job, run.model().layout(), run.saved_base(), run.fingerprints().at("model.path"));
   }
 
-  const Outcome outcome = train(platform, run, lease);
+  const Outcome outcome = train_or_report(platform, run, lease);
   if (outcome.ending == Ending::finished && merge.after_training)
     merge_run(platform, run, merge, outcome.step);
   write_report(job, config);
