@@ -83,6 +83,15 @@ def test_bf16_base_merges_to_bf16_with_its_tokenizer(trained):
     compare.assert_merged(trained, tolerance=0.02)  # the weights have 8 bits
 
 
+def test_merge_says_how_to_go_without_evaluation_data_that_is_gone(make_job):
+    job = make_job(settings={"train.eval_every": 1, "train.max_steps": 1})
+    job.run()
+    job.settings["data.eval"].unlink()
+    remedy = run("merge", job.output, status=2, ranks=None).stderr.split("add ")[-1].split()
+    run("merge", job.output, *remedy, ranks=None)
+    compare.assert_merged(job)
+
+
 def test_without_a_checkpoint_eval_and_merge_take_pefts_adapter(make_job):
     job = make_job("gpt2")
     adapter = job.settings["adapter.init_from"]

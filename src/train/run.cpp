@@ -158,7 +158,15 @@ void Run::read_data(const ModelFolders& folders, Purpose purpose) {
   data_ = PreparedData::deserialize(from_rank_zero(platform_.job, "preparing the data", [&] {
     ModelFacts facts = read_model_facts(folders.model);
     facts.embedding_rows = vocabulary_.rows;
-    return prepare_data(config_, folders, facts, parts).serialize();
+    try {
+      return prepare_data(config_, folders, facts, parts).serialize();
+    } catch (const InputError& error) {
+      if (purpose != Purpose::merge || !has_eval) throw;
+      throw InputError(
+          "{}\nA merge reads data.eval only to report losses. To go without, add data.eval= "
+          "train.eval_every= train.early_stopping=",
+          error.what());
+    }
   }));
 }
 
