@@ -59,6 +59,21 @@ int64_t widening_scratch(const BaseLayout& layout, kernels::Compute compute) {
   return largest * static_cast<int64_t>(at::elementSize(operand));
 }
 
+// DoRA, LoHa and LoKr form fp32 matrices of a projection's size, for one projection at a time.
+int64_t adapter_scratch(const Model& model) {
+  const AdapterConfig& adapter = model.adapter().config;
+  // LoHa's backward holds both factors, the delta's gradient, and that of each factor.
+  const int64_t copies = adapter.type == AdapterType::loha   ? 5
+                         : adapter.type == AdapterType::lokr ? 3
+                         : adapter.use_dora                  ? 1
+                                                             : 0;
+  int64_t largest = 0;
+  for (const Weight& weight : model.layout().weights()) {
+    if (weight.request.role == WeightRole::projection) largest = std::max(largest, weight.rows * weight.cols);
+  }
+  return copies * kFloat * largest;
+}
+
 }  // namespace
 
 int64_t Hardware::usable_bytes() const {
@@ -90,6 +105,8 @@ MemoryModel::MemoryModel(const Model& model, const Config& config, const Hardwar
             std::visit([&](const auto& kind) { return size_of(spec, kind); }, sublayer.branch);
         const int64_t inputs = sublayer.after_branch.empty() ? 1 : 2;
         kept += kFloat * spec.hidden + element_ * (inputs * spec.hidden + branch.kept);
+        // DoRA also keeps each projection's output from before its scaling.
+        if (config.adapter.use_dora) kept += element_ * (spec.hidden + branch.kept);
         temporaries_ = std::max(temporaries_, 3 * kFloat * spec.hidden + element_ * branch.temporary);
       }
       ++blocks_;
@@ -135,7 +152,7 @@ MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
                       tokens * (plan.recompute || !workload_.training ? most_kept_ : kept_);
   const Head& head = model_.head();
   const int64_t logits = std::min(tokens, head.chunk_tokens(hardware_.device)) * head.slice_rows() * element_;
-  bytes.scratch = std::max(logits, tokens * temporaries_);
+  bytes.scratch = std::max(logits, tokens * temporaries_ + adapter_scratch(model_));
   if (hardware_.device == at::kCUDA) {
     bytes.scratch += widening_scratch(model_.layout(), hardware_.compute);
   } else {
