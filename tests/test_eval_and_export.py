@@ -87,8 +87,8 @@ def test_merge_says_how_to_go_without_evaluation_data_that_is_gone(make_job):
     job = make_job(settings={"train.eval_every": 1, "train.max_steps": 1})
     job.run()
     job.settings["data.eval"].unlink()
-    remedy = run("merge", job.output, status=2, ranks=None).stderr.split("add ")[-1].split()
-    run("merge", job.output, *remedy, ranks=None)
+    remedy = launch.run("merge", job.output, status=2, ranks=None).stderr.split("add ")[-1].split()
+    launch.run("merge", job.output, *remedy, ranks=None)
     compare.assert_merged(job)
 
 

@@ -67,3 +67,21 @@ def test_bf16_follows_fp32_without_scaling(make_job, tiny_model, family, kernels
     train_in_legs(job, ONE_RECOMPUTING)
     assert set(job.column("loss_scale")) == {1}
     compare.assert_follows(job, reference.train(job), "bf16")
+
+
+def test_bf16_keeps_a_lora_term_below_its_last_place(make_job, tiny_model):
+    """The base's rounding errors cancel in the difference, and over many tokens so do those of the sum."""
+    model = tiny_model("llama", "bf16")
+    settings = {"optimizer.learning_rate": 2e-5, "train.max_steps": 1, "train.global_batch_size": 256}
+    job = make_job(model, settings, False, make_examples(64) * 4)
+    job.settings["data.eval"] = job.settings["data.train"]
+    job.run()
+
+    def gain(compute):
+        base = job.variant(compute, {"precision.compute": compute}).run("eval", ranks=None).json()
+        adapted = job.variant(
+            f"{compute}-adapted", {"precision.compute": compute, "adapter.init_from": job.adapter}
+        )
+        return base["eval_loss"] - adapted.run("eval", ranks=None).json()["eval_loss"]
+
+    assert gain("bf16") == pytest.approx(gain("fp32"), rel=0.2)
