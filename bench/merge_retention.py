@@ -31,7 +31,7 @@ def measure(arguments: argparse.Namespace, storage: str, learning_rate: float, s
         settings = {
             "output": run,
             "model.storage": storage,
-            "precision.compute": "fp32",  # bf16 activations would round part of so small a delta away too
+            "precision.compute": "fp32",  # so that the merge's is the only rounding measured
             "train.seed": seed,
             "train.max_steps": arguments.steps,
             "train.global_batch_size": 4,

@@ -73,7 +73,8 @@ def test_bf16_keeps_a_lora_term_below_its_last_place(make_job, tiny_model):
     """The base's rounding errors cancel in the difference, and over many tokens so do those of the sum."""
     model = tiny_model("llama", "bf16")
     settings = {"optimizer.learning_rate": 2e-5, "train.max_steps": 1, "train.global_batch_size": 256}
-    job = make_job(model, settings, False, make_examples(64) * 4)
+    inputs = [record["input_ids"] for record in make_examples(1024)]
+    job = make_job(model, settings, False, [{"input_ids": ids, "labels": [7] * len(ids)} for ids in inputs])
     job.settings["data.eval"] = job.settings["data.train"]
     job.run()
 
