@@ -2,167 +2,19 @@
 
 #include <algorithm>
 
-#include "src/base/save_base.h"
-#include "src/base/weight_reader.h"
+#include "src/base/saved_format.h"
 #include "src/support/error.h"
-#include "src/support/hash.h"
-#include "src/support/log.h"
+#include "src/support/json.h"
 
 namespace upcast {
-namespace {
-
-constexpr const char* kManifest = "base.json";
-constexpr int kFormatVersion = 1;
-constexpr int64_t kMaxManifestBytes = int64_t{256} << 20;
-// Ranks read parts of tensors, so there is a checksum for every piece of this many bytes.
-constexpr int64_t kPieceBytes = 1 << 20;
-
-std::string file_name(size_t rank) {
-  return fmt::format("rank-{:05}.h5", rank);
-}
-
-int64_t checksum(std::span<const std::byte> bytes) {
-  return static_cast<int64_t>(Hasher().add_bytes(bytes).digest());
-}
-
-// One tensor of the source, on its way into a file.
-struct Item {
-  const TensorInfo* info = nullptr;
-  const Weight* changed = nullptr;  // a weight that declares it, if loading rounds it
-  int64_t bytes = 0;
-  int rank = 0;
-};
-
-// Plain weights are saved whole, whatever slices they were declared in, and quantised ones matrix by matrix.
-Weight saved_part(const BaseLayout& layout, const Weight& declared, int64_t index) {
-  WeightRequest request = declared.request;
-  if (declared.format.encoding == kernels::Encoding::plain &&
-      declared.stored->format.encoding == kernels::Encoding::plain) {
-    request = {request.name, request.shape};
-  }
-  if (request.expert >= 0) request.expert = index;
-  request.first_row = 0;
-  request.row_count = -1;
-  return layout.resolve(request);
-}
-
-std::vector<Item> deal_tensors(const BaseLayout& layout, int ranks) {
-  std::map<std::string, const Weight*> changed;
-  for (const Weight& weight : layout.weights()) {
-    if (weight.changed_at_load()) changed.emplace(weight.stored->data.name, &weight);
-  }
-  std::vector<Item> items;
-  std::vector<int64_t> dealt(ranks);
-  for (const TensorInfo& info : layout.source().tensors().tensors()) {
-    Item item{.info = &info, .bytes = info.bytes()};
-    if (const auto found = changed.find(info.name); found != changed.end()) {
-      item.changed = found->second;
-      const Weight part = saved_part(layout, *item.changed, 0);
-      item.bytes = part.bytes * (part.request.expert >= 0 ? part.stored->matrices() : 1);
-    }
-    item.rank = static_cast<int>(std::ranges::min_element(dealt) - dealt.begin());
-    dealt[item.rank] += item.bytes;
-    items.push_back(item);
-  }
-  return items;
-}
-
-void write_item(Hdf5File& file, const BaseLayout& layout, const Item& item) {
-  const std::string& name = item.info->name;
-  Hdf5Dataset data = file.create_dataset("tensors/" + name, at::kByte, item.bytes);
-  WeightReader reader(layout.source());
-  const int64_t part_bytes = item.changed != nullptr ? saved_part(layout, *item.changed, 0).bytes : 0;
-  std::vector<int64_t> checksums;
-  std::vector<std::byte> piece;
-  for (int64_t at = 0; at < item.bytes; at += kPieceBytes) {
-    piece.resize(std::min(kPieceBytes, item.bytes - at));
-    if (item.changed == nullptr) layout.source().tensors().read(name, at, piece);
-    for (int64_t done = 0; item.changed != nullptr && done < std::ssize(piece);) {
-      const int64_t within = (at + done) % part_bytes;
-      const int64_t count = std::min(part_bytes - within, std::ssize(piece) - done);
-      reader.read(saved_part(layout, *item.changed, (at + done) / part_bytes), within,
-                  std::span(piece).subspan(done, count));
-      done += count;
-    }
-    data.write(at, piece);
-    checksums.push_back(checksum(piece));
-  }
-  file.create_dataset("checksums/" + name, at::kLong, std::ssize(checksums))
-      .write(0, std::as_bytes(std::span(checksums)));
-}
-
-Json identity(const BaseLayout& layout, const std::string& fingerprint) {
-  return {{"format_version", kFormatVersion},
-          {"fingerprint", fingerprint},
-          {"config", hash_file(layout.source().folder() / "config.json")},
-          {"storage", choice_name(layout.storage())}};
-}
-
-bool already_saved(const fs::path& folder, const Json& identity) {
-  if (!has_saved_base(folder)) return false;
-  const Json manifest = read_json(folder / kManifest, kMaxManifestBytes);
-  for (const auto& [key, value] : identity.items()) {
-    if (manifest.value(key, Json()) != value) return false;
-  }
-  return true;
-}
-
-void write_manifest(const fs::path& folder, Json manifest, const std::vector<Item>& items, int files) {
-  manifest["files"] = files;
-  Json& tensors = manifest["tensors"] = Json::array();
-  for (const Item& item : items) {
-    tensors.push_back({{"name", item.info->name},
-                       {"dtype", dtype_name(item.info->dtype)},
-                       {"shape", item.info->shape},
-                       {"file", item.rank},
-                       {"bytes", item.bytes}});
-    if (item.changed != nullptr) tensors.back()["loaded_as"] = item.changed->format.name();
-  }
-  write_file(folder / kManifest, manifest.dump() + "\n");
-}
-
-}  // namespace
-
-bool has_saved_base(const fs::path& folder) {
-  std::error_code ignored;
-  return fs::exists(folder / kManifest, ignored);
-}
-
-void save_base(dist::Job& job, const BaseLayout& layout, const fs::path& folder,
-               const std::string& fingerprint) {
-  const dist::Job::LongWork long_work(job, "saving the base");
-  std::optional<StagedFolder> staged;
-  if (job.rank() == 0 && !already_saved(folder, identity(layout, fingerprint)))
-    staged.emplace(folder, kManifest);
-  const fs::path staging = job.broadcast(staged ? staged->path().string() : "");
-  if (staging.empty()) return;
-
-  const std::vector<Item> items = deal_tensors(layout, job.size());
-  int64_t bytes = 0;
-  Hdf5File file = Hdf5File::create(staging / file_name(job.rank()));
-  for (const Item& item : items) {
-    bytes += item.bytes;
-    if (item.rank == job.rank() && item.bytes > 0) write_item(file, layout, item);
-  }
-  file.finish();
-  job.barrier();
-  if (staged) {
-    const fs::path& source = layout.source().folder();
-    copy_side_files(source, source, staging);
-    copy_contents(source / "config.json", staging / "config.json");
-    write_manifest(staging, identity(layout, fingerprint), items, job.size());
-    staged->commit();
-    info("Saved the base ({}) in {}", human_bytes(bytes), folder.string());
-  }
-  job.barrier();
-}
 
 SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
-  const fs::path path = folder_ / kManifest;
-  const Json manifest = read_json(path, kMaxManifestBytes);
-  if (const Json version = manifest.value("format_version", Json()); version != kFormatVersion) {
+  const fs::path path = folder_ / saved_format::kManifest;
+  const Json manifest = read_json(path, saved_format::kMaxManifestBytes);
+  if (const Json version = manifest.value("format_version", Json());
+      version != saved_format::kFormatVersion) {
     throw InputError("{} has format_version {}, but this Upcast reads {}.", path.string(), brief(version),
-                     kFormatVersion);
+                     saved_format::kFormatVersion);
   }
   const auto require = [&](bool holds, std::string_view fault) {
     if (!holds)
@@ -172,7 +24,7 @@ SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
     fingerprint_ = manifest.at("fingerprint");
     require(manifest.at("config") == hash_file(folder_ / "config.json"), "config.json has changed");
     for (size_t rank = 0; rank < manifest.at("files").get<size_t>(); ++rank) {
-      files_.push_back(Hdf5File::open(folder_ / file_name(rank)));
+      files_.push_back(Hdf5File::open(folder_ / saved_format::file_name(rank)));
     }
     for (const Json& tensor : manifest.at("tensors")) {
       const std::optional<at::ScalarType> dtype = parse_dtype(tensor.at("dtype").get<std::string>());
@@ -206,12 +58,14 @@ void SavedBase::read_loaded(const std::string& name, int64_t offset, std::span<s
   const Hdf5Dataset checksums = files_[saved.file].dataset("checksums/" + name);
   const int64_t end = offset + std::ssize(out);
   std::vector<std::byte> piece;
-  for (int64_t at = offset / kPieceBytes * kPieceBytes; at < end; at += kPieceBytes) {
-    piece.resize(std::clamp<int64_t>(data.size() - at, 0, kPieceBytes));
+  for (int64_t at = offset / saved_format::kPieceBytes * saved_format::kPieceBytes; at < end;
+       at += saved_format::kPieceBytes) {
+    piece.resize(std::clamp<int64_t>(data.size() - at, 0, saved_format::kPieceBytes));
     data.read(at, at::kByte, piece);
-    if (data.size() < end || checksum(piece) != checksums.read<int64_t>(at / kPieceBytes, 1)[0]) {
+    if (data.size() < end ||
+        saved_format::checksum(piece) != checksums.read<int64_t>(at / saved_format::kPieceBytes, 1)[0]) {
       throw InputError("{} is damaged: {} does not match its checksum. Restore it, or the original model.",
-                       (folder_ / file_name(saved.file)).string(), name);
+                       (folder_ / saved_format::file_name(saved.file)).string(), name);
     }
     const int64_t begin = std::max(at, offset);
     std::copy_n(piece.begin() + (begin - at), std::min(end, at + std::ssize(piece)) - begin,

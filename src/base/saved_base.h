@@ -1,4 +1,4 @@
-// Reads what save_base wrote. docs/merging.md specifies the format.
+// Reads what save_base wrote.
 #pragma once
 
 #include <string>
