@@ -23,7 +23,9 @@ endif()
 # that change macros belong here. at::parallel_for runs on one thread unless OpenMP is on.
 add_library(upcast_common INTERFACE)
 target_include_directories(upcast_common INTERFACE "${PROJECT_SOURCE_DIR}")
-target_compile_definitions(upcast_common INTERFACE UPCAST_HAS_CUDA=$<BOOL:${UPCAST_HAS_CUDA}>)
+# Some builds of HDF5, such as conda-forge's, set _FILE_OFFSET_BITS for whatever links them.
+target_compile_definitions(upcast_common INTERFACE UPCAST_HAS_CUDA=$<BOOL:${UPCAST_HAS_CUDA}>
+  $<TARGET_PROPERTY:HDF5::HDF5,INTERFACE_COMPILE_DEFINITIONS>)
 target_compile_options(upcast_common INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp;-Wall;-Wextra;-Wshadow=local;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${UPCAST_WERROR}>>:-Werror>")
