@@ -32,6 +32,8 @@ target_compile_options(upcast_common INTERFACE
 target_link_libraries(upcast_common INTERFACE LibTorch::cpu Threads::Threads fmt::fmt)
 target_link_options(upcast_common INTERFACE -fopenmp)
 if(UPCAST_SANITIZE)
+  # With sanitizers, GCC reports uninitialized values that are not there, in <regex> for one.
+  target_compile_options(upcast_common INTERFACE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>")
   target_compile_options(upcast_common INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${UPCAST_SANITIZE};-fno-sanitize-recover=all;-g1>")
   target_link_options(upcast_common INTERFACE "-fsanitize=${UPCAST_SANITIZE}")
