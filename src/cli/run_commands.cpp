@@ -62,7 +62,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   merge.overwrite |= run.checkpoint() && is_within(merge.output, config.output);
   // Whatever would refuse the results at the end refuses now.
   from_rank_zero(job, "checking the output", [&] {
-    check_peft_destination(config.output / "adapter");
+    const StagedFolder trial(config.output / "adapter", ".upcast");
     if (merge.after_training) check_merge(run, merge);
     write_file_atomically(config.output / "config.yaml", config_yaml(config));
     fs::remove(config.output / "summary.json");  // it would call an extended run finished, if that run died

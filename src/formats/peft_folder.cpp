@@ -16,7 +16,6 @@ namespace {
 
 constexpr const char* kConfigFile = "adapter_config.json";
 constexpr const char* kWeightsFile = "adapter_model.safetensors";
-constexpr const char* kMarkerFile = ".upcast";
 // The release whose layouts are written. PEFT reads experts and OFT by it.
 constexpr const char* kPeftVersion = "0.20.0";
 
@@ -157,11 +156,7 @@ PeftConfig adopt_init_from(Config& config) {
   return peft;
 }
 
-void check_peft_destination(const fs::path& folder) {
-  const StagedFolder trial(folder, kMarkerFile);
-}
-
-void write_peft_folder(const fs::path& folder, const PeftExport& contents) {
+void write_peft_files(const fs::path& folder, const PeftExport& contents) {
   Json settings = adapter_settings(contents.adapter);
   settings.erase("type");
   Json config = {{"peft_type", peft_type_name(contents.adapter.type)},
@@ -178,13 +173,9 @@ void write_peft_folder(const fs::path& folder, const PeftExport& contents) {
     config[key] = value == Json::array() && key != "target_modules" ? Json() : value;
   }
 
-  StagedFolder staged(folder, kMarkerFile);
-  write_file(staged.path() / kMarkerFile, "Upcast wrote this folder, and may replace it.\n");
-  write_file(staged.path() / kConfigFile, json_text(config));
-  write_file(staged.path() / "README.md", model_card(contents, settings));
-  write_safetensors(staged.path() / kWeightsFile, contents.tensors);
-  if (!contents.tokenizer.empty()) copy_tokenizer(contents.tokenizer, staged.path());
-  staged.commit();
+  write_file(folder / kConfigFile, json_text(config));
+  write_file(folder / "README.md", model_card(contents, settings));
+  write_safetensors(folder / kWeightsFile, contents.tensors);
 }
 
 }  // namespace upcast

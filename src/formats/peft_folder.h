@@ -16,6 +16,7 @@ struct PeftConfig {
   AdapterConfig adapter;
   std::string base_model;                // base_model_name_or_path; may be empty
   std::array<int, 3> peft_version = {};  // zeros before 0.18, which did not record it
+  Json record;  // PeftExport::record. Null unless Upcast wrote the weights
 };
 
 // Refuses, by name, every setting that changes the maths and that Upcast lacks.
@@ -37,13 +38,11 @@ struct PeftExport {
   bool fan_in_fan_out = false;   // the adapted weights are stored [in, out]
   NamedTensors tensors;          // on any device, under their keys in the file
   Json card = Json::object();    // flat: the settings and figures that the model card lists
-  fs::path tokenizer;            // a folder whose tokenizer files are copied in; may be empty
+  Storage storage = Storage::automatic;  // how the base was held while the adapter trained
+  Json record;                   // what Upcast knows of the adapter's origin; may be null
 };
 
-// Throws if write_peft_folder would refuse `folder`: for finding that out before training.
-void check_peft_destination(const fs::path& folder);
-
-// Atomic. Replaces only a folder that this function wrote. Call it on one rank.
-void write_peft_folder(const fs::path& folder, const PeftExport& contents);
+// Adds the config, the weights and the model card to `folder`, which already holds the tokenizer, if any.
+void write_peft_files(const fs::path& folder, const PeftExport& contents);
 
 }  // namespace upcast

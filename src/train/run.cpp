@@ -6,65 +6,15 @@
 
 #include "src/base/save_base.h"
 #include "src/config/settings.h"
+#include "src/formats/model_folder.h"
 #include "src/model/families.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
+#include "src/train/choose_vocabulary.h"
 #include "src/train/memory_plan.h"
 
 namespace upcast {
-namespace {
-
-// How many rows the tables had when a starting adapter was trained, as far as it shows.
-int64_t rows_in_adapter(const ModelSpec& spec, const AdapterConfig& adapter, const NamedTensors& tensors) {
-  int64_t rows = 0;
-  const auto include = [&](const std::vector<int64_t>& ids) {
-    for (const int64_t id : ids) rows = std::max(rows, id + 1);
-  };
-  include(adapter.trainable_token_indices.input_embedding);
-  for (const auto& entry : adapter.trainable_token_indices.by_module) include(entry.second);
-  for (const std::string& module : {spec.decoder.embedding, spec.head}) {
-    const auto table = tensors.find(module + ".weight");
-    if (table != tensors.end() && table->second.dim() == 2) rows = std::max(rows, table->second.size(0));
-  }
-  return rows;
-}
-
-std::string listing(const std::vector<int64_t>& ids) {
-  constexpr size_t kShown = 10;
-  return fmt::format("{}{}", fmt::join(std::span(ids).first(std::min(ids.size(), kShown)), ", "),
-                     ids.size() > kShown ? ", ..." : "");
-}
-
-// The rows that model.untrained_rows has repaired.
-std::vector<int64_t> untrained_rows(const Config& config, const ModelSpec& spec, const BaseSource& source,
-                                    const PreparedData& data) {
-  const BaseLayout layout(source, config.model.storage);
-  std::vector<int64_t> ids =
-      negligible_rows(layout, input_table(spec, layout), TokenStore(*data.train).used_ids());
-  std::erase_if(ids, [&](int64_t id) {
-    return id == spec.padding_row || std::ranges::binary_search(data.tokenizer.new_token_ids, id);
-  });
-  if (ids.empty()) return ids;
-
-  const std::string found = fmt::format(
-      "the training data uses {} token(s) whose embedding rows are nearly zero, and so were never trained "
-      "(ids {})",
-      ids.size(), listing(ids));
-  if (config.model.untrained_rows == UntrainedRows::error) {
-    throw InputError(
-        "{}. Their gradients can overflow even fp32. model.untrained_rows=repair trains them as new rows",
-        found);
-  }
-  if (config.model.untrained_rows == UntrainedRows::keep) {
-    warn("{}. They are kept as they are, and their gradients may overflow", found);
-    return {};
-  }
-  warn("{}. Repairing them: they start near the mean row and train, and the adapter carries them", found);
-  return ids;
-}
-
-}  // namespace
 
 Run::Run(const Platform& platform, Config config, Purpose purpose)
     : platform_(platform), config_(std::move(config)) {
@@ -72,8 +22,7 @@ Run::Run(const Platform& platform, Config config, Purpose purpose)
   require_key(config_, "model.path");
   const ModelFolders folders = open_base();
   spec_ = read_model_spec(source_->config());
-  vocabulary_.rows =
-      std::max(spec_.vocabulary, start_ ? rows_in_adapter(spec_, config_.adapter, start_->all()) : 0);
+  vocabulary_.rows = rows_at_start(spec_, config_.adapter, start_ ? &*start_ : nullptr);
   if (checkpoint_) vocabulary_.rows = checkpoint_->state().trainer.at("vocabulary_rows");
   read_data(folders, purpose);
   check_fingerprints(purpose);
@@ -193,7 +142,7 @@ void Run::check_fingerprints(Purpose purpose) {
   }
 }
 
-void Run::choose_vocabulary(Purpose purpose) {
+void Run::choose_vocabulary(Purpose) {
   if (checkpoint_) {
     checkpoint_->state().trainer.at("fresh_rows").get_to(vocabulary_.fresh);
     if (data_.tokenizer.size <= vocabulary_.rows) return;
@@ -201,20 +150,7 @@ void Run::choose_vocabulary(Purpose purpose) {
                      data_.tokenizer.size, checkpoint_->folder().string(), vocabulary_.rows);
   }
 
-  vocabulary_.rows = std::max(vocabulary_.rows, data_.tokenizer.size);
-  std::set<int64_t> fresh;
-  for (int64_t id = spec_.vocabulary; id < vocabulary_.rows; ++id) fresh.insert(id);
-  if (purpose == Purpose::train) {
-    fresh.insert(data_.tokenizer.new_token_ids.begin(), data_.tokenizer.new_token_ids.end());
-    if (!fresh.empty())
-      info("Training {} new token row(s); the tables have {} rows", fresh.size(), vocabulary_.rows);
-    for (const int64_t id : Json::parse(from_rank_zero(platform_.job, "checking the embedding's rows", [&] {
-           return Json(untrained_rows(config_, spec_, *source_, data_)).dump();
-         }))) {
-      fresh.insert(id);
-    }
-  }
-  vocabulary_.fresh.assign(fresh.begin(), fresh.end());
+  vocabulary_ = upcast::choose_vocabulary(platform_.job, config_, *source_, spec_, data_, start_ ? &*start_ : nullptr);
 }
 
 void Run::fill_parameters() {
@@ -261,7 +197,7 @@ void export_adapter(dist::Job& job, const Run& run, std::optional<int64_t> step,
     PeftExport contents = run.model().peft_export();
     contents.base_model = config.model.path;
     if (!fs::path(config.model.path).is_absolute()) contents.revision = config.model.revision;
-    contents.tokenizer = run.data().tokenizer.folder;
+    contents.storage = config.model.storage;
     if (step) contents.card["steps"] = *step;
     if (eval_loss) contents.card["eval_loss"] = *eval_loss;
     // Where the data lay says nothing to a reader, and is not for publishing.
@@ -272,7 +208,11 @@ void export_adapter(dist::Job& job, const Run& run, std::optional<int64_t> step,
                                key == "adapter.init_from" || key == "model.tokenizer";
       if (!is_location && !value.empty() && (step || key.starts_with("adapter."))) contents.card[key] = value;
     }
-    write_peft_folder(folder, contents);
+    StagedFolder staged(folder, ".upcast");
+    write_file(staged.path() / ".upcast", "");
+    if (!run.data().tokenizer.folder.empty()) copy_tokenizer(run.data().tokenizer.folder, staged.path());
+    write_peft_files(staged.path(), contents);
+    staged.commit();
     return "";
   });
   info("Wrote the adapter to {}", folder.string());

@@ -1,0 +1,19 @@
+// How long the token tables are, and which of their rows start afresh, when no checkpoint says so.
+#pragma once
+
+#include "dist/job.h"
+#include "src/adapter/peft_tensors.h"
+#include "src/data/prepare.h"
+#include "src/model/spec.h"
+#include "src/model/vocabulary.h"
+
+namespace upcast {
+
+// The rows that the base and a starting adapter (which may be null) have, before a tokenizer asks for more.
+int64_t rows_at_start(const ModelSpec& spec, const AdapterConfig& adapter, const StartingTensors* start);
+
+// Collective. With training data in `data`, the rows of new tokens and of untrained ones are fresh too.
+Vocabulary choose_vocabulary(dist::Job& job, const Config& config, const BaseSource& source,
+                             const ModelSpec& spec, const PreparedData& data, const StartingTensors* start);
+
+}  // namespace upcast
