@@ -16,6 +16,7 @@ namespace {
 
 constexpr const char* kConfigFile = "adapter_config.json";
 constexpr const char* kWeightsFile = "adapter_model.safetensors";
+constexpr const char* kRecordKey = "upcast";  // in the weights' metadata
 // The release whose layouts are written. PEFT reads experts and OFT by it.
 constexpr const char* kPeftVersion = "0.20.0";
 
@@ -61,6 +62,18 @@ bool is_harmless(const std::string& key, const Json& value) {
   if (value.empty() || value == false || value == 0 || without_effect.contains(key)) return true;
   if (key == "task_type") return value == "CAUSAL_LM" || value == "SEQ_2_SEQ_LM";
   return false;
+}
+
+Json read_record(const fs::path& folder) {
+  if (!fs::exists(folder / kWeightsFile)) return {};
+  const SafetensorsFile weights(folder / kWeightsFile);
+  const auto found = weights.metadata().find(kRecordKey);
+  if (found == weights.metadata().end()) return {};
+  Json record = parse_json(found->second, "the metadata of " + weights.location());
+  if (!record.is_object()) {
+    throw InputError("{}: the metadata under '{}' is not a JSON object", weights.location(), kRecordKey);
+  }
+  return record;
 }
 
 std::string model_card(const PeftExport& contents, const Json& settings) {
@@ -125,7 +138,8 @@ PeftConfig read_peft_config(const fs::path& folder) {
   }
 
   PeftConfig result{parse_adapter_settings(settings, source),
-                    text_or_empty(config, "base_model_name_or_path"), read_version(config)};
+                    text_or_empty(config, "base_model_name_or_path"), read_version(config),
+                    read_record(folder)};
   const bool old_series = result.adapter.use_cayley_neumann && result.peft_version < std::array{0, 18, 0};
   if (type == AdapterType::oft && (old_series || !config.contains("oft_block_size"))) {
     throw InputError(
@@ -175,7 +189,9 @@ void write_peft_files(const fs::path& folder, const PeftExport& contents) {
 
   write_file(folder / kConfigFile, json_text(config));
   write_file(folder / "README.md", model_card(contents, settings));
-  write_safetensors(folder / kWeightsFile, contents.tensors);
+  SafetensorsMetadata metadata;
+  if (!contents.record.is_null()) metadata[kRecordKey] = json_text(contents.record);
+  write_safetensors(folder / kWeightsFile, contents.tensors, metadata);
 }
 
 }  // namespace upcast

@@ -96,7 +96,13 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(File::open(path))
 
   std::vector<Entry> entries;
   for (const auto& [name, json] : header.get_ref<const Json::object_t&>()) {
-    if (name != "__metadata__") entries.push_back(parse_entry(name, json, source));
+    if (name != "__metadata__") {
+      entries.push_back(parse_entry(name, json, source));
+    } else if (json.is_object()) {
+      for (const auto& member : json.items()) {
+        if (member.value().is_string()) metadata_[member.key()] = member.value().get<std::string>();
+      }
+    }
   }
   const int64_t data_start = kLengthBytes + std::ssize(text);
   check_tiling(entries, file_.size() - data_start, source);
@@ -112,13 +118,15 @@ void SafetensorsFile::read_range(size_t index, int64_t offset, std::span<std::by
   file_.read(starts_[index] + offset, out);
 }
 
-SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<TensorInfo>& tensors)
+SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<TensorInfo>& tensors,
+                                     const SafetensorsMetadata& metadata)
     : file_(File::create(path)) {
   // The widest types go first, so that every tensor is aligned for readers that map the file.
   std::vector<TensorInfo> ordered = tensors;
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const TensorInfo& info) { return c10::elementSize(info.dtype); });
   Json header = {{"__metadata__", {{"format", "pt"}}}};
+  for (const auto& [key, value] : metadata) header["__metadata__"][key] = value;
   int64_t end = 0;
   for (const TensorInfo& info : ordered) {
     if (!slots_.emplace(info.name, Slot{info, end}).second)
@@ -171,12 +179,13 @@ void SafetensorsWriter::finish() {
   file_.finish();
 }
 
-void write_safetensors(const fs::path& path, const NamedTensors& tensors) {
+void write_safetensors(const fs::path& path, const NamedTensors& tensors,
+                       const SafetensorsMetadata& metadata) {
   std::vector<TensorInfo> infos;
   infos.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors)
     infos.push_back({name, tensor.scalar_type(), tensor.sizes().vec()});
-  SafetensorsWriter writer(path, infos);
+  SafetensorsWriter writer(path, infos, metadata);
   for (const auto& [name, tensor] : tensors) writer.write(name, tensor);
   writer.finish();
 }

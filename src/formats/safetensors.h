@@ -10,6 +10,9 @@
 
 namespace upcast {
 
+// The header's "__metadata__". Writers add format: pt, which transformers asks for.
+using SafetensorsMetadata = std::map<std::string, std::string>;
+
 // The header is checked in full on opening. Any fault is an InputError that names the file and the cause.
 class SafetensorsFile final : public TensorSource {
  public:
@@ -17,6 +20,7 @@ class SafetensorsFile final : public TensorSource {
 
   std::string location() const override { return file_.path().string(); }
   const std::vector<TensorInfo>& tensors() const override { return tensors_; }
+  const SafetensorsMetadata& metadata() const { return metadata_; }
 
  private:
   void read_range(size_t index, int64_t offset, std::span<std::byte> out) const override;
@@ -24,12 +28,14 @@ class SafetensorsFile final : public TensorSource {
   File file_;
   std::vector<TensorInfo> tensors_;
   std::vector<int64_t> starts_;  // in the file
+  SafetensorsMetadata metadata_;
 };
 
 // Writes the header at once. Tensors then come in any order, whole or in pieces, each byte once.
 class SafetensorsWriter {
  public:
-  SafetensorsWriter(const fs::path& path, const std::vector<TensorInfo>& tensors);
+  SafetensorsWriter(const fs::path& path, const std::vector<TensorInfo>& tensors,
+                    const SafetensorsMetadata& metadata = {});
 
   void write(const std::string& name, int64_t offset, std::span<const std::byte> bytes);
   void write(const std::string& name, const at::Tensor& tensor);  // on any device; dtype and size must fit
@@ -47,7 +53,8 @@ class SafetensorsWriter {
   std::map<std::string, Slot> slots_;
 };
 
-void write_safetensors(const fs::path& path, const NamedTensors& tensors);
+void write_safetensors(const fs::path& path, const NamedTensors& tensors,
+                       const SafetensorsMetadata& metadata = {});
 
 // The weights of a Hugging Face folder: model.safetensors, or numbered shards and their index. Shards are
 // filled in the order of `tensors`.

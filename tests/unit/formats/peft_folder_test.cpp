@@ -64,18 +64,16 @@ TEST(PeftFolder, InitFromReplacesTheSectionUnlessTheUserDisagrees) {
 
 TEST(PeftFolder, WhatIsWrittenReadsBack) {
   const ScratchFolder folder;
-  folder.write("tokenizer/tokenizer.json", "{}");
-  folder.write("tokenizer/model.safetensors", "");
+  folder.write("out/tokenizer.json", "{}");
   for (const char* section :
        {"{rank_pattern: {z: 2, a: 3}, trainable_token_indices: [4], bias: lora_only, lora_dropout: 0.1}",
         "{target_modules: [], target_parameters: [w]}", "{type: lokr, alpha: 0.5}", "{type: oft, r: 2}"}) {
     const Config config =
         load_config("", {"adapter.target_modules='a|b'", std::string("adapter=") + section});
-    write_peft_folder(folder / "out", {.adapter = config.adapter,
-                                       .base_model = "org/model",
-                                       .tensors = {{"key", at::arange(3)}},
-                                       .card = {{"steps", 7}},
-                                       .tokenizer = folder / "tokenizer"});
+    write_peft_files(folder / "out", {.adapter = config.adapter,
+                                      .base_model = "org/model",
+                                      .tensors = {{"key", at::arange(3)}},
+                                      .card = {{"steps", 7}}});
     EXPECT_EQ(adapter_settings(read_peft_config(folder / "out").adapter), adapter_settings(config.adapter));
   }
   EXPECT_TRUE(read_peft_tensors(folder / "out").at("key").equal(at::arange(3)));
@@ -83,13 +81,16 @@ TEST(PeftFolder, WhatIsWrittenReadsBack) {
       contents_of(folder / "out/README.md"),
       AllOf(HasSubstr("base_model: \"org/model\""), HasSubstr("| steps | `7` |"), HasSubstr(R"(a\|b)")));
   EXPECT_TRUE(fs::exists(folder / "out/tokenizer.json"));
-  EXPECT_FALSE(fs::exists(folder / "out/model.safetensors"));
 }
 
-TEST(PeftFolder, AnotherToolsAdapterIsNotOverwritten) {
+TEST(PeftFolder, TheRecordTravelsWithTheWeights) {
   const ScratchFolder folder;
-  const fs::path theirs = adapter_with(folder, Json::object());
-  EXPECT_THAT(refusal([&] { write_peft_folder(theirs, {}); }), HasSubstr("Upcast did not write it"));
+  const fs::path out = adapter_with(folder, Json::object());
+  EXPECT_TRUE(read_peft_config(out).record.is_null());
+  const Json record = {{"step", 7}, {"base", {{"hash", "abc"}}}};
+  write_peft_files(out, {.adapter = read_peft_config(out).adapter, .record = record});
+  EXPECT_EQ(read_peft_config(out).record, record);
+  EXPECT_EQ(open_peft_weights(out).metadata().at("format"), "pt");
 }
 
 }  // namespace
