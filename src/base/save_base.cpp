@@ -5,6 +5,7 @@
 #include "src/base/loader.h"
 #include "src/base/saved_format.h"
 #include "src/formats/hdf5.h"
+#include "src/support/error.h"
 #include "src/support/log.h"
 
 namespace upcast {
@@ -76,23 +77,25 @@ void write_item(Hdf5File& file, const BaseLayout& layout, Loader& loader, const 
       .write(0, std::as_bytes(std::span(checksums)));
 }
 
-Json identity(const BaseLayout& layout, const std::string& fingerprint) {
+Json identity(const BaseLayout& layout, const BaseIdentity& base) {
   return {{"format_version", saved_format::kFormatVersion},
-          {"fingerprint", fingerprint},
-          {"config", hash_file(layout.source().folder() / "config.json")},
+          {"fingerprint", base.sampled},
+          {"weights", base.weights},
           {"storage", choice_name(layout.storage())}};
 }
 
+// A manifest need not have the hash of the weights.
 bool already_saved(const fs::path& folder, const Json& identity) {
   if (!has_saved_base(folder)) return false;
   const Json manifest = read_json(folder / saved_format::kManifest, saved_format::kMaxManifestBytes);
   for (const auto& [key, value] : identity.items()) {
-    if (manifest.value(key, Json()) != value) return false;
+    if (manifest.value(key, value) != value) return false;
   }
   return true;
 }
 
 void write_manifest(const fs::path& folder, Json manifest, const std::vector<Item>& items, int files) {
+  manifest["config"] = hash_file(folder / "config.json");
   manifest["files"] = files;
   Json& tensors = manifest["tensors"] = Json::array();
   for (const Item& item : items) {
@@ -114,11 +117,19 @@ bool has_saved_base(const fs::path& folder) {
 }
 
 void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout,
-               const fs::path& folder, const std::string& fingerprint) {
+               const fs::path& folder, const BaseIdentity& base) {
   const dist::Job::LongWork long_work(job, "saving the base");
   std::optional<StagedFolder> staged;
-  if (job.rank() == 0 && !already_saved(folder, identity(layout, fingerprint)))
-    staged.emplace(folder, saved_format::kManifest);
+  if (job.rank() == 0 && !already_saved(folder, identity(layout, base))) {
+    if (fs::exists(folder) && !has_saved_base(folder) &&
+        !(fs::is_directory(folder) && fs::is_empty(folder))) {
+      throw InputError(
+          "{} already exists and Upcast did not write it, so it is left alone. Move it away, or set "
+          "checkpoint.save_base=false",
+          folder.string());
+    }
+    staged.emplace(folder);
+  }
   const fs::path staging = job.broadcast(staged ? staged->path().string() : "");
   if (staging.empty()) return;
 
@@ -136,7 +147,9 @@ void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernel
     const fs::path& source = layout.source().folder();
     copy_side_files(source, source, staging);
     copy_contents(source / "config.json", staging / "config.json");
-    write_manifest(staging, identity(layout, fingerprint), items, job.size());
+    write_manifest(staging, identity(layout, base), items, job.size());
+    if (has_saved_base(folder))
+      info("The base that was saved before is now in {}", set_aside(folder, "earlier").string());
     staged->commit();
     info("Saved the base ({}) in {}", human_bytes(bytes), folder.string());
   }

@@ -3,6 +3,7 @@
 
 #include "dist/job.h"
 #include "kernels/kernels.h"
+#include "src/base/identity.h"
 #include "src/base/layout.h"
 
 namespace upcast {
@@ -11,9 +12,9 @@ namespace upcast {
 bool has_saved_base(const fs::path& folder);
 
 // Collective and atomic. Each rank writes one HDF5 file. Does nothing if `folder` already holds this model
-// in this storage. `fingerprint` is layout.source().fingerprint(), and matters on rank 0 only. Weights
-// that loading quantises are quantised on `device`.
+// in this storage, and sets aside a saved base that is another. Weights that loading quantises are quantised
+// on `device`.
 void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout,
-               const fs::path& folder, const std::string& fingerprint);
+               const fs::path& folder, const BaseIdentity& base);
 
 }  // namespace upcast

@@ -22,6 +22,7 @@ SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
   };
   try {
     fingerprint_ = manifest.at("fingerprint");
+    weights_hash_ = manifest.value("weights", "");
     require(manifest.at("config") == hash_file(folder_ / "config.json"), "config.json has changed");
     for (size_t rank = 0; rank < manifest.at("files").get<size_t>(); ++rank) {
       files_.push_back(Hdf5File::open(folder_ / saved_format::file_name(rank)));

@@ -19,6 +19,7 @@ class SavedBase final : public TensorSource {
   std::string location() const override { return folder_.string(); }
   const std::vector<TensorInfo>& tensors() const override { return tensors_; }
   const std::string& fingerprint() const { return fingerprint_; }
+  const std::string& weights_hash() const { return weights_hash_; }  // BaseIdentity::weights; may be empty
 
   // The name of the format that loading gave a tensor; empty if the original bytes are here.
   const std::string& loaded_format(const std::string& name) const { return entry(name).loaded_format; }
@@ -37,6 +38,7 @@ class SavedBase final : public TensorSource {
 
   fs::path folder_;
   std::string fingerprint_;
+  std::string weights_hash_;
   std::vector<TensorInfo> tensors_;
   std::vector<Entry> entries_;
   std::vector<Hdf5File> files_;

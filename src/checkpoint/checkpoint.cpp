@@ -7,7 +7,6 @@
 
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
-#include "src/config/settings.h"
 #include "src/formats/hdf5.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -69,6 +68,10 @@ void verify_file(const fs::path& path, const Manifest::RankFile& expected) {
   if (hash_file(path) != expected.checksum) throw InputError("{} does not match its checksum", path.string());
 }
 
+bool takes_latest(const CheckpointChoice& from) {
+  return from.kind == Kind::unset || from.kind == Kind::latest;
+}
+
 // Newest first.
 std::vector<std::string> candidates(const fs::path& output, const CheckpointChoice& from) {
   if (from.kind == Kind::path) {
@@ -82,24 +85,38 @@ std::vector<std::string> candidates(const fs::path& output, const CheckpointChoi
   std::vector<std::string> folders;
   std::vector<int64_t> steps;
   for (const auto& [step, folder] : listed) {
-    if (from.kind == Kind::latest || (from.kind == Kind::step && step == from.step)) {
+    if (takes_latest(from) || (from.kind == Kind::step && step == from.step)) {
       folders.insert(folders.begin(), folder.string());
     }
     steps.push_back(step);
   }
-  if (from.kind == Kind::latest || !folders.empty()) return folders;
+  if (takes_latest(from) || !folders.empty()) return folders;
 
   const std::string present = steps.empty() ? "none" : fmt::format("steps {}", fmt::join(steps, ", "));
   if (from.kind == Kind::step) {
     throw InputError("checkpoint.from: {} has no checkpoint of step {}. It has {}", output.string(),
                      from.step, present);
   }
-  if (const auto best = best_checkpoint(listed, OnDamage::fail)) return {best->folder.string()};
+  const std::optional<int64_t> best =
+      listed.empty() ? std::nullopt : read_state(listed.back().folder).best_step();
+  const auto found = std::ranges::find(listed, best.value_or(-1), &ListedCheckpoint::step);
+  if (found != listed.end()) return {found->folder.string()};
+  if (best) {
+    throw InputError(
+        "the best evaluation of {} was at step {}, whose checkpoint is gone. It has {}: choose one with "
+        "checkpoint.from",
+        output.string(), *best, present);
+  }
   throw InputError("checkpoint.from is best, but no checkpoint in {} has an evaluation loss. It has {}",
                    output.string(), present);
 }
 
 }  // namespace
+
+std::optional<int64_t> CheckpointState::best_step() const {
+  if (!trainer.contains("best_evaluation")) return std::nullopt;
+  return trainer["best_evaluation"].at("step").get<int64_t>();
+}
 
 std::unique_ptr<Checkpoint> verified_checkpoint(dist::Job& job, const fs::path& folder, std::string& damage) {
   // An intact manifest that cannot be parsed is from a later version. Falling back would undo its progress.
@@ -136,7 +153,7 @@ std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& outp
         warn("falling back to step {}, the newest valid checkpoint", checkpoint->state().step);
       return checkpoint;
     }
-    if (on_damage == OnDamage::fail || from.kind != Kind::latest) {
+    if (on_damage == OnDamage::fail || !takes_latest(from)) {
       throw InputError("the checkpoint is damaged: {}. Choose another with checkpoint.from", damage);
     }
     damages.push_back(std::move(damage));
@@ -146,26 +163,6 @@ std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& outp
       "every checkpoint in {} is damaged, and Upcast will not start again over them:\n  {}\n"
       "Restore one, or choose another output",
       output.string(), fmt::join(damages, "\n  "));
-}
-
-void check_same_run(const Checkpoint& checkpoint, const Config& config, const Fingerprints& fingerprints) {
-  const CheckpointState& saved = checkpoint.state();
-  const std::vector<std::string>& allowed = config.checkpoint.allow_changes;
-  const Json settings = result_settings(config);
-  std::vector<std::string> lines = changed_settings(saved.settings, settings, allowed);
-  for (const auto& [key, now] : fingerprints) {
-    const auto before = saved.fingerprints.find(key);
-    if (before == saved.fingerprints.end() || before->second == now || change_allowed(allowed, key)) continue;
-    lines.push_back(
-        fmt::format("{}: the contents have changed (fingerprint {}, now {})", key, before->second, now));
-  }
-  if (lines.empty()) return;
-  std::vector<std::string> keys = allowed;
-  for (const std::string& line : lines) keys.push_back(line.substr(0, line.find(':')));
-  throw InputError(
-      "cannot resume from {}, because the result would change:\n  {}\n"
-      "Undo the change, choose another output, or go on with 'checkpoint.allow_changes=[{}]'",
-      checkpoint.folder().string(), fmt::join(lines, "\n  "), fmt::join(keys, ", "));
 }
 
 }  // namespace upcast

@@ -19,13 +19,23 @@ namespace upcast {
 // Hashes of contents, each under the config key that names the contents: "model.path", "data.train".
 using Fingerprints = std::map<std::string, std::string>;
 
+// The group of a checkpoint's tensors that holds the parameters.
+inline constexpr std::string_view kAdapterGroup = "adapter/";
+
 // All that a checkpoint holds besides tensors. It is the same on every rank; rank 0's is stored.
 struct CheckpointState {
+  static constexpr int kFormatVersion = 2;
+
   int64_t step = 0;
-  std::optional<double> eval_loss;  // if evaluated at this step; decides which checkpoint is best
+  std::optional<double> eval_loss;  // if evaluated at this step
   Json settings = Json::object();   // result_settings()
   Fingerprints fingerprints;
-  Json trainer = Json::object();  // counters, the scaler, ...; finite doubles come back exactly
+  Json trainer = Json::object();   // Progress; finite doubles come back exactly
+  Json resolved = Json::object();  // the rest of the RunRecord
+  int format_version = kFormatVersion;
+
+  // The step with the lowest evaluation loss so far.
+  std::optional<int64_t> best_step() const;
 };
 
 // A verified checkpoint. Its tensors read as wholes or ranges, however many ranks wrote them.
@@ -41,17 +51,12 @@ std::unique_ptr<Checkpoint> verified_checkpoint(dist::Job& job, const fs::path& 
 
 enum class OnDamage {
   fail,
-  fall_back,  // for `latest` only: warn, and use the newest valid one
+  fall_back,  // for the latest only: warn, and use the newest valid one
 };
 
-// Collective: the ranks share the work of verifying. Null if `from` is `latest` and `output` holds no
-// checkpoint at all. Throws InputError if the choice does not exist or is damaged, or if none is valid.
+// Collective: the ranks share the work of verifying. Null if `from` is unset or `latest` and `output` holds
+// no checkpoint at all. Throws InputError if the choice does not exist or is damaged, or if none is valid.
 std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& output,
                                             const CheckpointChoice& from, OnDamage on_damage);
-
-// Refuses to resume under other result-changing settings or contents, listing each difference, unless
-// checkpoint.allow_changes names it. Only the fingerprints given are compared, so it can be called early with
-// none, and again once they are known.
-void check_same_run(const Checkpoint& checkpoint, const Config& config, const Fingerprints& fingerprints);
 
 }  // namespace upcast

@@ -99,38 +99,33 @@ void add_rank_files(Manifest& manifest, const std::vector<std::string>& reports)
   for (auto& slices : manifest.slices) std::ranges::sort(slices, {}, &Manifest::Slice::offset);
 }
 
-// The hidden folders of saves and prunings that were interrupted.
-void remove_leftovers(const fs::path& output) {
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(checkpoints_folder(output), ignored)) {
-    if (entry.path().filename().string().starts_with(".step-")) fs::remove_all(entry.path(), ignored);
+// Sets a checkpoint aside if someone has put a file of their own in it. True if so.
+bool spare_if_added_to(const fs::path& checkpoint) {
+  std::error_code absent;
+  const bool added_to =
+      std::ranges::any_of(fs::directory_iterator(checkpoint, absent), [](const auto& entry) {
+        const std::string name = entry.path().filename().string();
+        return name != kManifestFile && !(name.starts_with("rank-") && name.ends_with(".h5"));
+      });
+  if (added_to) {
+    info("{} holds a file that Upcast did not write, so it is kept in {}", checkpoint.string(),
+         set_checkpoint_aside(checkpoint).string());
   }
+  return added_to;
 }
 
-void set_aside_after(const fs::path& output, int64_t last_step) {
-  for (const auto& [step, folder] : list_checkpoints(output)) {
-    if (step <= last_step) continue;
-    const fs::path place =
-        checkpoints_folder(output) / "set-aside" / (folder.filename().string() + "-" + unique_token());
-    make_folders(place.parent_path());
-    rename_durably(folder, place);
-    warn("the run went back to step {}, so the checkpoint of step {} is now in {}", last_step, step,
-         place.string());
-  }
-}
-
-void prune(const fs::path& output, int64_t keep) {
+void prune(const fs::path& output, int64_t keep, std::optional<int64_t> best) {
   const std::vector<ListedCheckpoint> listed = list_checkpoints(output);
   if (std::ssize(listed) <= keep) return;
-  const auto best = best_checkpoint(listed, OnDamage::fall_back);
   for (const auto& [step, folder] : std::span(listed).first(listed.size() - keep)) {
-    if (best && best->step == step) continue;
+    if (step == best || spare_if_added_to(folder)) continue;
     // It vanishes in one step, so that no kill leaves half a checkpoint.
     std::error_code error;
-    fs::rename(folder, folder.parent_path() / fmt::format(".step-{}.pruned-{}", step, unique_token()), error);
+    const fs::path hidden = folder.parent_path() / fmt::format(".step-{}.pruned-{}", step, unique_token());
+    fs::rename(folder, hidden, error);
+    if (!error) fs::remove_all(hidden, error);
     if (error) warn("cannot remove the old checkpoint {}: {}", folder.string(), error.message());
   }
-  remove_leftovers(output);
 }
 
 }  // namespace
@@ -139,7 +134,6 @@ struct CheckpointWriter::State {
   dist::Job& job;
   const OutputLease& lease;
   std::optional<int64_t> keep;
-  std::optional<int64_t> start_step;  // until the first save
 
   enum class Phase { idle, writing, committing } phase = Phase::idle;
   Manifest manifest;
@@ -160,8 +154,9 @@ struct CheckpointWriter::State {
     parse_manifest(text, staged->path());  // what could not be read back must not displace what can
     write_file(staged->path() / kManifestFile, text);
     lease.check();
+    spare_if_added_to(checkpoint_folder(lease.output(), manifest.state.step));
     staged->commit();
-    if (keep) prune(lease.output(), *keep);
+    if (keep) prune(lease.output(), *keep, manifest.state.best_step());
     return "committed";
   }
 
@@ -192,14 +187,13 @@ struct CheckpointWriter::State {
   }
 };
 
-CheckpointWriter::CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep,
-                                   int64_t start_step)
-    : state_(std::make_unique<State>(job, lease, keep, start_step)) {
+CheckpointWriter::CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep)
+    : state_(std::make_unique<State>(job, lease, keep)) {
   on_rank_zero(job, [&] {
-    remove_leftovers(lease.output());
-    make_folders(checkpoints_folder(lease.output()));
-    write_file(checkpoints_folder(lease.output()) / ".step-probe", "probe");
-    remove_leftovers(lease.output());
+    const fs::path probe = checkpoints_folder(lease.output()) / ".step-probe";
+    make_folders(probe.parent_path());
+    write_file(probe, "probe");
+    fs::remove(probe);
     return "";
   });
 }
@@ -225,8 +219,7 @@ void CheckpointWriter::save(const CheckpointState& state, const std::vector<Save
   const fs::path staging = on_rank_zero(job, [&] {
     const fs::path& output = state_->lease.output();
     state_->lease.check();
-    if (const auto start = std::exchange(state_->start_step, std::nullopt)) set_aside_after(output, *start);
-    state_->staged = std::make_unique<StagedFolder>(checkpoint_folder(output, state.step), kManifestFile);
+    state_->staged = std::make_unique<StagedFolder>(checkpoint_folder(output, state.step));
     return state_->staged->path().string();
   });
   state_->begin(State::Phase::writing, [snapshot, path = staging / rank_file_name(job.rank())] {

@@ -28,9 +28,8 @@ struct SavedTensor {
 // Every method is collective and belongs to the main thread. A failure throws on every rank.
 class CheckpointWriter {
  public:
-  // `start_step` is where this job begins: 0, or the step it resumed from. Checkpoints past it are damaged or
-  // were passed over, and the first save moves them to checkpoints/set-aside/. `keep` unset: all.
-  CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep, int64_t start_step);
+  // `keep` unset: all. The best by evaluation loss is kept besides.
+  CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep);
   ~CheckpointWriter();  // abandons a save under way; never communicates
   CheckpointWriter(const CheckpointWriter&) = delete;
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;

@@ -16,6 +16,7 @@
 #include <thread>
 
 #include "dist/host.h"
+#include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
@@ -27,7 +28,24 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr std::string_view kClaimPrefix = ".lease-";
+// A lease is named by the path that its claims' names begin with.
+fs::path lease_of_output(const fs::path& output) {
+  return output / ".lease-";
+}
+
+fs::path lease_of_path(const fs::path& path) {
+  return path.parent_path() / fmt::format(".{}.lease-", path.filename().string());
+}
+
+std::vector<fs::path> starting_with(const fs::path& prefix) {
+  std::vector<fs::path> paths;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(prefix.parent_path(), absent)) {
+    if (entry.path().filename().string().starts_with(prefix.filename().string()))
+      paths.push_back(entry.path());
+  }
+  return paths;
+}
 
 std::string first_line(const fs::path& path) {
   std::string line;
@@ -77,34 +95,59 @@ struct Claim {
   }
 };
 
-// Returns once the claim at `path` is gone. A live job has `grace` to leave, as a killed one's last rank may
-// need.
-void outlast(const fs::path& path, std::chrono::milliseconds grace, std::chrono::milliseconds patience) {
+// The claim at `path` if its job is alive, and otherwise nothing, once the file is gone. A live job has
+// `grace` to leave, as a killed one's last rank may need.
+std::optional<Claim> outlast(const fs::path& path, std::chrono::milliseconds grace,
+                             std::chrono::milliseconds patience) {
   const Clock::time_point start = Clock::now();
-  const Claim first = Claim::read(path);
+  Claim first = Claim::read(path);
   const bool local = first.pid > 0 && first.space == process_space();
-  if (!local)
+  if (!local && first.pid > 0)
     info("{} was in use on {}. Waiting to see whether it still is", path.parent_path().string(), first.host);
   for (; fs::exists(path); std::this_thread::sleep_for(50ms)) {
     const bool alive = local ? !first.process_has_ended() : Claim::read(path).beat > first.beat;
     const Clock::duration waited = Clock::now() - start;
-    if (alive && waited > grace) {
-      throw InputError(
-          "{} is in use by another job: process {} on {}. Stop that job, or choose another output",
-          path.parent_path().string(), first.pid, first.host);
-    }
+    if (alive && waited >= grace) return first;
     if (!alive && (local || waited > patience)) fs::remove(path);
   }
+  return std::nullopt;
+}
+
+// A live job that claims `lease`, other than by the claim `own`.
+std::optional<Claim> other_holder(const fs::path& lease, const fs::path& own,
+                                  std::chrono::milliseconds patience) {
+  for (const fs::path& claim : starting_with(lease)) {
+    if (claim == own) continue;
+    // Names sort by time. Of two jobs that start together, the later gives up first.
+    const bool is_later = !own.empty() && claim > own;
+    if (auto holder = outlast(claim, is_later ? patience / 4 : patience / 10, patience)) return holder;
+  }
+  return std::nullopt;
+}
+
+// Removes `leftovers` unless a live job claims `lease`. They are listed before the claims are, and a job
+// claims before it writes, so none of them can be of a job that has only just started.
+std::optional<Claim> clean_up(std::vector<fs::path> leftovers, const fs::path& lease,
+                              std::chrono::milliseconds patience) {
+  if (auto holder = other_holder(lease, {}, patience)) return holder;
+  std::error_code ignored;
+  // A claim is itself written under another name first, and before its job holds the lease.
+  for (const fs::path& claim : starting_with(lease.parent_path() / ("." + lease.filename().string()))) {
+    if (fs::file_time_type::clock::now() - fs::last_write_time(claim, ignored) > patience)
+      leftovers.push_back(claim);
+  }
+  for (const fs::path& path : leftovers) fs::remove_all(path, ignored);
+  return std::nullopt;
 }
 
 }  // namespace
 
-class OutputLease::Holder {
+// This process's claim, with its heartbeat.
+class LeaseFile {
  public:
-  Holder(const fs::path& output, std::chrono::milliseconds interval)
-      : path_(output / fmt::format("{}{:016x}-{}", kClaimPrefix,
-                                   std::chrono::system_clock::now().time_since_epoch().count(),
-                                   unique_token())),
+  LeaseFile(const fs::path& lease, std::chrono::milliseconds interval)
+      : path_(fmt::format("{}{:016x}-{}", lease.string(),
+                          std::chrono::system_clock::now().time_since_epoch().count(), unique_token())),
         claim_{0, dist::host_name(), ::getpid(), start_time(::getpid()), process_space()} {
     write_file_atomically(path_, claim_.text());
     heart_ = std::jthread([this, interval](const std::stop_token& stop) {
@@ -115,7 +158,7 @@ class OutputLease::Holder {
     });
   }
 
-  ~Holder() {
+  ~LeaseFile() {
     heart_ = {};
     ::unlink(path_.c_str());
   }
@@ -140,18 +183,29 @@ class OutputLease::Holder {
   std::jthread heart_;
 };
 
-OutputLease::OutputLease(dist::Job& job, const fs::path& output, std::chrono::milliseconds patience)
+OutputLease::OutputLease(dist::Job& job, const fs::path& output, const std::vector<fs::path>& written,
+                         std::chrono::milliseconds patience)
     : output_(output) {
   const dist::Job::LongWork work(job, "claiming the output folder");
   const fs::path claim = on_rank_zero(job, [&] {
+    const auto refuse = [&](const std::optional<Claim>& other) {
+      if (!other) return;
+      throw InputError(
+          "{} is in use by another job: process {} on {}. Stop that job, or choose another output",
+          output.string(), other->pid, other->host);
+    };
+    std::vector<fs::path> leftovers = starting_with(checkpoints_folder(output) / ".step-");
+    std::ranges::move(starting_with(output / ".probe-"), std::back_inserter(leftovers));
+    std::vector<std::vector<fs::path>> partials;
+    for (const fs::path& path : written) partials.push_back(partials_of(real_path(path)));
+    const fs::path lease = lease_of_output(output);
+    refuse(clean_up(leftovers, lease, patience));
+    for (size_t i = 0; i < written.size(); ++i)
+      clean_up(partials[i], lease_of_path(real_path(written[i])), patience);
+
     make_folders(output);
-    holder_ = std::make_unique<Holder>(output, patience / 20);
-    for (const auto& entry : fs::directory_iterator(output)) {
-      if (!entry.path().filename().string().starts_with(kClaimPrefix) || entry.path() == holder_->path())
-        continue;
-      // Names sort by time. Of two jobs that start together, the later gives up first.
-      outlast(entry.path(), entry.path() < holder_->path() ? patience / 10 : patience / 4, patience);
-    }
+    holder_ = std::make_unique<LeaseFile>(lease, patience / 20);
+    refuse(other_holder(lease, holder_->path(), patience));
     return holder_->path().string();
   });
   together(job, [&] {
@@ -180,5 +234,25 @@ void OutputLease::check() const {
       "one was silent",
       output_.string());
 }
+
+WriteLease::WriteLease(const fs::path& path, const std::function<void()>& waiting) {
+  const fs::path real = real_path(path);
+  const fs::path lease = lease_of_path(real);
+  make_folders(real.parent_path());
+  for (bool first = true;; first = false) {
+    std::optional<Claim> other = clean_up(partials_of(real), lease, kLeasePatience);
+    if (!other) {
+      holder_ = std::make_unique<LeaseFile>(lease, kLeasePatience / 20);
+      other = other_holder(lease, holder_->path(), kLeasePatience);
+      if (!other) return;
+      holder_.reset();
+    }
+    if (first)
+      info("Waiting for process {} on {}, which is writing {}", other->pid, other->host, path.string());
+    if (waiting) waiting();
+  }
+}
+
+WriteLease::~WriteLease() = default;
 
 }  // namespace upcast

@@ -1,13 +1,20 @@
-// One job per output folder, on file systems with or without locks.
+// One training job per output folder, and one writer per adapter or merge, on file systems with or without
+// locks.
 #pragma once
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <vector>
 
 #include "dist/job.h"
 
 namespace upcast {
+
+class LeaseFile;
+
+inline constexpr std::chrono::seconds kLeasePatience{20};
 
 // Rank 0 keeps a file in the output that names its host and process, and rewrites it as a heartbeat. A lease
 // whose process is gone is taken over at once. One from another host is watched for `patience`, and is taken
@@ -15,9 +22,11 @@ namespace upcast {
 class OutputLease {
  public:
   // Collective. Makes the folder, and checks that every rank sees it and can write to it. Throws InputError
-  // if another job holds it.
+  // if another job holds it. Before it writes anything, it removes what killed jobs left of checkpoints and
+  // of the files and folders in `written`, since that may have filled the disk.
   OutputLease(dist::Job& job, const std::filesystem::path& output,
-              std::chrono::milliseconds patience = std::chrono::seconds(20));
+              const std::vector<std::filesystem::path>& written = {},
+              std::chrono::milliseconds patience = kLeasePatience);
   ~OutputLease();  // releases it; never communicates
   OutputLease(const OutputLease&) = delete;
   OutputLease& operator=(const OutputLease&) = delete;
@@ -27,9 +36,22 @@ class OutputLease {
   void check() const;
 
  private:
-  class Holder;
   std::filesystem::path output_;
-  std::unique_ptr<Holder> holder_;  // on rank 0
+  std::unique_ptr<LeaseFile> holder_;  // on rank 0
+};
+
+// The same kind of lease, on one file or folder that several commands may write. Not collective.
+class WriteLease {
+ public:
+  // Waits for as long as a live job holds it, calling `waiting` now and then, which may throw. Removes what
+  // killed jobs left of `path`.
+  explicit WriteLease(const std::filesystem::path& path, const std::function<void()>& waiting = {});
+  ~WriteLease();
+  WriteLease(const WriteLease&) = delete;
+  WriteLease& operator=(const WriteLease&) = delete;
+
+ private:
+  std::unique_ptr<LeaseFile> holder_;
 };
 
 }  // namespace upcast

@@ -11,7 +11,7 @@
 namespace upcast {
 namespace {
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = CheckpointState::kFormatVersion;
 constexpr std::string_view kChecksumKey = "  \"checksum\": ";
 
 std::string last_lines(std::string_view before) {
@@ -45,6 +45,8 @@ Manifest from_json(const Json& json, const std::string& source) {
   state.settings = json.at("settings").get_ref<const Json::object_t&>();
   state.fingerprints = json.at("fingerprints").get<Fingerprints>();
   state.trainer = json.at("trainer");
+  state.resolved = json.value("resolved", Json::object());
+  state.format_version = json.at("format_version");
   for (const Json& file : json.at("files")) {
     manifest.files.push_back({file.at("bytes").get<int64_t>(), file.at("checksum").get<std::string>()});
   }
@@ -84,6 +86,7 @@ std::string manifest_text(const Manifest& manifest) {
                                 {"trainer", state.trainer},
                                 {"fingerprints", state.fingerprints},
                                 {"settings", state.settings},
+                                {"resolved", state.resolved},
                                 {"files", files},
                                 {"tensors", tensors},
                                 {"checksum", ""}});
@@ -104,8 +107,8 @@ Manifest parse_manifest(std::string_view text, const fs::path& checkpoint) {
   const std::string source = (checkpoint / kManifestFile).string();
   const Json json = parse_json(text, source);
   try {
-    if (json.at("format_version") != kFormatVersion) {
-      throw InputError("{} has format version {}, and this Upcast reads version {}. Use a newer Upcast",
+    if (const Json& version = json.at("format_version"); version < 1 || version > kFormatVersion) {
+      throw InputError("{} has format version {}, and this Upcast reads up to version {}. Use a newer Upcast",
                        source, brief(json["format_version"]), kFormatVersion);
     }
     if (!is_intact(text))
@@ -114,6 +117,10 @@ Manifest parse_manifest(std::string_view text, const fs::path& checkpoint) {
   } catch (const Json::exception& error) {
     throw InputError("{} is not a checkpoint's manifest: {}", source, error.what());
   }
+}
+
+CheckpointState read_state(const fs::path& checkpoint) {
+  return parse_manifest(read_manifest_text(checkpoint), checkpoint).state;
 }
 
 std::string rank_file_name(int64_t rank) {
@@ -153,24 +160,12 @@ std::vector<ListedCheckpoint> list_checkpoints(const fs::path& output) {
   return listed;
 }
 
-std::optional<ListedCheckpoint> best_checkpoint(const std::vector<ListedCheckpoint>& listed,
-                                                OnDamage unreadable) {
-  std::optional<ListedCheckpoint> best;
-  double lowest = 0;
-  for (const ListedCheckpoint& candidate : listed) {
-    try {
-      const auto loss =
-          parse_manifest(read_manifest_text(candidate.folder), candidate.folder).state.eval_loss;
-      if (loss && (!best || *loss < lowest)) {
-        best = candidate;
-        lowest = *loss;
-      }
-    } catch (const InputError& error) {
-      if (unreadable == OnDamage::fail)
-        throw InputError("cannot tell which checkpoint is best: {}", error.what());
-    }
-  }
-  return best;
+fs::path set_checkpoint_aside(const fs::path& checkpoint) {
+  fs::path place =
+      checkpoint.parent_path() / "set-aside" / (checkpoint.filename().string() + "-" + unique_token());
+  make_folders(place.parent_path());
+  rename_durably(checkpoint, place);
+  return place;
 }
 
 }  // namespace upcast

@@ -36,6 +36,8 @@ std::string read_manifest_text(const fs::path& checkpoint);
 bool is_intact(std::string_view text);
 // Throws InputError if it is damaged, inconsistent or from a later version.
 Manifest parse_manifest(std::string_view text, const fs::path& checkpoint);
+// From the manifest alone: the tensors are not verified.
+CheckpointState read_state(const fs::path& checkpoint);
 
 std::string rank_file_name(int64_t rank);
 fs::path checkpoints_folder(const fs::path& output);
@@ -49,9 +51,7 @@ struct ListedCheckpoint {
 // By their names alone, oldest first.
 std::vector<ListedCheckpoint> list_checkpoints(const fs::path& output);
 
-// The earliest with the lowest evaluation loss, if any has one. `unreadable` decides what a damaged manifest
-// does.
-std::optional<ListedCheckpoint> best_checkpoint(const std::vector<ListedCheckpoint>& listed,
-                                                OnDamage unreadable);
+// Moves a checkpoint to checkpoints/set-aside/, which Upcast never deletes, and returns its new place.
+fs::path set_checkpoint_aside(const fs::path& checkpoint);
 
 }  // namespace upcast

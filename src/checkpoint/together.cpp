@@ -7,12 +7,15 @@ namespace upcast {
 std::vector<std::string> together(dist::Job& job, const std::function<std::string()>& work) {
   constexpr char kDone = 'd';
   constexpr char kBadInput = 'i';
+  constexpr char kStopped = 's';
   constexpr char kFailed = 'f';
   std::string outcome;
   try {
     outcome = kDone + work();
   } catch (const InputError& error) {
     outcome = kBadInput + std::string(error.what());
+  } catch (const StoppedError& error) {
+    outcome = kStopped + std::string(error.what());
   } catch (const std::exception& error) {
     outcome = kFailed + std::string(error.what());
   }
@@ -21,6 +24,7 @@ std::vector<std::string> together(dist::Job& job, const std::function<std::strin
     const char kind = text.front();
     text.erase(0, 1);
     if (kind == kBadInput) throw InputError("{}", text);
+    if (kind == kStopped) throw StoppedError("{}", text);
     if (kind == kFailed) throw SystemError("{}", text);
   }
   return outcomes;

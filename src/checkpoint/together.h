@@ -10,7 +10,7 @@
 namespace upcast {
 
 // Collective. Returns what `work` returned on each rank. If it threw on any, the lowest such rank's error is
-// thrown on all, as an InputError if it was one and as a SystemError otherwise.
+// thrown on all, as an InputError or a StoppedError if it was one and as a SystemError otherwise.
 std::vector<std::string> together(dist::Job& job, const std::function<std::string()>& work);
 
 // The same, for work that only rank 0 does.

@@ -15,6 +15,8 @@
 #include "src/formats/safetensors.h"
 #include "src/model/families.h"
 #include "src/model/model.h"
+#include "src/run/outputs.h"
+#include "src/run/run_folder.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 
@@ -65,7 +67,9 @@ void describe_checkpoint(const Checkpoint& checkpoint, bool with_settings) {
     for (const std::string section : {"model", "adapter", "precision", "data", "train", "optimizer"}) {
       show(section, listing(state.settings, section + "."));
     }
-    show("state", listing(state.trainer));
+    Json counters = state.trainer;
+    counters.erase("first_update");
+    show("state", listing(counters));
     show("fingerprints", listing(state.fingerprints));
   }
   require_finite(checkpoint);
@@ -115,6 +119,14 @@ void describe_saved_base(const fs::path& folder) {
   show("fingerprint", source.fingerprint());
 }
 
+// `result` is that of the run that it belongs to, if that is known.
+void describe_origin(const fs::path& folder, const std::optional<Origin>& result) {
+  const std::optional<Output> output = read_output(folder);
+  if (!output) return;
+  show("holds", describe(*output, result));
+  if (output->files && !output->is_untouched()) show("changed", "its files are not all as Upcast wrote them");
+}
+
 void describe_run(const fs::path& folder) {
   const Config config = load_config(folder.string(), {});
   show("model", config.model.path);
@@ -142,21 +154,25 @@ class Inspection {
     } else if (fs::exists(folder / kManifestFile) || fs::exists(folder / rank_file_name(0))) {
       inspect_checkpoint(folder, true);
     } else {
-      return inspect_weights(folder);
+      return inspect_weights(folder, result_of(real_path(folder).parent_path()));
     }
     return true;
   }
 
  private:
-  bool inspect_weights(const fs::path& folder) {
+  bool inspect_weights(const fs::path& folder, const std::optional<Origin>& result) {
     if (has_saved_base(folder)) {
       part("Saved base", folder, "every checksum matches", [&] { describe_saved_base(folder); });
     } else if (fs::exists(folder / "adapter_config.json")) {
-      part("Adapter", folder, "its settings are supported and its values are finite",
-           [&] { describe_adapter(folder); });
+      part("Adapter", folder, "its settings are supported and its values are finite", [&] {
+        describe_origin(folder, result);
+        describe_adapter(folder);
+      });
     } else if (fs::exists(folder / "config.json")) {
-      part("Model", folder, "its files are whole and its shapes fit its config; values are not checked",
-           [&] { describe_model(BaseSource::from_folder(folder)); });
+      part("Model", folder, "its files are whole and its shapes fit its config; values are not checked", [&] {
+        describe_origin(folder, result);
+        describe_model(BaseSource::from_folder(folder));
+      });
     } else {
       return false;
     }
@@ -174,7 +190,15 @@ class Inspection {
     }));
     for (const Json& checkpoint : listed)
       inspect_checkpoint(checkpoint.get<std::string>(), checkpoint == listed.back());
-    for (const char* name : {"base", "adapter", "merged"}) inspect_weights(folder / name);
+    const Json folders = Json::parse(on_rank_zero(job_, [&] {
+      std::vector<fs::path> all = {saved_base_folder(folder), folder / "adapter", folder / "merged"};
+      for (const Output& output : outputs_of(folder)) {
+        if (std::ranges::find(all, output.folder) == all.end()) all.push_back(output.folder);
+      }
+      return Json(all).dump();
+    }));
+    const std::optional<Origin> result = job_.rank() == 0 ? result_of(folder) : std::nullopt;
+    for (const Json& output : folders) inspect_weights(output.get<std::string>(), result);
   }
 
   void inspect_checkpoint(const fs::path& folder, bool with_settings) {

@@ -8,7 +8,6 @@
 #include "dist/device.h"
 #include "src/cli/commands.h"
 #include "src/config/reference.h"
-#include "src/data/python.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/support/suggest.h"
@@ -113,7 +112,7 @@ void run_job(const std::vector<std::string>& words) {
       "Try train.recompute=true, a lower train.micro_batch_tokens, more ranks or a narrower model.storage; "
       "`upcast plan` "
       "shows what takes the memory";
-  if (!words.empty() && words[0] == "train") catch_stop_signals();
+  if (!words.empty() && (words[0] == "train" || words[0] == "merge")) catch_stop_signals();
   dist::Job job;
   set_log_rank(job.rank());
   try {

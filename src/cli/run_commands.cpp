@@ -1,117 +1,166 @@
-// The commands that work on a run: train, eval, merge and export.
-#include "src/base/save_base.h"
-#include "src/cli/commands.h"
-#include "src/cli/merge_run.h"
-#include "src/report/html_report.h"
-#include "src/report/metrics_file.h"
+// The commands that use a trained adapter: eval, merge and export. They are safe while the run trains.
+#include <fmt/ranges.h>
+
+#include "src/cli/shared_config.h"
+#include "src/run/ending.h"
+#include "src/run/publish.h"
 #include "src/support/error.h"
-#include "src/support/hash.h"
+#include "src/support/log.h"
 #include "src/train/evaluation.h"
-#include "src/train/trainer.h"
+#include "src/train/parameter_values.h"
+#include "src/train/stop_request.h"
 
 namespace upcast {
 namespace {
 
-Config shared_config(dist::Job& job, const Arguments& arguments) {
-  Config config = load_config(arguments.target, arguments.overrides);
-  job.set_timeout(config.parallel.timeout);
-  Config compared = config;
-  compared.cache_dir.clear();  // only rank 0's is used, and its default depends on the environment
-  require_agreement(job, "config", hash_hex(config_yaml(compared)));
-  return config;
+ChosenAdapter choose(dist::Job& job, const Arguments& arguments) {
+  const Config given = shared_config(job, arguments);
+  return choose_trained(job, given, read_run_folder(job, given.output));
 }
 
-std::optional<int64_t> step_of(const Run& run) {
-  return run.checkpoint() ? std::optional(run.checkpoint()->state().step) : std::nullopt;
-}
-
-void write_report(const dist::Job& job, const Config& config) {
-  if (job.rank() == 0 && fs::exists(config.output / kMetricsFileName)) {
-    write_html_report(config.output, config.merge.output / kMergeReportFile);
+void require_something_to_write(const ChosenAdapter& chosen, std::string_view verb) {
+  if (!chosen.exists()) {
+    throw InputError("there is no adapter to {}: {} holds no checkpoint, and adapter.init_from is not set",
+                     verb, chosen.config.output.string());
   }
+  if (chosen.progress.diverged && chosen.config.checkpoint.from.kind == CheckpointChoice::Kind::unset) {
+    throw NumericalError(
+        "the run diverged, so step {} is not its result. To {} a step all the same, name it in "
+        "checkpoint.from",
+        chosen.progress.step, verb);
+  }
+  require_finite_start(chosen);
 }
 
-// The curves help most when a run has diverged.
-Outcome train_or_report(const Platform& platform, const Run& run, const OutputLease& lease) {
-  try {
-    return train(platform, run, lease);
-  } catch (const NumericalError&) {
-    write_report(platform.job, run.config());
-    throw;
+OpenedBase open_trained_base(dist::Job& job, const ChosenAdapter& chosen) {
+  require_trained_tokenizer(job, chosen);
+  OpenedBase base = open_base(job, chosen);
+  require_trained_base(chosen, base);
+  return base;
+}
+
+// Only the command line can ask for another template than the run's, and that must be allowed.
+bool takes_new_template(const ChosenAdapter& chosen) {
+  const Config& config = chosen.config;
+  if (!asks_for_new_template(chosen, config.on_command_line("data.chat_template"))) return false;
+  std::vector<std::string> keys = config.checkpoint.allow_changes;
+  if (change_allowed(keys, "data.chat_template")) {
+    info("Allowed change: data.chat_template: it is another template");
+    return true;
   }
+  keys.emplace_back("data.chat_template");
+  throw InputError(
+      "data.chat_template: {} is not the template that {} was trained with. Leave the setting out, or go on "
+      "with 'checkpoint.allow_changes=[{}]'",
+      config.data.chat_template->string(), chosen.location, fmt::join(keys, ", "));
+}
+
+Trained trained_adapter(const ChosenAdapter& chosen, const OpenedBase& base, const BuiltModel& built,
+                        const PreparedData& data) {
+  Origin origin = chosen.origin;
+  // An adapter that stands in for its checkpoint keeps that one's hash, whatever form PEFT needed its values
+  // in.
+  if (chosen.checkpoint || !origin.step) origin.values = hash_parameters(built.model->parameters());
+  origin.date = data.date;
+  return {chosen.config,
+          base,
+          built,
+          data.tokenizer.files,
+          chosen.record ? chosen.record->settings : Json(),
+          origin,
+          chosen.eval_loss,
+          chosen.asker};
+}
+
+void report_outputs(const dist::Job& job, const Config& config) {
+  if (job.rank() != 0) return;
+  print_stale_outputs(config.output);
+  write_report(config.output);
 }
 
 }  // namespace
 
-int train_command(dist::Job& job, const Arguments& arguments) {
-  const Config given = shared_config(job, arguments);
-  require_key(given, "model.path");
-  require_key(given, "data.train");
-  const Platform platform(job, given);
-  if (needs_loss_scaling(platform.compute) && !given.adapter.autocast_adapter_dtype) {
-    throw InputError(
-        "this run computes in fp16, which needs loss scaling, and that needs an fp32 adapter. Set "
-        "adapter.autocast_adapter_dtype=true, or precision.compute=fp32, or bf16 where the device has it");
-  }
-  const OutputLease lease(job, given.output);
-  const Run run(platform, given, Purpose::train);
-  const Config& config = run.config();
-
-  // A run that is repeated or extended replaces its own merged model, as it does its adapter.
-  MergeConfig merge = config.merge;
-  merge.overwrite |= run.checkpoint() && is_within(merge.output, config.output);
-  // Whatever would refuse the results at the end refuses now.
-  from_rank_zero(job, "checking the output", [&] {
-    const StagedFolder trial(config.output / "adapter", ".upcast");
-    if (merge.after_training) check_merge(run, merge);
-    write_file_atomically(config.output / "config.yaml", config_yaml(config));
-    fs::remove(config.output / "summary.json");  // it would call an extended run finished, if that run died
-    return "";
-  });
-  if (config.checkpoint.save_base.value_or(run.model().layout().changes_bits())) {
-    const dist::Job::LongWork patience(job, "saving the base");
-    save_base(job, platform.device(), *platform.kernels, run.model().layout(), run.saved_base(),
-              run.fingerprints().at("model.path"));
-  }
-
-  const Outcome outcome = train_or_report(platform, run, lease);
-  if (outcome.ending == Ending::finished && merge.after_training)
-    merge_run(platform, run, merge, outcome.step);
-  write_report(job, config);
-  return outcome.ending == Ending::interrupted ? kExitRunAgain : kExitFinished;
-}
-
 int eval_command(dist::Job& job, const Arguments& arguments) {
-  const Config config = shared_config(job, arguments);
+  const ChosenAdapter chosen = choose(job, arguments);
+  const Config& config = chosen.config;
+  if (!config.evaluates())
+    throw InputError("`upcast eval` needs data.eval: a file, or a fraction of data.train to hold out");
+  if (!chosen.exists())
+    info("{} holds no checkpoint, and adapter.init_from is not set: scoring the base model",
+         config.output.string());
+  const bool new_template = takes_new_template(chosen);
   const Platform platform(job, config);
-  const Run run(platform, config, Purpose::eval);
+  const OpenedBase base = open_trained_base(job, chosen);
+  const PreparedData data = read_data(job, config, chosen, base, DataParts::kEvalOnly, new_template);
+  platform.check_attention(base.spec);
+  const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
+
   const Evaluation evaluation =
-      evaluate_model(platform, run.config(), run.model(), TokenStore(*run.data().eval));
-  run.require_finite_start();
-  Json result = {{"eval_loss", evaluation.loss}, {"eval_tokens", evaluation.tokens}};
-  if (const auto step = step_of(run)) result["step"] = *step;
+      evaluate_model(platform, config, *built.model, TokenStore(*data.eval)).value();
+  require_finite_start(chosen);
+  Json result = {{"eval_loss", evaluation.loss},
+                 {"eval_token_accuracy", evaluation.accuracy},
+                 {"eval_tokens", evaluation.tokens}};
+  if (chosen.origin.step) result["step"] = *chosen.origin.step;
   if (job.rank() == 0) fmt::print("{}\n", result.dump());
   return kExitFinished;
 }
 
 int merge_command(dist::Job& job, const Arguments& arguments) {
-  const Config config = shared_config(job, arguments);
+  const ChosenAdapter chosen = choose(job, arguments);
+  const Config& config = chosen.config;
+  require_something_to_write(chosen, "merge");
+  const bool new_template = takes_new_template(chosen);
   const Platform platform(job, config);
-  const Run run(platform, config, Purpose::merge);
-  merge_run(platform, run, config.merge, step_of(run));
-  write_report(job, config);
+  const OpenedBase base = open_trained_base(job, chosen);
+  PreparedData data;
+  try {
+    data = read_data(job, config, chosen, base,
+                     config.evaluates() ? DataParts::kEvalOnly : DataParts::kTokenizerOnly, new_template);
+  } catch (const InputError& error) {
+    if (!config.evaluates()) throw;
+    throw InputError(
+        "{}\nA merge reads data.eval only to check its loss. To go without, add data.eval= train.eval_every= "
+        "train.early_stopping=",
+        error.what());
+  }
+  platform.check_attention(base.spec);
+  const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
+
+  // The STOP file and a time limit in the config are meant for training.
+  Config limits = config;
+  if (!config.on_command_line("train.time_limit")) limits.train.time_limit.reset();
+  merge_adapter(platform, trained_adapter(chosen, base, built, data), data.eval,
+                [&] { return stop_reason(limits, /*watches_output=*/false); });
+  report_outputs(job, config);
   return kExitFinished;
 }
 
 int export_command(dist::Job& job, const Arguments& arguments) {
-  Config config = shared_config(job, arguments);
+  const ChosenAdapter chosen = choose(job, arguments);
+  const Config& config = chosen.config;
+  require_something_to_write(chosen, "export");
+  const fs::path& folder = config.export_adapter.output;
+  if (chosen.tensors && real_path(chosen.tensors->folder()) == real_path(folder)) {
+    info("{} is that adapter, and stays as it is", folder.string());
+    return kExitFinished;
+  }
+  if (!chosen.record && read_run_folder(job, config.output).has_started &&
+      !config.on_command_line("export.output")) {
+    throw InputError(
+        "{} is for the adapter of the run in {}, and {} is another. Name a folder in export.output",
+        folder.string(), config.output.string(), chosen.location);
+  }
+  const bool new_template = takes_new_template(chosen);
   // Nothing is computed, so this also works on a login node without the run's GPU.
   Config on_cpu = config;
   on_cpu.parallel.device = DeviceChoice::cpu;
   const Platform platform(job, on_cpu);
-  const Run run(platform, std::move(config), Purpose::export_adapter);
-  export_adapter(job, run, step_of(run),
-                 run.checkpoint() ? run.checkpoint()->state().eval_loss : std::nullopt);
+  const OpenedBase base = open_trained_base(job, chosen);
+  const PreparedData data = read_data(job, config, chosen, base, DataParts::kTokenizerOnly, new_template);
+  const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
+  export_adapter(job, trained_adapter(chosen, base, built, data));
+  report_outputs(job, config);
   return kExitFinished;
 }
 

@@ -105,8 +105,7 @@ void check_run(const Config& config, const std::vector<Key>& keys, Checker& chec
   const double warmup = config.optimizer.warmup_steps;
   check.refuse_if(warmup > 1 && warmup != std::floor(warmup), "optimizer.warmup_steps",
                   fmt::format("must be a whole number, or a fraction below 1; found {}.", warmup));
-  const bool evaluates = config.data.eval.fraction || !config.data.eval.files.empty();
-  check.refuse_if(config.train.eval_every && !evaluates, "train.eval_every",
+  check.refuse_if(config.train.eval_every && !config.evaluates(), "train.eval_every",
                   "needs data.eval: a file, or a fraction of data.train to hold out.");
   check.refuse_if(config.train.early_stopping && !config.train.eval_every, "train.early_stopping",
                   "counts evaluations, so it needs train.eval_every and data.eval.");

@@ -2,6 +2,7 @@
 #include "src/config/config.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "src/config/schema.h"
@@ -101,6 +102,31 @@ class Collector {
   fs::path base_;
 };
 
+// A resolved config spells out OUTPUT/merged and OUTPUT/adapter, which should still follow the output when
+// that is changed.
+void forget_default_folders(Assignments& assignments) {
+  const auto output = assignments.find("output");
+  if (output == assignments.end()) return;
+  for (const auto& [key, name] : {std::pair{"merge.output", "/merged"}, {"export.output", "/adapter"}}) {
+    const auto found = assignments.find(key);
+    if (found != assignments.end() && found->second.value.text == output->second.value.text + name)
+      assignments.erase(found);
+  }
+}
+
+// The run that `target` names, if it does.
+std::optional<fs::path> run_named_by(const fs::path& target) {
+  std::error_code ignored;
+  if (fs::is_directory(target, ignored)) return target;
+  const fs::path folder = fs::absolute(target).parent_path();
+  const bool has_started =
+      fs::exists(folder / "metrics.jsonl", ignored) || fs::exists(folder / "checkpoints", ignored);
+  if (target.filename() == "config.yaml" && has_started && has_run_config(folder)) return folder;
+  return std::nullopt;
+}
+
+}  // namespace
+
 fs::path default_cache_dir(const fs::path& output) {
   for (const auto& [variable, below] :
        {std::pair{"UPCAST_CACHE", ""}, {"XDG_CACHE_HOME", "/upcast"}, {"HOME", "/.cache/upcast"}}) {
@@ -110,15 +136,24 @@ fs::path default_cache_dir(const fs::path& output) {
   return output / "cache";
 }
 
-// A resolved config spells out OUTPUT/merged, which should still follow the output when that is changed.
-void forget_default_merge_output(Assignments& assignments) {
-  const auto output = assignments.find("output");
-  const auto merged = assignments.find("merge.output");
-  if (output == assignments.end() || merged == assignments.end()) return;
-  if (merged->second.value.text == output->second.value.text + "/merged") assignments.erase(merged);
+bool has_run_config(const fs::path& folder) {
+  Config config;
+  const std::vector<Key> keys = schema(config);
+  Collector collector(keys);
+  try {
+    collector.add_file(folder / "config.yaml");
+  } catch (const InputError&) {
+    return false;
+  }
+  return std::ranges::all_of(std::array{"output", "cache_dir", "model.revision", "parallel.kernels",
+                                        "checkpoint.save_base", "merge.base"},
+                             [&](const char* key) { return collector.assignments.contains(key); });
 }
 
-}  // namespace
+bool Config::on_command_line(const std::string& key) const {
+  const auto found = set_at.find(key);
+  return found != set_at.end() && found->second == kCommandLine;
+}
 
 Config load_config(const std::string& target, const std::vector<std::string>& overrides) {
   Config config;
@@ -126,11 +161,10 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
   Collector collector(keys);
   Assignments& assignments = collector.assignments;
 
-  std::error_code ignored;
-  const bool is_run = !target.empty() && fs::is_directory(target, ignored);
-  if (is_run) {
-    const fs::path file = fs::path(target) / "config.yaml";
-    if (!fs::exists(file, ignored)) {
+  const std::optional<fs::path> run = target.empty() ? std::nullopt : run_named_by(target);
+  if (run) {
+    const fs::path file = *run / "config.yaml";
+    if (std::error_code ignored; !fs::exists(file, ignored)) {
       throw InputError(
           "{} is not a run folder: it has no config.yaml. Give a YAML file or a run's output folder; a model "
           "goes in model.path=, and a checkpoint in checkpoint.from=",
@@ -140,12 +174,12 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
   } else if (!target.empty()) {
     collector.add_file(target);
   }
-  forget_default_merge_output(assignments);
-  if (is_run) {
-    assignments["output"] = {yaml_from_json(target), target, fs::current_path()};
-    // These said where one command was to start and stop.
-    assignments.erase("checkpoint.from");
-    assignments.erase("train.stop_after_steps");
+  forget_default_folders(assignments);
+  if (run) {
+    assignments["output"] = {yaml_from_json(run->string()), target, fs::current_path()};
+    for (const Key& key : keys) {
+      if (key.role == KeyRole::command) assignments.erase(key.name);
+    }
   }
   for (const std::string& text : overrides) collector.add_override(text);
 
@@ -154,7 +188,8 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
   raise_problems(problems);
 
   for (const auto& [name, assignment] : assignments) {
-    const bool by_user = !is_run || assignment.origin == kCommandLine;
+    config.named.insert(name);
+    const bool by_user = !run || assignment.origin == kCommandLine;
     if (by_user && assignment.value.kind != Kind::null) config.set_at[name] = assignment.origin;
   }
   if (config.output.empty()) {
@@ -162,6 +197,7 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
   }
   if (config.cache_dir.empty()) config.cache_dir = default_cache_dir(config.output);
   if (config.merge.output.empty()) config.merge.output = config.output / "merged";
+  if (config.export_adapter.output.empty()) config.export_adapter.output = config.output / "adapter";
   return config;
 }
 

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -26,6 +27,7 @@ enum class OptimizerName { adamw, adamw_8bit };
 enum class Schedule { cosine, linear, constant };
 enum class DeviceChoice { automatic, cpu, cuda };
 enum class KernelChoice { tuned, reference };
+enum class RunResult { automatic, last, best };
 enum class MergeBase { trained, original };
 enum class MergeRounding { automatic, nearest, stochastic };
 
@@ -164,15 +166,17 @@ struct ParallelConfig {
 };
 
 struct CheckpointChoice {
-  enum class Kind { latest, best, step, path };
-  Kind kind = Kind::latest;
+  enum class Kind { unset, latest, best, step, path };
+  Kind kind = Kind::unset;
   int64_t step = 0;
   std::filesystem::path path;
 };
 
 struct CheckpointConfig {
   int64_t every_steps = 200;
+  std::chrono::milliseconds every = std::chrono::minutes(30);
   std::optional<int64_t> keep = 3;  // unset: all
+  RunResult result = RunResult::automatic;
   CheckpointChoice from;
   std::vector<std::string> allow_changes;
   std::optional<bool> save_base;  // unset: auto
@@ -187,6 +191,10 @@ struct MergeConfig {
   MergeRounding rounding = MergeRounding::automatic;
 };
 
+struct ExportConfig {
+  std::filesystem::path output;  // resolved: OUTPUT/adapter by default
+};
+
 struct Config {
   std::filesystem::path output;
   std::filesystem::path cache_dir;  // resolved
@@ -199,13 +207,19 @@ struct Config {
   ParallelConfig parallel;
   CheckpointConfig checkpoint;
   MergeConfig merge;
+  ExportConfig export_adapter;
 
   // The dotted keys that the user set, each with where: "lora.yaml:12" or "command line". Values from a run
   // folder's own config.yaml are not among them.
   std::map<std::string, std::string> set_at;
+  // Every key that the file or the command line names, those of a run's config.yaml and nulls included.
+  std::set<std::string> named;
+
+  bool evaluates() const { return data.eval.fraction || !data.eval.files.empty(); }
+  bool on_command_line(const std::string& key) const;
 };
 
-// `target` is a YAML file, a run folder (its config.yaml is read, and `output` is that folder, wherever it
+// `target` is a YAML file, a run (its folder or its config.yaml; `output` is then that folder, wherever it
 // has moved) or empty. Each override is "dotted.key=YAML". Throws one InputError that lists every problem.
 Config load_config(const std::string& target, const std::vector<std::string>& overrides);
 
@@ -213,7 +227,14 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
 // commands that need them, because a checkpoint can supply the first and only some commands read the second.
 void require_key(const Config& config, std::string_view key);
 
-// Every resolved value. Loading it gives the same settings, from any folder.
+// Whether `folder` holds a config.yaml that spells out every key, as a run's does.
+bool has_run_config(const std::filesystem::path& folder);
+
+// Where cache_dir lies when it is not set.
+std::filesystem::path default_cache_dir(const std::filesystem::path& output);
+
+// Every resolved value, but for the keys that belong to one command. Loading it gives the same settings, from
+// any folder.
 std::string config_yaml(const Config& config);
 
 }  // namespace upcast

@@ -416,6 +416,7 @@ Field checkpoint_choice(CheckpointChoice& value) {
   using enum CheckpointChoice::Kind;
   return {"latest, best, a step or a path",
           [&] {
+            if (value.kind == unset) return Json();
             if (value.kind == step) return Json(value.step);
             return value.kind == path ? Json(value.path.string())
                                       : Json(value.kind == best ? "best" : "latest");

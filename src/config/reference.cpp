@@ -72,7 +72,7 @@ std::string config_yaml(const Config& config) {
   Config copy = config;
   Outline outline;
   for (const Key& key : schema(copy)) {
-    if (!key.applies_to(copy.adapter.type)) continue;
+    if (key.role == KeyRole::command || !key.applies_to(copy.adapter.type)) continue;
     const auto [indent, leaf] = outline.enter(key.name);
     outline.text += fmt::format("{}{}: {}\n", indent, leaf, yaml_text(key.field.get()));
   }
@@ -140,7 +140,7 @@ std::string config_help() {
 }
 
 std::string config_reference() {
-  constexpr const char* kRoles[] = {"free", "fixed", "contents"};
+  constexpr const char* kRoles[] = {"free", "fixed", "contents", "one command"};
   Config defaults;
   std::string text;
   std::optional<std::string> section;

@@ -27,6 +27,7 @@ const std::vector<std::string>& words_of() {
       Words<Schedule>{{"cosine", "linear", "constant"}},
       Words<DeviceChoice>{{"auto", "cpu", "cuda"}},
       Words<KernelChoice>{{"tuned", "reference"}},
+      Words<RunResult>{{"auto", "last", "best"}},
       Words<MergeBase>{{"trained", "original"}},
       Words<MergeRounding>{{"auto", "nearest", "stochastic"}},
   };
@@ -196,7 +197,7 @@ std::vector<Key> data_keys(DataConfig& data) {
   return {
       {"data.train", location, files(data.train), "The training data. Required for training."},
       {"data.eval", location, files_or_fraction(data.eval),
-       "The evaluation data, or the share of data.train to hold out. Changing a share changes the result."},
+       "The evaluation data, or the share of data.train to hold out. A run keeps its share."},
       {"data.columns", result, text_map(data.columns),
        "Upcast's field names and the file's, such as {prompt: source, completion: target}."},
       {"data.chat_template", location, path(data.chat_template),
@@ -225,12 +226,12 @@ std::vector<Key> train_keys(TrainConfig& train) {
        "Keep each stage's input in host memory."},
       {"train.epochs", result, number(train.epochs, positive), "Passes over the data. It may be fractional."},
       {"train.max_steps", result, count(train.max_steps), "The number of updates. It wins over epochs."},
-      {"train.stop_after_steps", neutral, count(train.stop_after_steps),
+      {"train.stop_after_steps", command, count(train.stop_after_steps),
        "Checkpoint and stop at this step. The schedule is unchanged."},
       {"train.time_limit", neutral, duration(train.time_limit),
        "Checkpoint and stop, with status 75, this long after the process started."},
       {"train.eval_every", neutral, count(train.eval_every),
-       "Steps between evaluations. There is always one at the end."},
+       "Steps between evaluations. There is always one at the start and at the end."},
       {"train.early_stopping", neutral, count(train.early_stopping),
        "Finish after this many evaluations without improvement."},
       {"train.seed", result, integer(train.seed, 0, std::numeric_limits<int64_t>::max()),
@@ -275,11 +276,17 @@ std::vector<Key> checkpoint_keys(CheckpointConfig& checkpoint) {
   return {
       {"checkpoint.every_steps", neutral, integer(checkpoint.every_steps, 1),
        "Steps between checkpoints. There is always one at the end."},
+      {"checkpoint.every", neutral, duration(checkpoint.every),
+       "The longest time between checkpoints, however few steps it holds."},
       {"checkpoint.keep", neutral, count(checkpoint.keep, "all"),
        "How many of the newest to keep. The best by evaluation loss is kept besides."},
-      {"checkpoint.from", neutral, checkpoint_choice(checkpoint.from),
-       "The checkpoint that train, eval, merge and export use."},
-      {"checkpoint.allow_changes", neutral, texts(checkpoint.allow_changes),
+      {"checkpoint.result", neutral, one_of(checkpoint.result),
+       "The step that the adapter, the merge and eval default to. auto: best under early stopping, else "
+       "last."},
+      {"checkpoint.from", command, checkpoint_choice(checkpoint.from),
+       "The checkpoint to use. Default: the latest for train, and checkpoint.result for eval, merge and "
+       "export."},
+      {"checkpoint.allow_changes", command, texts(checkpoint.allow_changes),
        "Keys, or whole sections, that may differ on resuming although they change the result."},
       {"checkpoint.save_base", neutral, boolean_or_auto(checkpoint.save_base),
        "Save the base in OUTPUT/base. auto: when loading changed its bits. true makes the run "
@@ -293,7 +300,8 @@ std::vector<Key> merge_keys(MergeConfig& merge) {
   return {
       {"merge.after_training", neutral, boolean(merge.after_training), "Merge when training has finished."},
       {"merge.output", neutral, path(merge.output), "The merged model's folder. Default: OUTPUT/merged."},
-      {"merge.overwrite", neutral, boolean(merge.overwrite), "Replace an earlier merge in that folder."},
+      {"merge.overwrite", command, boolean(merge.overwrite),
+       "Replace a merge in that folder that is up to date, or is of another run."},
       {"merge.dtype", neutral, one_of(merge.dtype, dtypes),
        "How the result is stored. source: as the base is on disk."},
       {"merge.base", neutral, one_of(merge.base),
@@ -321,6 +329,7 @@ template std::string_view choice_name(OptimizerName);
 template std::string_view choice_name(Schedule);
 template std::string_view choice_name(DeviceChoice);
 template std::string_view choice_name(KernelChoice);
+template std::string_view choice_name(RunResult);
 template std::string_view choice_name(MergeBase);
 template std::string_view choice_name(MergeRounding);
 
@@ -345,7 +354,9 @@ std::vector<Key> schema(Config& config) {
        "stem, "
        "or run."},
       {"cache_dir", neutral, fields::path(config.cache_dir),
-       "Where token stores are kept. Default: $UPCAST_CACHE, or else upcast in the user's cache folder."},
+       "Where token stores are kept. Default: $UPCAST_CACHE, or else upcast in the user's cache folder; "
+       "there "
+       "only the user can read them."},
   };
   for (const auto& section :
        {model_keys(config.model), adapter_keys(config.adapter), precision_keys(config.precision),
@@ -353,6 +364,8 @@ std::vector<Key> schema(Config& config) {
         parallel_keys(config.parallel), checkpoint_keys(config.checkpoint), merge_keys(config.merge)}) {
     keys.insert(keys.end(), section.begin(), section.end());
   }
+  keys.push_back({"export.output", neutral, fields::path(config.export_adapter.output),
+                  "The adapter's folder. Default: OUTPUT/adapter."});
   return keys;
 }
 

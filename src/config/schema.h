@@ -13,6 +13,7 @@ enum class KeyRole {
   neutral,   // free: may differ when a run resumes
   result,    // changes the result
   location,  // may differ, but the contents that it names may not
+  command,   // belongs to one command, and is not kept in the run
 };
 
 struct Key {
@@ -23,6 +24,7 @@ struct Key {
   std::vector<AdapterType> only_for;  // empty: every type
 
   bool applies_to(AdapterType type) const;
+  bool is_recorded() const { return role == KeyRole::result || role == KeyRole::location; }
   std::string type_names() const;  // "loha, lokr"
 };
 

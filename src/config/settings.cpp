@@ -22,6 +22,14 @@ Json value_or_null(const Json& settings, const std::string& name) {
   return settings.contains(name) ? settings[name] : Json();
 }
 
+Json settings_where(Config config, const std::function<bool(const Key&)>& wanted) {
+  Json settings = Json::object();
+  for (const Key& key : schema(config)) {
+    if (wanted(key) && key.applies_to(config.adapter.type)) settings[key.name] = key.field.get();
+  }
+  return settings;
+}
+
 Assignment assignment_of(const Json& value, std::string_view source) {
   return {yaml_from_json(value), std::string(source), "/"};
 }
@@ -52,58 +60,69 @@ void refuse_conflicts(Config config, Config adopted, std::string_view source,
 }  // namespace
 
 Json result_settings(const Config& config) {
-  Config copy = config;
-  Json settings = Json::object();
-  for (const Key& key : schema(copy)) {
-    if (key.role != KeyRole::neutral && key.applies_to(copy.adapter.type))
-      settings[key.name] = key.field.get();
-  }
-  return settings;
+  return settings_where(config, &Key::is_recorded);
+}
+
+Json command_settings(const Config& config) {
+  return settings_where(config, [](const Key& key) { return key.role == KeyRole::command; });
 }
 
 bool change_allowed(const std::vector<std::string>& allow_changes, std::string_view key) {
   return std::ranges::any_of(allow_changes, [&](const std::string& name) { return lies_under(key, name); });
 }
 
-std::vector<std::string> changed_settings(const Json& saved, const Json& current,
-                                          const std::vector<std::string>& allow_changes) {
+std::vector<Change> changed_settings(const Json& saved, const Json& current) {
   Config defaults;
   const bool same_type = value_or_null(saved, "adapter.type") == value_or_null(current, "adapter.type");
-  std::vector<std::string> lines;
+  std::vector<Change> changes;
   for (const Key& key : schema(defaults)) {
-    if (!current.contains(key.name) || change_allowed(allow_changes, key.name)) continue;
-    if (!saved.contains(key.name) && !same_type) continue;
+    if (!current.contains(key.name) || (!saved.contains(key.name) && !same_type)) continue;
     // A key that is newer than the checkpoint had its default.
     const Json before = saved.contains(key.name) ? saved[key.name] : key.field.get();
     const Json& now = current[key.name];
-    // A number in a location is the share of the training data that is held out.
+    // data.eval is a location unless it is a number, the share to hold out.
     if (key.role == KeyRole::location && !before.is_number() && !now.is_number()) continue;
     if (before != now)
-      lines.push_back(fmt::format("{}: was {}, now {}", key.name, yaml_text(before), yaml_text(now)));
+      changes.push_back({key.name, fmt::format("was {}, now {}", yaml_text(before), yaml_text(now))});
   }
-  return lines;
+  return changes;
 }
 
-void adopt_trained_settings(Config& config, const Json& saved, std::string_view source) {
-  const auto is_trained = [](const Key& key) {
-    return lies_under(key.name, "model") || lies_under(key.name, "adapter");
-  };
-  Config trained;
+Config with_recorded_settings(const Config& config, const Json& saved, std::string_view source) {
+  Config given = config;
+  // `auto` stands for whatever the run has resolved it to.
+  if (given.precision.compute == Compute::automatic) given.named.erase("precision.compute");
+  const std::vector<Key> keys = schema(given);
+  const bool other_type = given.named.contains("adapter.type") &&
+                          choice_name(given.adapter.type) != value_or_null(saved, "adapter.type");
   Assignments assignments;
-  for (const Key& key : schema(trained)) {
-    if (is_trained(key)) assignments[key.name] = assignment_of(value_or_null(saved, key.name), source);
+  for (const Key& key : keys) {
+    if (key.is_recorded() && !given.named.contains(key.name)) {
+      if (saved.contains(key.name) && !(other_type && key.name.starts_with(kAdapter)))
+        assignments[key.name] = assignment_of(saved[key.name], source);
+    } else {
+      const auto origin = given.set_at.find(key.name);
+      assignments[key.name] =
+          assignment_of(key.field.get(), origin == given.set_at.end() ? source : origin->second);
+    }
   }
-  raise_problems(assign(trained, assignments));
-  refuse_conflicts(config, trained, source,
-                   [&](const Key& key) { return is_trained(key) && key.role == KeyRole::result; });
+  Config resolved{.set_at = config.set_at, .named = config.named};
+  raise_problems(assign(resolved, assignments));
+  return resolved;
+}
 
-  if (!config.model.path.empty()) {
-    trained.model.path = config.model.path;
-    trained.model.revision = config.model.revision;
+Config with_trained_settings(Config config, const Json& saved, std::string_view source) {
+  const auto is_trained = [](const Key& key) {
+    return key.role == KeyRole::result && (lies_under(key.name, "model") || lies_under(key.name, "adapter"));
+  };
+  for (const Key& key : schema(config)) {
+    // A run's config.yaml holds the settings of its latest command, and `saved` those of the chosen step.
+    if (is_trained(key) || (key.role == KeyRole::result && !config.set_at.contains(key.name)))
+      config.named.erase(key.name);
   }
-  if (!config.model.tokenizer.empty()) trained.model.tokenizer = config.model.tokenizer;
-  config.model = std::move(trained.model);
-  config.adapter = std::move(trained.adapter);
+  Config trained = with_recorded_settings(config, saved, source);
+  refuse_conflicts(config, trained, source, is_trained);
+  return trained;
 }
 
 void adopt_adapter(Config& config, const AdapterConfig& adapter, std::string_view source) {

@@ -13,18 +13,27 @@ namespace upcast {
 // The result-changing keys, and the locations of the model, tokenizer and data.
 Json result_settings(const Config& config);
 
+// The keys that belong to one command.
+Json command_settings(const Config& config);
+
 // Whether checkpoint.allow_changes names `key` or its section.
 bool change_allowed(const std::vector<std::string>& allow_changes, std::string_view key);
 
-// One line for each result-changing key that differs and is not allowed to: "train.seed: was 0, now 1".
-// Locations are not compared; contents are, by their fingerprints.
-std::vector<std::string> changed_settings(const Json& saved, const Json& current,
-                                          const std::vector<std::string>& allow_changes);
+struct Change {
+  std::string key;
+  std::string how;  // "was 0, now 1"
+};
 
-// For eval, merge and export: takes the model and adapter sections from `saved`, and refuses a key that the
-// user set to another value. A location that `config` already has is kept. `source` names `saved` in
-// messages.
-void adopt_trained_settings(Config& config, const Json& saved, std::string_view source);
+// The result-changing keys that differ. Locations are not compared; contents are, by their fingerprints.
+std::vector<Change> changed_settings(const Json& saved, const Json& current);
+
+// `config`, with the recorded value of each result-changing key and location that it does not name.
+// `source` names `saved` in messages.
+Config with_recorded_settings(const Config& config, const Json& saved, std::string_view source);
+
+// For eval, merge and export. The same, but the model and the adapter are always those that were trained: a
+// key of theirs that the user set to another value is refused.
+Config with_trained_settings(Config config, const Json& saved, std::string_view source);
 
 // Replaces the adapter section, except init_from and autocast_adapter_dtype, with the same refusal. PEFT
 // saves all-linear as a list of names, so a user's all-linear is kept: only the tensors can show that it

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 #include <stdexcept>
 
@@ -64,19 +65,40 @@ std::vector<ExampleIndices> fill_bins(std::span<const int64_t> examples,
 
 }  // namespace
 
-BatchPlan::BatchPlan(int64_t examples, int64_t batch_size, bool shuffle, uint64_t seed)
-    : examples_(examples), batch_size_(std::min(batch_size, examples)), shuffle_(shuffle), seed_(seed) {
+BatchPlan::BatchPlan(int64_t examples, int64_t batch_size, Order order, Position start)
+    : examples_(examples), batch_size_(std::min(batch_size, examples)), order_(order), start_(start) {
   if (batch_size_ < 1) throw std::invalid_argument("A batch plan needs examples and a positive batch size");
 }
 
+int64_t BatchPlan::last_step(double epochs) const {
+  const double left = epochs - static_cast<double>(start_.epoch);
+  const auto steps = [](double count) {
+    return std::max<int64_t>(0, static_cast<int64_t>(std::ceil(count)));
+  };
+  const auto per_epoch = static_cast<double>(steps_per_epoch());
+  if (start_.offset == 0) return start_.step + steps(left * per_epoch);
+  if (left >= 1) return start_.step + steps_for(examples_ - start_.offset) + steps((left - 1) * per_epoch);
+  const double unseen = left * static_cast<double>(examples_) - static_cast<double>(start_.offset);
+  return start_.step + steps(unseen / static_cast<double>(batch_size_));
+}
+
+Position BatchPlan::position_after(int64_t step) const {
+  if (step < start_.step) throw std::invalid_argument("Steps count from the plan's start");
+  const int64_t done = step - start_.step;
+  const int64_t later = done - steps_for(examples_ - start_.offset);
+  if (later < 0)
+    return {step, start_.epoch, start_.offset + done * batch_size_,
+            start_.offset > 0 ? start_.order : order_};
+  return {step, start_.epoch + 1 + later / steps_per_epoch(), later % steps_per_epoch() * batch_size_,
+          order_};
+}
+
 ExampleIndices BatchPlan::batch(int64_t step) const {
-  if (step < 1) throw std::invalid_argument("Steps count from 1");
-  const int64_t epoch = (step - 1) / steps_per_epoch();
-  const int64_t first = (step - 1) % steps_per_epoch() * batch_size_;
-  ExampleIndices indices(std::min(batch_size_, examples_ - first));
-  std::iota(indices.begin(), indices.end(), first);
-  if (shuffle_) {
-    const uint64_t key = mix(mix(seed_) + epoch);
+  const Position first = position_after(step - 1);
+  ExampleIndices indices(std::min(batch_size_, examples_ - first.offset));
+  std::iota(indices.begin(), indices.end(), first.offset);
+  if (first.order.shuffle) {
+    const uint64_t key = mix(mix(first.order.seed) + first.epoch);
     for (int64_t& index : indices) index = permute(index, examples_, key);
   }
   return indices;

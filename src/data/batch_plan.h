@@ -11,20 +11,40 @@ namespace upcast {
 // Positions in a token store.
 using ExampleIndices = std::vector<int64_t>;
 
+// How an epoch's examples are ordered. Without `shuffle` it is the store's order, which also suits
+// evaluation.
+struct Order {
+  bool shuffle = false;
+  uint64_t seed = 0;
+};
+
+// A place in the data, which outlasts a change of the batch size or of the order.
+struct Position {
+  int64_t step = 0;  // updates done
+  int64_t epoch = 0;
+  int64_t offset = 0;  // the examples of that epoch that have been seen
+  Order order;         // of that epoch, if it has begun
+};
+
 class BatchPlan {
  public:
-  // Without `shuffle`, every epoch is in store order, which also suits evaluation.
-  BatchPlan(int64_t examples, int64_t batch_size, bool shuffle, uint64_t seed);
+  // The batches that follow `start`.
+  BatchPlan(int64_t examples, int64_t batch_size, Order order, Position start = {});
 
-  int64_t steps_per_epoch() const { return (examples_ + batch_size_ - 1) / batch_size_; }
+  int64_t steps_per_epoch() const { return steps_for(examples_); }
+  // The step that completes this many passes over the data, which may be a fraction. Never before the start.
+  int64_t last_step(double epochs) const;
+  Position position_after(int64_t step) const;
   // Steps count from 1 and run on through the epochs. An epoch's last batch may be short.
   ExampleIndices batch(int64_t step) const;
 
  private:
+  int64_t steps_for(int64_t examples) const { return (examples + batch_size_ - 1) / batch_size_; }
+
   int64_t examples_;
   int64_t batch_size_;
-  bool shuffle_;
-  uint64_t seed_;
+  Order order_;
+  Position start_;
 };
 
 // In both functions `token_counts` covers the whole store: TokenStore::token_counts().

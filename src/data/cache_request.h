@@ -1,4 +1,4 @@
-// Describes a run's tokenizer and data to the Python package, and names their entries in the cache. A name is
+// Describes a run's data to the Python package, and names their entries in the cache. A name is
 // a hash of contents, settings and the package's own source, and never of where a file lies.
 #pragma once
 
@@ -16,28 +16,29 @@ struct StoreRequest {
   std::string key;  // the setting that named the files
   std::vector<std::string> files;
   std::optional<double> held_out_fraction;
+  std::string files_hash;
   std::filesystem::path entry;
 };
 
 class CacheRequest {
  public:
-  CacheRequest(const Config& config, const ModelFolders& folders, const ModelFacts& facts);
+  // The data is tokenised with the very files that an adapter and a merge get: PreparedTokenizer::files.
+  CacheRequest(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
+               const Files& tokenizer, const std::string& date);
 
-  // Absent if the model has no tokenizer.
-  const std::optional<std::filesystem::path>& tokenizer_entry() const { return tokenizer_entry_; }
   // `patterns` are files, globs or hf:// addresses.
   StoreRequest store(const std::string& key, const std::vector<std::string>& patterns,
                      std::optional<double> held_out_fraction) const;
 
-  // Starts Python only if the tokenizer's entry or one of the stores is missing.
+  // Starts Python only if one of the stores is missing.
   void fill(const std::vector<StoreRequest>& stores) const;
 
  private:
   std::filesystem::path cache_;
-  Json tokenizer_;
+  std::filesystem::path model_;
+  Files tokenizer_;
   Json settings_;
   std::string tokenizer_hash_;
-  std::optional<std::filesystem::path> tokenizer_entry_;
 };
 
 }  // namespace upcast

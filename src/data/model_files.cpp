@@ -3,6 +3,7 @@
 #include "src/data/python.h"
 #include "src/formats/model_folder.h"
 #include "src/support/error.h"
+#include "src/support/hash.h"
 
 namespace upcast {
 namespace {
@@ -71,6 +72,15 @@ ModelFolders resolve_model(const Config& config, ModelFiles files) {
                           ? folders.model
                           : locate("model.tokenizer", tokenizer, "main", files, /*weights=*/false);
   return folders;
+}
+
+std::string tokenizer_fingerprint(const std::string& location) {
+  const fs::path place = locate("model.tokenizer", location, "main", ModelFiles::kAll, /*weights=*/false);
+  if (!fs::is_directory(place)) return hash_file(place);
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"}) {
+    if (fs::exists(place / name)) return hash_file(place / name);
+  }
+  return "";
 }
 
 ModelFacts read_model_facts(const fs::path& model_folder) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -12,6 +13,7 @@
 
 #include "src/config/config.h"
 #include "src/data/token_store.h"
+#include "src/support/files.h"
 
 namespace upcast {
 
@@ -35,6 +37,9 @@ std::string tokenizer_location(const Config& config);
 // Local folders for model.path and tokenizer_location(), downloading those that are Hub ids.
 ModelFolders resolve_model(const Config& config, ModelFiles files = ModelFiles::kAll);
 
+// A hash of the vocabulary that model.tokenizer names, which is downloaded if it is a Hub id.
+std::string tokenizer_fingerprint(const std::string& location);
+
 // What preparing the data needs to know about the model.
 struct ModelFacts {
   bool encoder_decoder = false;
@@ -47,7 +52,10 @@ ModelFacts read_model_facts(const std::filesystem::path& model_folder);
 
 struct PreparedTokenizer {
   // Exactly the files that belong beside an adapter or a merged model, with model.new_tokens and
-  // data.chat_template applied. Empty if there is no tokenizer.
+  // data.chat_template applied, and the stop tokens in generation_config.json. Empty if there is no
+  // tokenizer.
+  Files files;
+  // The rest is known only of a tokenizer that was made from the config, and not of one that a run has kept.
   std::filesystem::path folder;
   // The embedding rows that it needs, which may be fewer or more than the model has. 0 if there is none.
   int64_t size = 0;
@@ -60,9 +68,23 @@ struct PreparedData {
   PreparedTokenizer tokenizer;
   std::optional<StoreRef> train;
   std::optional<StoreRef> eval;  // absent without data.eval
+  std::string train_files;       // a hash of the files that `train` was made from
+  std::string date;              // YYYY-MM-DD, if the chat template prints the date
 
   std::string serialize() const;
   static PreparedData deserialize(const std::string& text);
+};
+
+// YYYY-MM-DD, in this machine's time zone.
+std::string local_date(std::time_t time);
+
+// What a run resolved earlier, and uses in place of the tokenizer that its config names and of today's date.
+struct KeptText {
+  std::optional<Files> tokenizer;  // empty, if the run has none
+  // With either of these, the files are written anew.
+  std::optional<std::filesystem::path> new_template;
+  bool rewrite = false;
+  std::string date;
 };
 
 enum class DataParts { kTrainAndEval, kEvalOnly, kTokenizerOnly };
@@ -70,10 +92,10 @@ enum class DataParts { kTrainAndEval, kEvalOnly, kTokenizerOnly };
 // Builds what the cache lacks, and checks that each store has a supervised token and no id beyond
 // max(embedding_rows, tokenizer.size).
 PreparedData find_or_build_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-                                DataParts parts);
+                                DataParts parts, const KeptText& kept = {});
 
 // The same, and reports each store's counts on stderr, with what was truncated or dropped.
 PreparedData prepare_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-                          DataParts parts = DataParts::kTrainAndEval);
+                          DataParts parts = DataParts::kTrainAndEval, const KeptText& kept = {});
 
 }  // namespace upcast

@@ -9,11 +9,13 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "src/support/error.h"
 #include "src/support/files.h"
+#include "src/support/hash.h"
 #include "src/support/log.h"
 
 namespace upcast {
@@ -134,6 +136,16 @@ fs::path python_package() {
   }
   throw SystemError("This copy of Upcast is incomplete: {} is missing. Install it again.",
                     (folder.parent_path() / "share/upcast/upcast_data").string());
+}
+
+std::string python_package_hash() {
+  std::set<fs::path> source;
+  for (const auto& file : fs::directory_iterator(python_package())) {
+    if (file.path().extension() == ".py") source.insert(file.path());
+  }
+  Hasher hasher;
+  for (const fs::path& file : source) hasher.add(hash_file(file));
+  return hasher.hex();
 }
 
 Json run_python(const Json& request) {

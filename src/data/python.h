@@ -8,11 +8,11 @@
 
 namespace upcast {
 
-// A request to stop the job reached Python too, before there was anything to save.
-using StoppedError = Error<kExitRunAgain>;
-
 // The package's folder: beside the program in a build tree, under share/upcast in an installed prefix.
 std::filesystem::path python_package();
+
+// Of its source. It is part of every name in the cache.
+std::string python_package_hash();
 
 // Returns the result. What the package holds against the user's files is an InputError, and any other failure
 // a SystemError. The interpreter is $UPCAST_PYTHON, or else the first of: python3 beside the program, the

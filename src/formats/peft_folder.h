@@ -16,7 +16,7 @@ struct PeftConfig {
   AdapterConfig adapter;
   std::string base_model;                // base_model_name_or_path; may be empty
   std::array<int, 3> peft_version = {};  // zeros before 0.18, which did not record it
-  Json record;  // PeftExport::record. Null unless Upcast wrote the weights
+  Json record;                           // PeftExport::record. Null unless Upcast wrote the weights
 };
 
 // Refuses, by name, every setting that changes the maths and that Upcast lacks.
@@ -33,13 +33,13 @@ PeftConfig adopt_init_from(Config& config);
 struct PeftExport {
   AdapterConfig adapter;  // with all-linear expanded into names
   std::string base_model;
-  std::string revision;          // of a Hub model; may be empty
-  bool encoder_decoder = false;  // decides task_type
-  bool fan_in_fan_out = false;   // the adapted weights are stored [in, out]
-  NamedTensors tensors;          // on any device, under their keys in the file
-  Json card = Json::object();    // flat: the settings and figures that the model card lists
+  std::string revision;                  // of a Hub model; may be empty
+  bool encoder_decoder = false;          // decides task_type
+  bool fan_in_fan_out = false;           // the adapted weights are stored [in, out]
+  NamedTensors tensors;                  // on any device, under their keys in the file
+  Json card = Json::object();            // flat: the settings and figures that the model card lists
   Storage storage = Storage::automatic;  // how the base was held while the adapter trained
-  Json record;                   // what Upcast knows of the adapter's origin; may be null
+  Json record;                           // what Upcast knows of the adapter's origin; may be null
 };
 
 // Adds the config, the weights and the model card to `folder`, which already holds the tokenizer, if any.

@@ -44,14 +44,14 @@ at::Tensor gather_unit(dist::Job& job, dist::Communicator& group, at::Device dev
 class Writer {
  public:
   Writer(at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout, const MergePlan& plan,
-         const MergeOptions& options)
+         const MergeOptions& options, fs::path folder)
       : device_(device),
         kernels_(&kernels),
         layout_(&layout),
         plan_(&plan),
         options_(&options),
-        staged_(options.settings.output, kMergeReportFile),
-        weights_(staged_.path(), plan.tensors()),
+        folder_(std::move(folder)),
+        weights_(folder_, plan.tensors()),
         reports_(plan.outputs.size()) {}
 
   // `base` is the piece's weight, on the device.
@@ -86,18 +86,17 @@ class Writer {
     }
   }
 
-  MergeReport commit() {
+  MergeReport finish() {
     weights_.finish();
     const fs::path& source = layout_->source().folder();
-    copy_side_files(source, options_->tokenizer.empty() ? source : options_->tokenizer, staged_.path());
-    write_file(staged_.path() / "config.json", json_text(plan_->config));
+    copy_side_files(source, options_->tokenizer.empty() ? source : folder_, folder_);
+    write_files(folder_, options_->tokenizer);
+    write_file(folder_ / "config.json", json_text(plan_->config));
     MergeReport report{options_->settings, options_->step, {}, std::ssize(plan_->copies)};
     for (TensorReport& tensor : reports_) {
       if (tensor.rounding.empty()) tensor.rounding = "nearest";
       if (!tensor.name.empty()) report.tensors.push_back(std::move(tensor));
     }
-    write_file(staged_.path() / kMergeReportFile, json_text(report.json()));
-    staged_.commit();
     return report;
   }
 
@@ -158,48 +157,30 @@ class Writer {
   const BaseLayout* layout_;
   const MergePlan* plan_;
   const MergeOptions* options_;
-  StagedFolder staged_;
+  fs::path folder_;
   ModelWeightsWriter weights_;
   std::vector<TensorReport> reports_;  // by output
 };
 
+BaseLayout layout_to_merge(const BaseLayout& trained, const MergeOptions& options) {
+  return options.settings.base == MergeBase::original ? trained.with_storage(Storage::automatic) : trained;
+}
+
 }  // namespace
 
-void check_merge_output(const BaseSource& source, const MergeOptions& options) {
-  const fs::path& output = options.settings.output;
-  std::vector<fs::path> kept = options.protected_folders;
-  kept.push_back(source.folder());
-  for (const fs::path& folder : kept) {
-    if (!is_within(folder, output)) continue;
-    throw InputError(
-        "merge.output: {} would replace {}, which the merge reads or must keep. Choose another folder.",
-        output.string(), folder.string());
-  }
-  if (!fs::exists(output) || (fs::is_directory(output) && fs::is_empty(output))) return;
-  if (!fs::exists(output / kMergeReportFile)) {
-    throw InputError(
-        "merge.output: {} exists and is not the result of a merge, so it is left alone, whatever "
-        "merge.overwrite says. Choose another folder.",
-        output.string());
-  }
-  if (!options.settings.overwrite) {
-    throw InputError("merge.output: {} holds an earlier merge. Set merge.overwrite=true to replace it.",
-                     output.string());
-  }
+void check_merge(const BaseLayout& trained, const std::vector<WeightEdit>& edits,
+                 const MergeOptions& options) {
+  plan_merge(layout_to_merge(trained, options), edits, options);
 }
 
 MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernels& kernels,
                         const BaseLayout& trained, const std::vector<WeightEdit>& edits,
-                        const MergeOptions& options) {
+                        const MergeOptions& options, const fs::path& folder) {
   const dist::Job::LongWork long_work(job, "merging");
-  const BaseLayout layout =
-      options.settings.base == MergeBase::original ? trained.with_storage(Storage::automatic) : trained;
+  const BaseLayout layout = layout_to_merge(trained, options);
   const MergePlan plan = plan_merge(layout, edits, options);
   std::optional<Writer> writer;
-  if (job.rank() == 0) {
-    check_merge_output(layout.source(), options);
-    writer.emplace(device, kernels, layout, plan, options);
-  }
+  if (job.rank() == 0) writer.emplace(device, kernels, layout, plan, options, folder);
   std::vector<std::vector<const Piece*>> pieces_of(layout.weights().size());
   for (const Piece& piece : plan.pieces) pieces_of[piece.weight].push_back(&piece);
 
@@ -208,6 +189,7 @@ MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernel
   for (int unit = 0; unit < layout.units(); ++unit) {
     const std::vector<int>& weights = layout.unit_weights(unit);
     if (std::ranges::all_of(weights, [&](int index) { return pieces_of[index].empty(); })) continue;
+    if (options.check_stop) options.check_stop();
     job.set_activity("merging " + layout.unit_name(unit));
     const UnitView view(layout, unit, gather_unit(job, *group, device, kernels, layout, unit, sizes[unit]));
     if (!writer) continue;
@@ -225,7 +207,7 @@ MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernel
         writer->write(piece, moved(WeightReader(layout.source()).read_matrix(weight), device));
     }
     for (const TensorInfo& tensor : plan.copies) writer->copy(tensor);
-    report = writer->commit();
+    report = writer->finish();
   }
   job.barrier();
   return report;

@@ -30,23 +30,23 @@ struct MergeOptions {
   uint64_t seed = 0;
   std::optional<int64_t> step;         // for the report
   Json config_patch = Json::object();  // an RFC 7396 merge patch for config.json
-  fs::path tokenizer;                  // its files take the place of the source's tokenizer; may be empty
+  Files tokenizer;                     // with the generation config. Empty: the source's files
   // Stored tensors to leave out if they exist, such as the copy of a head that is still tied.
   std::vector<std::string> dropped;
-  std::vector<fs::path> protected_folders;  // besides the source: the output may not be or contain one
+  // Collective, and called between units: it may throw, to stop the merge. May be empty.
+  std::function<void()> check_stop;
 };
 
-// Throws InputError if merge.output is, or contains, the source or a protected folder; if it holds anything
-// but an earlier merge; or if it holds one and merge.overwrite is off. Cheap, so a run can ask before
-// training.
-void check_merge_output(const BaseSource& source, const MergeOptions& options);
-
-// Collective and atomic. Ranks read their parts of each unit and gather it; rank 0 widens, adds, rounds and
-// writes, so the bytes do not depend on the number of ranks. Every rank passes edits for the same weights. A
-// table grows to the last row that its slices declare. The report is complete on rank 0 only; on return every
-// rank may open the folder.
+// Collective. Ranks read their parts of each unit and gather it; rank 0 widens, adds, rounds and writes, so
+// the bytes do not depend on the number of ranks. Every rank passes edits for the same weights. A table grows
+// to the last row that its slices declare. `folder` must exist, and gets every file but the report, which is
+// complete on rank 0 only. On return every rank may open the folder.
 MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernels& kernels,
                         const BaseLayout& trained, const std::vector<WeightEdit>& edits,
-                        const MergeOptions& options);
+                        const MergeOptions& options, const fs::path& folder);
+
+// Throws InputError if merge_model would refuse these settings. It reads no weight.
+void check_merge(const BaseLayout& trained, const std::vector<WeightEdit>& edits,
+                 const MergeOptions& options);
 
 }  // namespace upcast

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <map>
 
-#include "src/support/files.h"
 #include "src/support/log.h"
 
 namespace upcast {
@@ -21,8 +20,7 @@ bool has_delta(const TensorReport& tensor) {
 }
 
 std::optional<double> gain_kept(const std::optional<MergeLosses>& losses) {
-  if (!losses || !(losses->adapted < losses->base)) return std::nullopt;
-  return (losses->base - losses->merged) / (losses->base - losses->adapted);
+  return losses ? losses->gain_kept() : std::nullopt;
 }
 
 Json figures(const MergeSums& sums) {
@@ -60,6 +58,16 @@ void print_table(const MergeReport& report) {
 
 }  // namespace
 
+std::optional<double> MergeLosses::gain_kept() const {
+  if (!(adapted < base)) return std::nullopt;
+  return (base - merged) / (base - adapted);
+}
+
+bool MergeLosses::lost_the_gain() const {
+  constexpr double kClearGain = 0.02;  // of the base's loss. A share of a smaller one is mostly noise
+  return base - adapted > kClearGain * base && *gain_kept() < kPoorShare;
+}
+
 MergeSums& MergeSums::operator+=(const MergeSums& other) {
   values += other.values;
   clamped += other.clamped;
@@ -89,11 +97,15 @@ MergeSums MergeReport::overall() const {
   return sums;
 }
 
-std::vector<std::string> MergeReport::warnings() const {
+std::string MergeReport::wider_dtype() const {
   const bool narrow = std::ranges::any_of(tensors, [](const TensorReport& tensor) {
     return tensor.format == "nf4" || tensor.format.starts_with("fp8");
   });
-  const std::string wider = fmt::format("merge.dtype={}", narrow ? "bf16" : "fp32");
+  return narrow ? "bf16" : "fp32";
+}
+
+std::vector<std::string> MergeReport::warnings() const {
+  const std::string wider = "merge.dtype=" + wider_dtype();
   const std::string remedy =
       settings.rounding == MergeRounding::nearest ? "merge.rounding=auto or " + wider : wider;
   const MergeSums sums = overall();
@@ -114,9 +126,7 @@ std::vector<std::string> MergeReport::warnings() const {
         fmt::format("Values beyond the format's range were clamped: {}. Use {}.", sums.clamped, wider));
   }
   const std::optional<double> gain = gain_kept(losses);
-  if (losses && !std::isfinite(losses->merged)) {
-    found.push_back(fmt::format("The merged model's loss is not finite. Use {}.", wider));
-  } else if (gain && *gain < kPoorShare && sums.error_squares > 0) {
+  if (gain && *gain < kPoorShare && sums.error_squares > 0) {
     found.push_back(fmt::format("The merged model keeps only {:.1f}% of the adapter's gain in loss. Use {}.",
                                 100 * *gain, remedy));
   } else if (!gain && sums.noise() > std::max(kLoudNoise, sums.delta_size())) {
@@ -157,11 +167,11 @@ Json MergeReport::json() const {
   return report;
 }
 
-void finish_merge_report(MergeReport report, const std::optional<MergeLosses>& losses) {
-  report.losses = losses;
-  if (losses) write_file_atomically(report.settings.output / kMergeReportFile, json_text(report.json()));
-  info("Merged into {}: {} tensors rounded, {} copied. Delta and noise are relative to the weights.",
-       report.settings.output.string(), report.tensors.size(), report.copied_tensors);
+void print_merge_report(const MergeReport& report) {
+  const std::optional<MergeLosses>& losses = report.losses;
+  info("Merged {}into {}: {} tensors rounded, {} copied. Delta and noise are relative to the weights.",
+       report.step ? fmt::format("step {} ", *report.step) : "", report.settings.output.string(),
+       report.tensors.size(), report.copied_tensors);
   if (!report.tensors.empty()) print_table(report);
   if (losses) {
     const std::optional<double> gain = gain_kept(losses);

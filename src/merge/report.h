@@ -36,6 +36,11 @@ struct MergeLosses {
   double base = 0;
   double adapted = 0;  // base + adapter
   double merged = 0;
+
+  // The share of the adapter's improvement that the merged model has, if there is an improvement.
+  std::optional<double> gain_kept() const;
+  // Whether the adapter made a clear improvement, and the merge has lost a tenth of it.
+  bool lost_the_gain() const;
 };
 
 struct MergeReport {
@@ -46,14 +51,14 @@ struct MergeReport {
   std::optional<MergeLosses> losses;
 
   MergeSums overall() const;
+  std::string wider_dtype() const;  // the merge.dtype to use if this one loses too much
   std::vector<std::string> warnings() const;
   Json json() const;
 };
 
 inline constexpr const char* kMergeReportFile = "merge_report.json";
 
-// Call on rank 0, once, after merge_model: adds `losses`, if any, to the folder's report, and prints the
-// summary and the warnings.
-void finish_merge_report(MergeReport report, const std::optional<MergeLosses>& losses);
+// The summary and the warnings, on the terminal.
+void print_merge_report(const MergeReport& report);
 
 }  // namespace upcast

@@ -57,6 +57,10 @@ void Head::score_frozen(const StagePass& pass, size_t slice, std::optional<float
     const auto rows = [&] { return scale ? at::empty(state.input.sizes(), fp32) : at::Tensor(); };
     state.sums = {at::empty({tokens, 3}, fp32), rows(), rows()};
   }
+  if (slice == 0 && !scale) {
+    state.top_logit = at::empty({tokens}, fp32).fill_(-std::numeric_limits<float>::infinity());
+    state.top_is_target = at::zeros({tokens}, fp32.dtype(at::kBool));
+  }
   const at::Tensor losses = last ? at::empty({tokens, 1}, fp32) : at::Tensor();
   const at::Tensor gradient = last && scale ? at::empty_like(state.input) : at::Tensor();
 
@@ -74,6 +78,12 @@ void Head::score_frozen(const StagePass& pass, size_t slice, std::optional<float
     const at::Tensor logits = pass.kernels->linear_forward(*pass.context, chunk(state.input), layer).out;
     if (pass.probe)
       pass.with_rows(pass.rows.narrow(first, count)).probe_forward(table_->module, "product", logits);
+    if (!scale) {
+      const auto [top, column] = logits.max(1);
+      const at::Tensor higher = top > chunk(state.top_logit);
+      chunk(state.top_is_target).copy_((column == chunk(targets)).where(higher, chunk(state.top_is_target)));
+      chunk(state.top_logit).copy_(chunk(state.top_logit).maximum(top));
+    }
     const at::Tensor stats = pass.kernels->softmax_chunk(logits, chunk(targets), softcap_);
     pass.kernels->fold_head_slice(
         {chunk(state.sums.stats), chunk(state.sums.other_rows), chunk(state.sums.target_row)},
@@ -89,13 +99,16 @@ void Head::score_frozen(const StagePass& pass, size_t slice, std::optional<float
   }
   if (!last) return;
   pass.probe_forward(table_->module, "cross-entropy", losses);
-  state = {.loss = losses.sum(at::kDouble), .gradient = gradient};
+  state = {.loss = losses.sum(at::kDouble),
+           .gradient = gradient,
+           .correct = scale ? at::Tensor() : state.top_is_target.sum()};
 }
 
 void Head::score_trained(const StagePass& pass, std::optional<float> scale, HeadState& state) const {
   const int64_t tokens = state.input.size(0);
   const at::Tensor loss = at::zeros({}, state.input.options().dtype(at::kDouble));
   const at::Tensor gradient = scale ? at::empty_like(state.input) : at::Tensor();
+  const at::Tensor correct = scale ? at::Tensor() : at::zeros({}, state.input.options().dtype(at::kLong));
 
   // Trainable rows act as a change to the frozen ones, so the table is not copied.
   const std::optional<TokenRows>& rows = table_->rows;
@@ -114,6 +127,7 @@ void Head::score_trained(const StagePass& pass, std::optional<float> scale, Head
 
     const at::Tensor logits = trained_->forward(chunk, x);
     if (rows) logits.index_add_(1, rows->device_ids(), chunk.product(x, row_change.t()));
+    if (!scale) correct.add_((logits.argmax(1) == targets).sum());
     const auto stats = pass.kernels->softmax_chunk(logits, targets, softcap_).split(1, 1);
     const Softmax softmax = finish_softmax(stats[0], stats[1], stats[2]);
     chunk.probe_forward(table_->module, "cross-entropy", softmax.loss);
@@ -131,7 +145,7 @@ void Head::score_trained(const StagePass& pass, std::optional<float> scale, Head
     }
     gradient.narrow(0, first, count).copy_(dx);
   }
-  state = {.loss = loss, .gradient = gradient};
+  state = {.loss = loss, .gradient = gradient, .correct = correct};
 }
 
 }  // namespace upcast

@@ -14,8 +14,12 @@ struct HeadState {
   // Once every slice has been scored:
   at::Tensor loss;      // fp64: the sum over the tokens
   at::Tensor gradient;  // of `input`, and like it; only with a gradient scale
+  at::Tensor correct;   // int64: how many targets have the largest logit; only without one
 
-  kernels::HeadSums sums;  // in between
+  // In between:
+  kernels::HeadSums sums;
+  at::Tensor top_logit;      // for `correct`: each token's largest so far,
+  at::Tensor top_is_target;  // and whether that is its target's
 };
 
 class Head {

@@ -40,18 +40,22 @@ kernels::Compute choose_compute(Compute requested, at::DeviceType device, int ca
   return capability >= kAmpere ? kernels::Compute::bf16 : kernels::Compute::fp16;
 }
 
-std::string_view compute_name(kernels::Compute compute) {
+Compute compute_setting(kernels::Compute compute) {
   switch (compute) {
     case kernels::Compute::bf16:
-      return "bf16";
+      return Compute::bf16;
     case kernels::Compute::fp16:
-      return "fp16";
+      return Compute::fp16;
     case kernels::Compute::fp8:
-      return "fp8";
+      return Compute::fp8;
     case kernels::Compute::fp32:
       break;
   }
-  return "fp32";
+  return Compute::fp32;
+}
+
+std::string_view compute_name(kernels::Compute compute) {
+  return choice_name(compute_setting(compute));
 }
 
 std::string_view precision_name(at::ScalarType dtype) {

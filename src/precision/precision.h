@@ -14,6 +14,9 @@ namespace upcast {
 // the GPU has no tensor cores for the type. `auto` depends on the hardware, so ranks must compare answers.
 kernels::Compute choose_compute(Compute requested, at::DeviceType device, int capability);
 
+// The value of precision.compute that asks for it.
+Compute compute_setting(kernels::Compute compute);
+
 constexpr bool needs_loss_scaling(kernels::Compute compute) {
   return compute == kernels::Compute::fp16;
 }

@@ -26,6 +26,7 @@ struct Curve {
 constexpr std::array kCurves = {
     Curve{"loss", "Training loss"},
     Curve{"eval_loss", "Evaluation loss"},
+    Curve{"eval_token_accuracy", "Evaluation token accuracy", false},
     Curve{"grad_norm", "Gradient norm, before clipping"},
     Curve{"learning_rate", "Learning rate", false},
     Curve{"loss_scale", "Loss scale"},
@@ -143,8 +144,8 @@ std::string curves_section(const fs::path& metrics) {
   return html.empty() ? "" : "<h2>Curves</h2>\n<div class=\"curves\">\n" + html + "</div>\n";
 }
 
-std::string merge_section(const Json& report) {
-  std::string html = "<h2>Merge</h2>\n";
+std::string merge_section(const std::string& folder, const Json& report) {
+  std::string html = fmt::format("<h2>Merge</h2>\n<p>In {}</p>\n", escaped(folder));
   for (const Json& warning : report.value("warnings", Json::array())) {
     html += fmt::format("<p class=\"warning\">{}</p>\n", cell("", warning));
   }
@@ -176,7 +177,7 @@ std::string merge_section(const Json& report) {
 
 }  // namespace
 
-void write_html_report(const fs::path& output, const fs::path& merge_report) {
+std::string html_report(const fs::path& output, const std::vector<ReportedOutput>& outputs) {
   const std::string name =
       escaped((output.has_filename() ? output : output.parent_path()).filename().string());
   std::string html = fmt::format("{}<title>{} - Upcast</title>\n<h1>{}</h1>\n", kHead, name, name);
@@ -185,12 +186,18 @@ void write_html_report(const fs::path& output, const fs::path& merge_report) {
       fs::exists(output / "summary.json") ? read_json(output / "summary.json") : Json::object();
   html += figures(summary) + curves_section(output / kMetricsFileName);
   if (summary.contains("precision")) html += "<h2>Precision</h2>\n" + table(rows_of(summary, "precision"));
-  if (fs::exists(merge_report)) html += merge_section(read_json(merge_report, int64_t{1} << 30));
+  std::vector<Json> rows;
+  std::string merges;
+  for (const auto& [folder, contents, merge_report] : outputs) {
+    rows.push_back({{"folder", folder}, {"holds", contents}});
+    if (fs::exists(merge_report)) merges += merge_section(folder, read_json(merge_report, int64_t{1} << 30));
+  }
+  if (!rows.empty()) html += "<h2>Outputs</h2>\n" + table(rows) + merges;
   if (fs::exists(output / "config.yaml")) {
     html +=
         fmt::format("<h2>Config</h2>\n<pre>{}</pre>\n", escaped(read_file(output / "config.yaml", 1 << 26)));
   }
-  write_file_atomically(output / "report.html", html + "</html>\n");
+  return html + "</html>\n";
 }
 
 }  // namespace upcast

@@ -2,11 +2,20 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
+#include <vector>
 
 namespace upcast {
 
-// Shows whichever of metrics.jsonl, summary.json and config.yaml `output` holds, and the merge report if that
-// file exists. summary.json's "precision" is a list of {"part", "dtype", "bytes_per_rank"}.
-void write_html_report(const std::filesystem::path& output, const std::filesystem::path& merge_report = {});
+// An adapter or a merged model of the run.
+struct ReportedOutput {
+  std::string folder;
+  std::string contents;                // "the adapter of step 200"
+  std::filesystem::path merge_report;  // empty for an adapter
+};
+
+// Shows whichever of metrics.jsonl, summary.json and config.yaml `output` holds, and the outputs.
+// summary.json's "precision" is a list of {"part", "dtype", "bytes_per_rank"}.
+std::string html_report(const std::filesystem::path& output, const std::vector<ReportedOutput>& outputs = {});
 
 }  // namespace upcast

@@ -86,8 +86,12 @@ void RunLog::record(const UpdateRecord& update) {
 }
 
 void RunLog::record(const EvalRecord& evaluation) {
-  sinks_->write({{"step", evaluation.step}, {"eval_loss", evaluation.eval_loss}}, {}, "eval");
-  info("step {}/{}  eval_loss {:.4f}", evaluation.step, sinks_->total_steps, evaluation.eval_loss);
+  sinks_->write({{"step", evaluation.step},
+                 {"eval_loss", evaluation.eval_loss},
+                 {"eval_token_accuracy", evaluation.token_accuracy}},
+                {}, "eval");
+  info("step {}/{}  eval_loss {:.4f}  eval_token_accuracy {:.4f}", evaluation.step, sinks_->total_steps,
+       evaluation.eval_loss, evaluation.token_accuracy);
 }
 
 }  // namespace upcast

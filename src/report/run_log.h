@@ -30,6 +30,7 @@ struct UpdateRecord {
 struct EvalRecord {
   int64_t step = 0;  // 0 is before the first update
   double eval_loss = 0;
+  double token_accuracy = 0;
 };
 
 // One rank owns it. Each record has reached the files when its call returns.

@@ -30,5 +30,7 @@ using SystemError = Error<kExitFailure>;
 using InputError = Error<kExitBadInput>;
 // Training met a value that is not finite and cannot go on.
 using NumericalError = Error<kExitNumerical>;
+// A request to stop came during work that has nothing to save. The same command does that work again.
+using StoppedError = Error<kExitRunAgain>;
 
 }  // namespace upcast

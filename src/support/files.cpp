@@ -32,9 +32,12 @@ bool sync_descriptor(int descriptor) {
   return ::fsync(descriptor) == 0 || errno == EINVAL;
 }
 
-fs::path resolved(const fs::path& path) {
-  const fs::path full = fs::weakly_canonical(fs::absolute(path));
-  return full.has_filename() ? full : full.parent_path();
+std::string partial_prefix(const fs::path& path) {
+  return fmt::format(".{}.partial-", path.filename().string());
+}
+
+fs::path new_partial(const fs::path& path) {
+  return path.parent_path() / (partial_prefix(path) + unique_token());
 }
 
 bool is_mount_point(const fs::path& folder) {
@@ -145,8 +148,7 @@ void write_file(const fs::path& path, std::string_view bytes) {
 }
 
 void write_file_atomically(const fs::path& path, std::string_view bytes) {
-  const fs::path temporary =
-      path.parent_path() / fmt::format(".{}.partial-{}", path.filename().string(), unique_token());
+  const fs::path temporary = new_partial(path);
   try {
     write_file(temporary, bytes);
     rename_durably(temporary, path);
@@ -187,9 +189,13 @@ void rename_durably(const fs::path& from, const fs::path& to) {
 }
 
 bool is_within(const fs::path& path, const fs::path& folder) {
-  const fs::path inner = resolved(path);
-  const fs::path outer = resolved(folder);
+  const fs::path inner = real_path(path);
+  const fs::path outer = real_path(folder);
   return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+}
+
+bool can_write_in(const fs::path& folder) {
+  return ::access(folder.c_str(), W_OK) == 0;
 }
 
 std::string unique_token() {
@@ -197,18 +203,46 @@ std::string unique_token() {
   return fmt::format("{:08x}{:08x}", entropy(), entropy());
 }
 
-StagedFolder::StagedFolder(const fs::path& destination, std::string marker)
-    : destination_(resolved(destination)), marker_(std::move(marker)) {
-  check_destination();
-  const fs::path parent = destination_.parent_path();
-  make_folders(parent);
-  // What a killed job left behind may be as large as a model.
-  const std::string prefix = fmt::format(".{}.partial-", destination_.filename().string());
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(parent, ignored)) {
-    if (entry.path().filename().string().starts_with(prefix)) fs::remove_all(entry.path(), ignored);
+void write_files(const fs::path& folder, const Files& files) {
+  for (const auto& [name, contents] : files) {
+    make_folders((folder / name).parent_path());
+    write_file(folder / name, contents);
   }
-  staging_ = parent / (prefix + unique_token());
+}
+
+fs::path set_aside(const fs::path& path, std::string_view label) {
+  const bool is_folder = fs::is_directory(path);
+  const std::string stem = (is_folder ? path.filename() : path.stem()).string();
+  const std::string extension = is_folder ? "" : path.extension().string();
+  for (int number = 1;; ++number) {
+    const std::string suffix = number == 1 ? "" : fmt::format("-{}", number);
+    fs::path place = path.parent_path() / fmt::format("{}-{}{}{}", stem, label, suffix, extension);
+    if (fs::exists(fs::symlink_status(place))) continue;
+    rename_durably(path, place);
+    return place;
+  }
+}
+
+std::vector<fs::path> partials_of(const fs::path& path) {
+  std::vector<fs::path> partials;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(path.parent_path(), ignored)) {
+    if (entry.path().filename().string().starts_with(partial_prefix(path))) partials.push_back(entry.path());
+  }
+  return partials;
+}
+
+fs::path real_path(const fs::path& path) {
+  const fs::path full = fs::weakly_canonical(fs::absolute(path));
+  return full.has_filename() ? full : full.parent_path();
+}
+
+StagedFolder::StagedFolder(const fs::path& destination)
+    : destination_(real_path(destination)), staging_(new_partial(destination_)) {
+  if (is_mount_point(destination_)) {
+    throw InputError("{} is a mount point, which cannot be replaced in one step. Name a folder inside it",
+                     destination_.string());
+  }
   make_folders(staging_);
 }
 
@@ -217,24 +251,9 @@ StagedFolder::~StagedFolder() {
   fs::remove_all(staging_, ignored);
 }
 
-void StagedFolder::check_destination() const {
-  if (!fs::exists(destination_)) return;
-  if (is_mount_point(destination_)) {
-    throw InputError("{} is a mount point, which cannot be replaced in one step. Name a folder inside it",
-                     destination_.string());
-  }
-  if (fs::is_directory(destination_)) {
-    if (fs::is_empty(destination_)) return;
-    if (!marker_.empty() && fs::exists(destination_ / marker_)) return;
-  }
-  throw InputError("{} already exists{}, so it is left alone. Move it away, or choose another folder",
-                   destination_.string(), marker_.empty() ? "" : " and Upcast did not write it");
-}
-
 void StagedFolder::commit() {
   for (const auto& entry : fs::recursive_directory_iterator(staging_)) sync_path(entry.path());
   sync_path(staging_);
-  check_destination();
   if (!fs::exists(destination_)) {
     rename_durably(staging_, destination_);
     return;
@@ -246,7 +265,7 @@ void StagedFolder::commit() {
     const fs::path replaced = destination_.string() + ".replaced-" + unique_token();
     rename_durably(destination_, replaced);
     rename_durably(staging_, destination_);
-    staging_ = replaced;
+    rename_durably(replaced, staging_);
   }
   std::error_code ignored;
   fs::remove_all(staging_, ignored);

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace upcast {
 
@@ -56,27 +58,38 @@ void rename_durably(const fs::path& from, const fs::path& to);
 // Whether `path` is `folder` or lies under it, after following symbolic links. Neither needs to exist.
 bool is_within(const fs::path& path, const fs::path& folder);
 
+// Whether `folder` exists, and this process may add files to it.
+bool can_write_in(const fs::path& folder);
+
 // Differs between calls, processes and hosts: for the names of temporary files.
 std::string unique_token();
+
+// Small files held in memory: their contents, by their paths within a folder.
+using Files = std::map<std::string, std::string>;
+void write_files(const fs::path& folder, const Files& files);
+
+// Gives `path` a name beside it that is free, "STEM-LABEL.EXTENSION" if possible, and returns that.
+fs::path set_aside(const fs::path& path, std::string_view label);
+
+// What write_file_atomically and StagedFolder have under way for `path`, or left behind when killed.
+std::vector<fs::path> partials_of(const fs::path& path);
+// Absolute, without symbolic links or a final slash. It need not exist.
+fs::path real_path(const fs::path& path);
 
 // A folder that is filled beside its destination and appears there whole, or not at all.
 class StagedFolder {
  public:
-  // An existing destination is replaced only if it is empty or holds a file named `marker`, which shows that
-  // Upcast wrote it (with an empty marker: only if it is empty). Any other is refused here, before the work.
-  StagedFolder(const fs::path& destination, std::string marker);
+  explicit StagedFolder(const fs::path& destination);
   ~StagedFolder();  // removes the staging folder unless it was committed
   StagedFolder(const StagedFolder&) = delete;
   StagedFolder& operator=(const StagedFolder&) = delete;
 
   const fs::path& path() const { return staging_; }  // write here
-  void commit();                                     // syncs every file, then renames
+  // Syncs every file, then renames. It deletes what is at the destination, so first set aside what must stay.
+  void commit();
 
  private:
-  void check_destination() const;
-
   fs::path destination_;
-  std::string marker_;
   fs::path staging_;
 };
 

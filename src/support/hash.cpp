@@ -5,8 +5,6 @@
 
 #include <new>
 
-#include "src/support/files.h"
-
 namespace upcast {
 
 Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_freeState(state); }) {
@@ -43,6 +41,12 @@ std::string hash_file(const fs::path& path) {
   Hasher hasher;
   File::open(path).for_each_chunk(
       [&](int64_t, std::span<const std::byte> chunk) { hasher.add_bytes(chunk); });
+  return hasher.hex();
+}
+
+std::string hash_files(const Files& files) {
+  Hasher hasher;
+  for (const auto& [name, contents] : files) hasher.add(name).add(contents);
   return hasher.hex();
 }
 

@@ -9,6 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "src/support/files.h"
+
 struct XXH3_state_s;
 
 namespace upcast {
@@ -32,5 +34,7 @@ class Hasher {
 // Of the bytes alone: what `xxhsum -H3` prints.
 std::string hash_hex(std::string_view bytes);
 std::string hash_file(const std::filesystem::path& path);
+// Of names and contents.
+std::string hash_files(const Files& files);
 
 }  // namespace upcast

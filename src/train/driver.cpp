@@ -122,6 +122,7 @@ void Driver::run(std::span<const MicroBatch> batches, const Walk& walk, const at
         model_.head().score(pass, visit->index, walk.gradient_scale, lane.head);
         if (!lane.head.loss.defined()) continue;
         loss.add_(lane.head.loss);
+        if (walk.correct.defined()) walk.correct.add_(lane.head.correct);
         lane.stream = {.hidden = std::move(lane.head.gradient)};
       }
     }

@@ -22,6 +22,7 @@ struct Walk {
   Probe* probe = nullptr;
   Trace* trace = nullptr;
   at::Tensor expert_load;
+  at::Tensor correct;  // a forward-only walk adds the targets that have the largest logit
   // Told, as backward goes on, the offset from which this walk has done with the gradients. May be empty.
   std::function<void(int64_t offset)> gradients_done;
 };

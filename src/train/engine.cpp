@@ -12,12 +12,13 @@ namespace upcast {
 namespace {
 
 // The places of a batch's sums in the one tensor that is copied to the host. Experts' loads follow.
-enum Figure : int64_t { kLoss, kOwnSquares, kSummedSquares, kFigures };
+enum Figure : int64_t { kLoss, kCorrect, kOwnSquares, kSummedSquares, kFigures };
 
 struct RankReport {
   std::array<double, kFigures> figures;
   int64_t peak_memory_bytes;
   int64_t stop_requested;
+  int64_t save_requested;
 };
 
 // Sums the gradients over the ranks from the last to the first, a bucket at a time, while backward goes on.
@@ -155,7 +156,11 @@ BatchResult Engine::run(const StagedBatch& batch, Walk walk, const std::function
   const at::Tensor figures =
       at::zeros({kFigures + layers * model_.spec().experts()}, gradients.options().dtype(at::kDouble));
   if (layers > 0) walk.expert_load = at::zeros({layers, model_.spec().experts()}, gradients.options());
-  if (training) gradients.zero_();
+  if (training) {
+    gradients.zero_();
+  } else {
+    walk.correct = figures[kCorrect];
+  }
 
   GradientReducer reducer(platform_, gradients, figures);
   for (const std::vector<MicroBatch>& round : batch.rounds) {
@@ -176,7 +181,8 @@ BatchResult Engine::run(const StagedBatch& batch, Walk walk, const std::function
   const at::Tensor on_host = to_host(figures);
   platform_.world->synchronize();
   RankReport report{.peak_memory_bytes = dist::peak_memory_bytes(platform_.device()),
-                    .stop_requested = should_stop && should_stop()};
+                    .stop_requested = should_stop && should_stop(),
+                    .save_requested = should_save && should_save()};
   std::copy_n(on_host.const_data_ptr<double>(), kFigures, report.figures.begin());
 
   BatchResult result;
@@ -185,9 +191,11 @@ BatchResult Engine::run(const StagedBatch& batch, Walk walk, const std::function
        platform_.job.all_gather({reinterpret_cast<const char*>(&report), sizeof report})) {
     std::memcpy(&report, bytes.data(), sizeof report);
     result.loss += report.figures[kLoss];
+    result.correct += std::llround(report.figures[kCorrect]);
     result.gradient_norm = std::sqrt(report.figures[kSummedSquares]);
     result.gradients_finite &= std::isfinite(report.figures[kOwnSquares] + report.figures[kSummedSquares]);
     result.stop_requested |= report.stop_requested != 0;
+    result.save_requested |= report.save_requested != 0;
     result.peak_memory_bytes = std::max(result.peak_memory_bytes, report.peak_memory_bytes);
   }
   return result;

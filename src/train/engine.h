@@ -18,10 +18,12 @@ struct StagedBatch {
 // The same on every rank.
 struct BatchResult {
   double loss = 0;           // the sum over all supervised tokens
+  int64_t correct = 0;       // forward only: those whose target has the largest logit
   double gradient_norm = 0;  // of the summed gradients, still scaled
   // Whether every rank's own gradients, their sum and its norm are finite.
   bool gradients_finite = true;
-  bool stop_requested = false;  // on any rank
+  bool stop_requested = false;  // on any rank, like the next
+  bool save_requested = false;
   int64_t peak_memory_bytes = 0;
   at::Tensor expert_load;  // on the host: the tokens of each expert of each layer, if the model has any
 };
@@ -41,8 +43,9 @@ class Engine {
   const Model& model() const { return model_; }
   const FrozenBase& base() const { return base_; }
 
-  // Asked once per batch, for BatchResult::stop_requested. May be empty.
+  // Asked once per batch, for BatchResult. Either may be empty.
   std::function<bool()> should_stop;
+  std::function<bool()> should_save;
 
  private:
   const Platform& platform_;

@@ -7,7 +7,8 @@ namespace upcast {
 
 struct Evaluation {
   double loss = 0;
-  int64_t tokens = 0;  // supervised
+  double accuracy = 0;  // the share of the tokens that the model ranks first
+  int64_t tokens = 0;   // supervised
 };
 
 // Collective. Empty if the engine was asked to stop before the end. A loss that is not finite throws
@@ -15,7 +16,8 @@ struct Evaluation {
 std::optional<Evaluation> evaluate(Engine& engine, const TokenStore& store, int64_t batch_size, bool updated);
 
 // The same, with an engine of its own that lasts for this call.
-Evaluation evaluate_model(const Platform& platform, const Config& config, const Model& model,
-                          const TokenStore& store);
+std::optional<Evaluation> evaluate_model(const Platform& platform, const Config& config, const Model& model,
+                                         const TokenStore& store,
+                                         const std::function<bool()>& should_stop = {});
 
 }  // namespace upcast

@@ -6,23 +6,48 @@
 #include <numbers>
 
 namespace upcast {
+namespace {
 
-int64_t total_steps(const TrainConfig& config, int64_t steps_per_epoch) {
-  return config.max_steps.value_or(
-      static_cast<int64_t>(std::ceil(config.epochs * static_cast<double>(steps_per_epoch))));
+double warmup_of(const RateCurve& curve) {
+  const double steps = curve.config.warmup_steps;
+  return steps < 1 ? std::ceil(steps * static_cast<double>(curve.total_steps)) : steps;
 }
 
-double learning_rate(const OptimizerConfig& config, int64_t step, int64_t total_steps) {
+double scheduled_share(const RateCurve& curve, int64_t step) {
   const auto done = static_cast<double>(step - 1);
-  const auto total = static_cast<double>(total_steps);
-  const double warmup =
-      config.warmup_steps < 1 ? std::ceil(config.warmup_steps * total) : config.warmup_steps;
-  if (done < warmup) return config.learning_rate * (done / warmup);
+  const double warmup = warmup_of(curve);
+  if (done < warmup) return done / warmup;
 
-  const double progress = (done - warmup) / std::max(1.0, total - warmup);
-  if (config.schedule == Schedule::constant) return config.learning_rate;
-  if (config.schedule == Schedule::linear) return config.learning_rate * std::max(0.0, 1 - progress);
-  return config.learning_rate * (1 + std::cos(std::numbers::pi * progress)) / 2;
+  const double progress = (done - warmup) / std::max(1.0, static_cast<double>(curve.total_steps) - warmup);
+  if (curve.config.schedule == Schedule::constant) return 1;
+  if (curve.config.schedule == Schedule::linear) return std::max(0.0, 1 - progress);
+  return (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+}  // namespace
+
+// A ramp rises by equal factors: the first step of a straight line from nearly 0 would itself be a jump.
+double RateCurve::share(int64_t step) const {
+  const double scheduled = scheduled_share(*this, step);
+  if (!ramp || step >= ramp->after_step + ramp->steps || scheduled <= ramp->from) return scheduled;
+  const double done = static_cast<double>(step - ramp->after_step) / static_cast<double>(ramp->steps);
+  return ramp->from * std::pow(scheduled / ramp->from, done);
+}
+
+std::optional<Ramp> ramp_between(const RateCurve& before, const RateCurve& after, int64_t step) {
+  constexpr double kJump = 1.5;
+  constexpr double kDeepest = 1.0 / 1024;  // of the new curve: lower rates would only waste steps
+  constexpr double kLongest = 100;         // steps, unless the first warm-up was longer
+  const auto left = static_cast<double>(after.total_steps - step);
+  if (step == 0 || left < 1) return std::nullopt;
+  const double last = std::max(before.share(step), step < before.total_steps ? before.share(step + 1) : 0);
+  const double next = scheduled_share(after, step + 1);
+  if (next <= kJump * last) return std::nullopt;
+
+  const double from = std::max(last, kDeepest * next);
+  const double wanted =
+      std::max({warmup_of(after), std::ceil(std::log2(next / from)), std::min(left / 10, kLongest)});
+  return Ramp{step, static_cast<int64_t>(std::max(2.0, std::min(wanted, left / 2))), from};
 }
 
 bool LossScaler::back_off() {

@@ -10,7 +10,7 @@
 namespace upcast {
 
 // From this call on, those signals ask for a stop instead of ending the process. It also starts the clock of
-// train.time_limit, so it is the first thing that `train` does.
+// train.time_limit, so it is the first thing that `train` and `merge` do.
 void catch_stop_signals();
 
 // Why this rank wants to stop, if it does. Only the rank that watches the output looks for the file.

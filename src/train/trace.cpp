@@ -21,13 +21,13 @@ double Trace::microseconds() const {
   return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start_).count();
 }
 
-void Trace::write(const fs::path& path) const {
+std::string Trace::text() const {
   const std::vector<std::string> by_rank = job_.all_gather(events_.dump());
-  if (job_.rank() != 0) return;
+  if (job_.rank() != 0) return "";
   std::string events;
   for (const std::string& array : by_rank)
     events += (events.empty() ? "" : ",\n") + array.substr(1, array.size() - 2);
-  write_file_atomically(path, R"({"traceEvents":[)" + events + "]}\n");
+  return R"({"traceEvents":[)" + events + "]}\n";
 }
 
 Trace::Span::Span(Trace* trace, std::string name)

@@ -16,8 +16,8 @@ class Trace {
   // Collective. Each span waits for the device as it ends, so that it measures the work and not its launch.
   Trace(dist::Job& job, dist::Communicator& world);
 
-  // Collective.
-  void write(const fs::path& path) const;
+  // Collective. The file's text on rank 0, and nothing on the others.
+  std::string text() const;
 
   // Covers its own lifetime: always as an NVTX range, and in `trace` unless that is null.
   class Span {

@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "kernels/random.h"
-#include "src/config/settings.h"
 #include "src/report/run_log.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
@@ -14,7 +13,7 @@
 #include "src/train/nan_report.h"
 #include "src/train/optimizer.h"
 #include "src/train/overview.h"
-#include "src/train/progress.h"
+#include "src/train/parameter_values.h"
 #include "src/train/stop_request.h"
 
 namespace upcast {
@@ -34,7 +33,7 @@ ExtraMetrics expert_metrics(const at::Tensor& load) {
 
 class Trainer {
  public:
-  Trainer(const Platform& platform, const Run& run, const OutputLease& lease);
+  Trainer(const Platform& platform, const Training& training, const OutputLease& lease);
   Outcome run();
   void finish_saving();
 
@@ -42,24 +41,26 @@ class Trainer {
   MemoryPlan choose_plan();
   void update();
   BatchResult gradients_for(const StagedBatch& batch, int64_t step, int64_t& retries);
+  std::optional<Progress::Score> score(int64_t step);
   void evaluate_now();
+  void score_again();
+  bool has_diverged();
   void save();
-  void write_summary(Ending ending) const;
+  Json figures() const;
 
   bool every(std::optional<int64_t> period) const { return period && progress_.step % *period == 0; }
-  bool stopped_early() const;
   std::optional<Ending> ending() const;
 
   const Platform& platform_;
   dist::Job& job_;
-  const Run& run_;
+  const Training& training_;
   const Config& config_;
   const Parameters& parameters_;
   TokenStore train_;
   std::optional<TokenStore> eval_;
-  BatchPlan batches_;
-  int64_t total_steps_;
   Progress progress_;
+  BatchPlan batches_;
+  RateCurve curve_;
   Json precision_;
   MemoryPlan plan_;
   Engine engine_;
@@ -71,6 +72,8 @@ class Trainer {
 
   std::optional<StagedBatch> next_batch_;
   bool unsaved_ = false;
+  Clock::time_point last_saved_ = Clock::now();
+  bool save_due_ = false;  // by the clock
   bool interrupted_ = false;
   // Of this process's updates, for the summary:
   int64_t tokens_ = 0;
@@ -78,31 +81,30 @@ class Trainer {
   int64_t peak_memory_bytes_ = 0;
 };
 
-Trainer::Trainer(const Platform& platform, const Run& run, const OutputLease& lease)
+Trainer::Trainer(const Platform& platform, const Training& training, const OutputLease& lease)
     : platform_(platform),
       job_(platform.job),
-      run_(run),
-      config_(run.config()),
-      parameters_(run.model().parameters()),
-      train_(*run.data().train),
-      eval_(run.data().eval),
-      batches_(train_.size(), config_.train.global_batch_size, config_.data.shuffle, config_.train.seed),
-      total_steps_(total_steps(config_.train, batches_.steps_per_epoch())),
-      progress_(run.checkpoint() ? Progress::from_json(run.checkpoint()->state().trainer) : Progress()),
+      training_(training),
+      config_(training.config),
+      parameters_(training.model.parameters()),
+      train_(training.train),
+      eval_(training.eval),
+      progress_(training.progress),
+      batches_(progress_.batches(config_)),
+      curve_(progress_.curve(config_)),
       plan_(choose_plan()),
-      engine_(platform, run.model(), plan_),
+      engine_(platform, training.model, plan_),
       optimizer_(platform, config_, parameters_),
       scaler_(config_.precision.loss_scale, needs_loss_scaling(platform.compute)),
-      checkpoints_(job_, lease, config_.checkpoint.keep, progress_.step),
-      unsaved_(!run.checkpoint()) {
-  if (run.checkpoint()) {
-    optimizer_.restore(*run.checkpoint());
+      checkpoints_(job_, lease, config_.checkpoint.keep),
+      unsaved_(!training.is_saved) {
+  if (training.resumed) {
+    optimizer_.restore(*training.resumed);
     if (scaler_.enabled() && progress_.scaler) scaler_.restore(*progress_.scaler);
-    info("Resuming from step {} of {}, in {}", progress_.step, total_steps_,
-         run.checkpoint()->folder().string());
   }
   engine_.should_stop = [this] { return stop_reason(config_, job_.rank() == 0).has_value(); };
-  if (job_.rank() == 0) log_.emplace(config_.output, progress_.step, total_steps_);
+  engine_.should_save = [this] { return Clock::now() - last_saved_ >= config_.checkpoint.every; };
+  if (job_.rank() == 0) log_.emplace(config_.output, progress_.step, curve_.total_steps);
   if (config_.train.trace) trace_.emplace(job_, *platform.world);
   job_.barrier();
 }
@@ -119,14 +121,14 @@ MemoryPlan Trainer::choose_plan() {
   if (eval_) stores.push_back(&*eval_);
   const Hardware hardware = hardware_of(platform_);
   const MemoryModel memory(
-      run_.model(), config_, hardware,
+      training_.model, config_, hardware,
       workload_of(stores, config_.train.global_batch_size, job_.size(), /*training=*/true));
   const MemoryPlan plan = memory.choose();
 
   info("Training {} parameters of a {} model for {} steps, on {} x {}", parameters_.count(),
-       run_.model().spec().type, total_steps_, job_.size(), platform_.info.name);
+       training_.model.spec().type, curve_.total_steps, job_.size(), platform_.info.name);
   info("{}", describe(plan));
-  precision_ = precision_table(run_.model(), config_, platform_.compute, memory.estimate(plan));
+  precision_ = precision_table(training_.model, config_, platform_.compute, memory.estimate(plan));
   print_precision_table(precision_);
   if (!memory.fits(plan)) {
     warn("this run may need {} per rank, and {} is usable. If it runs out of memory, try {}",
@@ -136,29 +138,24 @@ MemoryPlan Trainer::choose_plan() {
   return plan;
 }
 
-bool Trainer::stopped_early() const {
-  return config_.train.early_stopping && progress_.evaluations_since_best >= *config_.train.early_stopping;
-}
-
 std::optional<Ending> Trainer::ending() const {
-  const bool evaluation_owed = eval_ && !progress_.eval_loss();
-  if ((progress_.step >= total_steps_ && !evaluation_owed) || stopped_early()) return Ending::finished;
-  if (interrupted_) return Ending::interrupted;
-  if (config_.train.stop_after_steps && progress_.step >= *config_.train.stop_after_steps)
-    return Ending::paused;
-  return std::nullopt;
+  const std::optional<Ending> reached = progress_.ending(config_);
+  const bool scores_are_current = !eval_ || progress_.scored_on == training_.scored_on;
+  if (reached == Ending::finished && scores_are_current) return reached;
+  return interrupted_ ? Ending::interrupted : reached;
 }
 
 Outcome Trainer::run() {
   job_.set_lockstep(true);
+  if (training_.resumed && unsaved_) save();
+  if (eval_ && progress_.scored_on != training_.scored_on) score_again();
   while (true) {
-    const bool started = progress_.step > 0;
     const bool evaluation_due =
-        progress_.step >= total_steps_ || (started && every(config_.train.eval_every));
+        progress_.step == 0 || progress_.step >= curve_.total_steps || every(config_.train.eval_every);
     if (eval_ && evaluation_due && !progress_.eval_loss() && !interrupted_) evaluate_now();
     if (ending()) break;
-    const bool is_best = progress_.eval_loss() && progress_.evaluations_since_best == 0;
-    if (started && (every(config_.checkpoint.every_steps) || is_best)) save();
+    const bool is_best = progress_.best_evaluation && progress_.best_evaluation->step == progress_.step;
+    if (progress_.step > 0 && (every(config_.checkpoint.every_steps) || is_best || save_due_)) save();
     update();
     checkpoints_.poll();
   }
@@ -170,19 +167,22 @@ Outcome Trainer::run() {
     probe_batch(engine_, train_, example,
                 {.activity = fmt::format("the check after step {}", progress_.step)}, /*updated=*/true);
   }
+  if (end == Ending::finished) {
+    progress_.diverged = has_diverged();
+    // Otherwise a step keeps the checkpoint that it has, whose settings are those that it was trained under.
+    unsaved_ = true;
+  }
   save();
   finish_saving();
   log_.reset();
-  if (trace_) trace_->write(config_.output / "trace.json");
-  if (end != Ending::interrupted) export_adapter(job_, run_, progress_.step, progress_.eval_loss());
-  if (job_.rank() == 0) write_summary(end);
-  return {end, progress_.step};
+  return {end, progress_, figures(), trace_ ? trace_->text() : ""};
 }
 
 // Repeats the batch at half the loss scale for as long as a gradient overflows on any rank.
 BatchResult Trainer::gradients_for(const StagedBatch& batch, int64_t step, int64_t& retries) {
   const auto stage_next = [&] {
-    if (!next_batch_ && step < total_steps_) next_batch_ = engine_.stage(train_, batches_.batch(step + 1));
+    if (!next_batch_ && step < curve_.total_steps)
+      next_batch_ = engine_.stage(train_, batches_.batch(step + 1));
   };
   for (;; ++retries) {
     const Walk walk{
@@ -213,11 +213,11 @@ void Trainer::update() {
     warn("no token of step {} is supervised, so its loss and gradient are zero", record.step);
 
   const BatchResult result = gradients_for(batch, record.step, record.overflow_retries);
-  run_.require_finite_start();
+  training_.after_pass();
   record.loss = result.loss / static_cast<double>(std::max<int64_t>(batch.supervised, 1));
   record.loss_scale = scaler_.scale();
   record.grad_norm = result.gradient_norm / record.loss_scale;
-  record.learning_rate = learning_rate(config_.optimizer, record.step, total_steps_);
+  record.learning_rate = curve_.rate(record.step);
   {
     const Trace::Span span(trace_ ? &*trace_ : nullptr, "optimizer");
     optimizer_.step(record.step, record.learning_rate, record.loss_scale, record.grad_norm);
@@ -234,36 +234,97 @@ void Trainer::update() {
 
   progress_.step = record.step;
   progress_.loss = record.loss;
+  progress_.diverged = false;
+  if (!progress_.first_update && batch.supervised > 0)
+    progress_.first_update = {record.loss, batches_.batch(record.step)};
   progress_.tokens += batch.tokens;
   progress_.overflow_retries += record.overflow_retries;
   tokens_ += batch.tokens;
   seconds_ += seconds;
   unsaved_ = true;
+  save_due_ = result.save_requested;
   interrupted_ = result.stop_requested;
 }
 
-void Trainer::evaluate_now() {
-  const auto evaluation = evaluate(engine_, *eval_, config_.train.global_batch_size, progress_.step > 0);
+// Of the parameters as they are, which are those of `step`.
+std::optional<Progress::Score> Trainer::score(int64_t step) {
+  const auto evaluation = evaluate(engine_, *eval_, config_.train.global_batch_size, step > 0);
   interrupted_ = !evaluation;
-  if (!evaluation) return;
-  progress_.record_evaluation(evaluation->loss);
-  if (log_) log_->record(EvalRecord{progress_.step, evaluation->loss});
-  unsaved_ = true;
+  if (!evaluation) return std::nullopt;
+  return Progress::Score{step, evaluation->loss, evaluation->accuracy};
+}
+
+void Trainer::evaluate_now() {
+  const std::optional<Progress::Score> now = score(progress_.step);
+  if (!now) return;
+  progress_.record_evaluation(*now);
+  if (log_) log_->record(EvalRecord{now->step, now->loss, *now->accuracy});
+}
+
+// Losses on other data, or on another base, cannot be compared with new ones.
+void Trainer::score_again() {
+  constexpr double kRounding = 1e-3;
+  std::optional<Progress::Score> best = progress_.best_evaluation;
+  if (best) {
+    const at::Tensor current = parameters_.values().cpu().clone();
+    if (best->step != progress_.step) {
+      const auto checkpoint =
+          open_checkpoint(job_, config_.output, {CheckpointChoice::Kind::step, best->step}, OnDamage::fail);
+      set_parameters(platform_, parameters_, *checkpoint, read_share(job_, *checkpoint));
+    }
+    best = score(best->step);
+    parameters_.values().copy_(current);
+    parameters_.refresh_working();
+    if (!best) return;
+  }
+  // Where it is not known what the scores were of, an equal loss shows that nothing has changed.
+  const bool unchanged =
+      std::exchange(progress_.scored_on, training_.scored_on).empty() &&
+      (!best || std::abs(best->loss - progress_.best_evaluation->loss) <= kRounding * best->loss);
+  if (unchanged) return;
+  progress_.first_evaluation.reset();
+  progress_.latest_evaluation.reset();
+  progress_.best_evaluation = best;
+  if (best) {
+    info(
+        "The evaluation data or the base has changed. The best step, {}, now has the loss {:.4f}, and early "
+        "stopping counts from here",
+        best->step, best->loss);
+    evaluate_now();
+  }
+  progress_.evaluations_since_best = 0;
+}
+
+// One batch's loss is too noisy to judge by, so the same examples as at the start must confirm it: the
+// evaluation data or, without that, the first batch.
+bool Trainer::has_diverged() {
+  const std::optional<Progress::FirstUpdate>& first = progress_.first_update;
+  if (!first || !is_far_above(*progress_.loss, first->loss)) return false;
+  if (progress_.first_evaluation && progress_.eval_loss())
+    return is_far_above(*progress_.eval_loss(), progress_.first_evaluation->loss);
+  const StagedBatch batch = engine_.stage(train_, first->examples);
+  const double loss = engine_.run(batch, {.activity = "scoring the first batch again"}).loss;
+  return is_far_above(loss / static_cast<double>(batch.supervised), first->loss);
 }
 
 void Trainer::save() {
   if (!std::exchange(unsaved_, false)) return;
   require_finite_adapter(platform_, parameters_, fmt::format("after step {}", progress_.step));
-  if (scaler_.enabled()) progress_.scaler = scaler_.state();
-  CheckpointState state{progress_.step, progress_.eval_loss(), result_settings(config_), run_.fingerprints(),
-                        progress_.json()};
-  state.trainer["vocabulary_rows"] = run_.vocabulary().rows;
-  state.trainer["fresh_rows"] = run_.vocabulary().fresh;
+  progress_.scaler = scaler_.enabled() ? std::optional(scaler_.state()) : std::nullopt;
+  progress_.adapter = hash_parameters(parameters_);
+  CheckpointState state = training_.record;
+  state.step = progress_.step;
+  state.eval_loss = progress_.eval_loss();
+  state.trainer = progress_.json();
 
   std::vector<SavedTensor> tensors = optimizer_.saved();
+  std::ranges::copy(training_.attachments, std::back_inserter(tensors));
   for (const Parameter& parameter : parameters_.all())
     tensors.push_back({std::string(kAdapterGroup) + parameter.name, parameter.value});
   checkpoints_.save(state, tensors);
+  last_saved_ = Clock::now();
+  // A slow step must not stand between this checkpoint and its commit.
+  if (save_due_) checkpoints_.wait();
 }
 
 void Trainer::finish_saving() {
@@ -271,54 +332,26 @@ void Trainer::finish_saving() {
   checkpoints_.wait();
 }
 
-void Trainer::write_summary(Ending ending) const {
-  Json summary = {{"finished", ending == Ending::finished},
-                  {"steps", progress_.step},
-                  {"total_steps", total_steps_},
-                  {"stopped_early", stopped_early()}};
-  if (progress_.loss) summary["loss"] = *progress_.loss;
-  if (progress_.latest_evaluation) {
-    summary["eval_loss"] = progress_.latest_evaluation->loss;
-    summary["best_eval_loss"] = progress_.best_evaluation->loss;
-    summary["best_step"] = progress_.best_evaluation->step;
-  }
-  summary["tokens"] = progress_.tokens;
-  summary["overflow_retries"] = progress_.overflow_retries;
+Json Trainer::figures() const {
+  Json figures = Json::object();
   if (tokens_ > 0) {
-    summary["tokens_per_second"] = static_cast<double>(tokens_) / seconds_;
-    summary["peak_memory_bytes"] = peak_memory_bytes_;
+    figures["tokens_per_second"] = static_cast<double>(tokens_) / seconds_;
+    figures["peak_memory_bytes"] = peak_memory_bytes_;
   }
-  summary.update({{"trainable_parameters", parameters_.count()},
+  figures.update({{"trainable_parameters", parameters_.count()},
                   {"device", platform_.info.name},
                   {"ranks", job_.size()},
                   {"shard_size", plan_.shard_size},
                   {"micro_batch_tokens", plan_.micro_batch_tokens},
                   {"recompute", plan_.recompute},
                   {"precision", precision_}});
-  write_file_atomically(config_.output / "summary.json", json_text(summary));
-
-  if (ending == Ending::interrupted) {
-    info("Stopped at step {} of {} for {}, with a checkpoint. The same command goes on from there",
-         progress_.step, total_steps_, stop_reason(config_, true).value_or("a request to another rank"));
-  } else if (ending == Ending::paused) {
-    info("Stopped at step {} of {} for train.stop_after_steps, with a checkpoint", progress_.step,
-         total_steps_);
-  } else if (stopped_early()) {
-    info(
-        "Stopped early at step {}: the best evaluation was at step {}. `upcast export` and `upcast merge` "
-        "take that "
-        "one with checkpoint.from=best",
-        progress_.step, progress_.best_evaluation->step);
-  } else {
-    info("Finished {} steps", progress_.step);
-  }
-  remove_stop_file(config_);
+  return figures;
 }
 
 }  // namespace
 
-Outcome train(const Platform& platform, const Run& run, const OutputLease& lease) {
-  Trainer trainer(platform, run, lease);
+Outcome train(const Platform& platform, const Training& training, const OutputLease& lease) {
+  Trainer trainer(platform, training, lease);
   try {
     return trainer.run();
   } catch (const NumericalError&) {

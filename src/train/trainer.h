@@ -1,24 +1,40 @@
 // The training loop: updates, evaluations and checkpoints, until the run is finished or asked to stop.
 #pragma once
 
-#include "src/checkpoint/lease.h"
-#include "src/train/run.h"
+#include "src/checkpoint/checkpoint_writer.h"
+#include "src/data/token_store.h"
+#include "src/model/model.h"
+#include "src/train/platform.h"
+#include "src/train/progress.h"
 
 namespace upcast {
 
-enum class Ending {
-  finished,     // at the last step, or by early stopping
-  paused,       // at train.stop_after_steps
-  interrupted,  // by a signal, the STOP file or the time limit
+struct Training {
+  const Config& config;
+  const Model& model;  // with the parameters of `progress`
+  StoreRef train;
+  std::optional<StoreRef> eval;
+  std::string scored_on;  // what Progress::scored_on is for this evaluation data and base
+  Progress progress;
+  const Checkpoint* resumed = nullptr;  // has the optimizer's moments
+  bool is_saved = false;                // whether the output holds a checkpoint of the starting step
+
+  // What every checkpoint holds besides the progress, the parameters and the moments.
+  CheckpointState record;
+  std::vector<SavedTensor> attachments;
+
+  // Called after each pass over a batch. It may throw.
+  std::function<void()> after_pass;
 };
 
 struct Outcome {
   Ending ending;
-  int64_t step;
+  Progress progress;
+  Json figures;       // of this launch, for the summary: its hardware, plan and speed
+  std::string trace;  // on rank 0, with train.trace
 };
 
-// Collective. It always ends with a committed checkpoint and summary.json and, unless it was interrupted,
-// with the adapter folder.
-Outcome train(const Platform& platform, const Run& run, const OutputLease& lease);
+// Collective. It always ends with a committed checkpoint.
+Outcome train(const Platform& platform, const Training& training, const OutputLease& lease);
 
 }  // namespace upcast

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING
@@ -206,7 +207,10 @@ class ExampleMaker:
                 f"the tokenizer has the chat templates {sorted(templates)}; set data.chat_template."
             )
         if name not in self._templates:
-            self._templates[name] = self.tokenizer.chat_template(name, self._settings["template_kwargs"])
+            variables = self._settings["template_kwargs"]
+            if "date" in self._settings:  # the day that the run started, so that its tokens never change
+                variables = {"strftime_now": date.fromisoformat(self._settings["date"]).strftime, **variables}
+            self._templates[name] = self.tokenizer.chat_template(name, variables)
         for turn in chat.supervised:
             message = chat.messages[turn]
             self.notes["empty answers"] += not message["content"].strip() and "tool_calls" not in message

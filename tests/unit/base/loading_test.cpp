@@ -171,7 +171,7 @@ TEST_F(Loading, ASavedBaseStandsInForTheFolder) {
   for (const Storage storage : kStorages) {
     const BaseLayout layout = declare(model(tensors_), storage);
     const std::string fingerprint = layout.source().fingerprint();
-    save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", fingerprint);
+    save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", {fingerprint});
     const BaseLayout saved = declare(BaseSource::from_saved(root_ / "base"), storage);
     EXPECT_EQ(saved.source().fingerprint(), fingerprint);
     EXPECT_TRUE(saved.source().tensors().read("unused").equal(tensors_["unused"]));
@@ -186,14 +186,14 @@ TEST_F(Loading, ASavedBaseStandsInForTheFolder) {
 
 TEST_F(Loading, ASavedBaseIsWrittenOnceAndAFlippedBitIsNoticed) {
   const BaseLayout layout = declare(model(tensors_), Storage::automatic);
-  save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", "f");
+  save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", {"f"});
   const fs::path file = root_ / "base" / "rank-00000.h5";
   std::string bytes = read_file(file, 1 << 30);
   const std::span<std::byte> known = tensor_bytes(tensors_["q.weight"]).first(64);
   bytes.at(bytes.find(std::string_view(reinterpret_cast<const char*>(known.data()), known.size()))) ^= 1;
   write_file(file, bytes);
 
-  save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", "f");
+  save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", {"f"});
   const BaseLayout saved = declare(BaseSource::from_saved(root_ / "base"), Storage::automatic);
   expect_refusal([&] { saved.read(WeightId{1, 3}); }, "q.weight does not match its checksum");
 }

@@ -86,7 +86,7 @@ TEST_F(Spare, BytesDependNeitherOnTheCutNorOnASavedBase) {
     const at::Tensor whole = unit_bytes(layout, 0, 1 << 30);
     for (const int64_t piece : {7, 333}) EXPECT_TRUE(unit_bytes(layout, 0, piece).equal(whole)) << piece;
 
-    save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", "f");
+    save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, root_ / "base", {"f"});
     const BaseLayout saved = declare(BaseSource::from_saved(root_ / "base"), storage);
     EXPECT_TRUE(unit_bytes(saved.with_spare(kSpare, dtype), 0, 333).equal(whole));
     EXPECT_TRUE(unit_bytes(saved, 0, 333).equal(unit_bytes(layout.with_spare(0, dtype), 0, 1 << 30)));

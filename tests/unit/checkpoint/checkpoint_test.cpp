@@ -9,7 +9,6 @@
 #include "src/checkpoint/checkpoint_writer.h"
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
-#include "src/config/settings.h"
 #include "src/formats/hdf5.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -59,7 +58,7 @@ void expect_step(const std::unique_ptr<Checkpoint>& checkpoint, int64_t step) {
 void save_steps(const fs::path& output, const std::vector<CheckpointState>& states,
                 std::optional<int64_t> keep = {}) {
   const OutputLease lease(job(), output);
-  CheckpointWriter writer(job(), lease, keep, states.front().step - 1);
+  CheckpointWriter writer(job(), lease, keep);
   for (const CheckpointState& state : states) {
     writer.save(state, tensors_at(state.step));
     writer.poll();
@@ -118,7 +117,7 @@ TEST_F(Checkpoints, EverythingComesBackExactly) {
 
 TEST_F(Checkpoints, TensorsMayChangeOnceSaveReturns) {
   const OutputLease lease(job(), output);
-  CheckpointWriter writer(job(), lease, 1, 0);
+  CheckpointWriter writer(job(), lease, 1);
   const std::vector<SavedTensor> tensors = tensors_at(1);
   writer.save({1}, tensors);
   for (const SavedTensor& tensor : tensors) tensor.data.zero_();
@@ -131,7 +130,10 @@ TEST_F(Checkpoints, TensorsMayChangeOnceSaveReturns) {
 }
 
 TEST_F(Checkpoints, TheNewestAndTheBestAreKept) {
-  save_steps(output, {{1, 3.0}, {2, 1.0}, {3}, {4, 1.0}, {5, NAN}, {6, 2.0}, {6, 2.5}}, 2);
+  std::vector<CheckpointState> states = {{1, 3.0}, {2, 1.0}, {3}, {4, 1.0}, {5, NAN}, {6, 2.0}, {6, 2.5}};
+  for (CheckpointState& state : states)
+    state.trainer["best_evaluation"]["step"] = std::min<int64_t>(state.step, 2);
+  save_steps(output, states, 2);
   EXPECT_THAT(steps(), ElementsAre(2, 5, 6));
   EXPECT_EQ(open()->state().eval_loss, 2.5);
   expect_step(open({Kind::best}), 2);
@@ -165,23 +167,26 @@ TEST_F(Checkpoints, OnlyTheLatestFallsBackFromDamage) {
 TEST_F(Checkpoints, ALaterFormatIsNotTakenForDamage) {
   save_steps(output, {{1}, {2}});
   edit(2, kManifestFile, [](std::string& text) {
-    text[text.find('1')] = '2';
+    text[text.find('2')] = '3';
     text.resize(text.rfind("  \"checksum\""));
     text += fmt::format("  \"checksum\": \"{}\"\n}}\n", hash_hex(text));
   });
-  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format version 2"));
+  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format version 3"));
 }
 
-TEST_F(Checkpoints, GoingBackSetsLaterOnesAside) {
-  save_steps(output, {{1}, {2}, {3}});
-  save_steps(output, {{2}});
-  EXPECT_THAT(steps(), ElementsAre(1, 2));
-  EXPECT_EQ(std::distance(fs::directory_iterator(checkpoints_folder(output) / "set-aside"), {}), 2);
+TEST_F(Checkpoints, OneWithAFileOfTheUsersIsSetAsideAndNotPruned) {
+  save_steps(output, {{1}, {2}});
+  edit(1, "notes.txt", [](std::string& text) { text = "mine"; });
+  save_steps(output, {{3}}, 1);
+  EXPECT_THAT(steps(), ElementsAre(3));
+  const std::vector<fs::path> kept(fs::directory_iterator(checkpoints_folder(output) / "set-aside"), {});
+  ASSERT_EQ(kept.size(), 1);
+  EXPECT_EQ(contents_of(kept[0] / "notes.txt"), "mine");
 }
 
 TEST_F(Checkpoints, AFailedWriteOnOneRankKeepsTheEarlierCheckpoint) {
   const OutputLease lease(job(), output);
-  CheckpointWriter writer(job(), lease, 1, 0);
+  CheckpointWriter writer(job(), lease, 1);
   writer.save({1}, tensors_at(1));
   writer.wait();
   std::optional<FileSizeLimit> limit;
@@ -194,23 +199,10 @@ TEST_F(Checkpoints, AFailedWriteOnOneRankKeepsTheEarlierCheckpoint) {
   EXPECT_EQ(std::distance(fs::directory_iterator(checkpoints_folder(output)), {}), 1);
 }
 
-TEST_F(Checkpoints, AChangedRunIsRefusedWithTheDifference) {
-  save_steps(output, {{1, {}, result_settings(load_config("", {})), {{"data.train", "aa"}}}});
-  const auto checkpoint = open();
-  check_same_run(*checkpoint, load_config("", {"train.recompute=true"}), {{"data.train", "aa"}});
-  EXPECT_THAT(refusal([&] {
-                check_same_run(*checkpoint, load_config("", {"train.seed=1"}), {{"data.train", "bb"}});
-              }),
-              AllOf(HasSubstr("train.seed: was 0, now 1"), HasSubstr("data.train: the contents have changed"),
-                    HasSubstr("checkpoint.allow_changes=[train.seed, data.train]")));
-  check_same_run(*checkpoint, load_config("", {"checkpoint.allow_changes=[data.train]"}),
-                 {{"data.train", "bb"}});
-}
-
 TEST_F(Checkpoints, ASecondJobIsRefusedUntilTheFirstEnds) {
   {
     const OutputLease first(job(), output);
-    EXPECT_THAT(refusal([&] { const OutputLease second(job(), output, 500ms); }),
+    EXPECT_THAT(refusal([&] { const OutputLease second(job(), output, {}, 500ms); }),
                 HasSubstr("in use by another job"));
     first.check();
   }
@@ -230,7 +222,7 @@ TEST_F(ManyRanks, SlicesHoldWholeBlocks) {
 
 TEST_F(ManyRanks, ReplicasThatDifferAreNotSaved) {
   const OutputLease lease(job(), output);
-  CheckpointWriter writer(job(), lease, 1, 0);
+  CheckpointWriter writer(job(), lease, 1);
   EXPECT_THAT(refusal<SystemError>([&] { writer.save({1}, tensors_at(job().rank() == 2 ? 9 : 1)); }),
               HasSubstr("the replica of rank 2 differs"));
   EXPECT_THAT(steps(), ElementsAre());
@@ -240,7 +232,7 @@ TEST_F(ManyRanks, ReplicasThatDifferAreNotSaved) {
 // `pipe` before each save.
 [[noreturn]] void save_for_ever(const fs::path& output, int64_t step, int pipe) {
   const OutputLease lease(job(), output);
-  CheckpointWriter writer(job(), lease, 1, step);
+  CheckpointWriter writer(job(), lease, 1);
   for (int64_t i = 2 * step + 2; write(pipe, "", 1) == 1; ++i) {
     writer.save({i / 2}, tensors_at(i / 2));
     writer.wait();
@@ -293,16 +285,25 @@ TEST_F(OneRank, AnotherHostHoldsItsLeaseOnlyWhileItsHeartBeats) {
         write_file_atomically(claim, fmt::format("{} node7 42 1 far\n", count++));
       }
     });
-    EXPECT_THAT(refusal([&] { const OutputLease lease(job(), output, 3s); }),
+    EXPECT_THAT(refusal([&] { const OutputLease lease(job(), output, {}, 3s); }),
                 HasSubstr("process 42 on node7"));
   }
-  const OutputLease lease(job(), output, 200ms);
+  const OutputLease lease(job(), output, {}, 200ms);
   EXPECT_FALSE(fs::exists(claim));
+}
+
+TEST_F(OneRank, WhatALiveJobIsWritingIsNotSweptAway) {
+  const fs::path dead = scratch.write("run/.adapter.partial-0/big", "");
+  const WriteLease writer(output / "merged");
+  const StagedFolder staged(output / "merged");
+  const OutputLease lease(job(), output, {output / "adapter", output / "merged"}, 200ms);
+  EXPECT_TRUE(fs::exists(staged.path()));
+  EXPECT_FALSE(fs::exists(dead));
 }
 
 TEST_F(OneRank, AJobThatLostItsLeaseSavesNothing) {
   const OutputLease lease(job(), output);
-  CheckpointWriter writer(job(), lease, 1, 0);
+  CheckpointWriter writer(job(), lease, 1);
   for (const auto& entry : fs::directory_iterator(output)) {
     if (entry.is_regular_file()) fs::remove(entry.path());
   }

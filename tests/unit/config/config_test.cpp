@@ -209,56 +209,72 @@ TEST(Config, TheResolvedFileLoadsAsTheSame) {
 TEST(Config, ARunFolderCanMove) {
   const ScratchFolder folder;
   folder.write("moved/config.yaml",
-               config_yaml(from_text(kUnusual, {"output=/old/place", "train.stop_after_steps=3"})));
+               config_yaml(from_text(kUnusual, {"output=/old/place"})) + "train.stop_after_steps: 3\n");
   const Config config = load_config(folder / "moved", {"train.seed=1"});
   EXPECT_EQ(config.output, folder / "moved");
   EXPECT_EQ(config.merge.output, folder / "moved/merged");
-  EXPECT_EQ(config.checkpoint.from.kind, CheckpointChoice::Kind::latest);
+  EXPECT_EQ(config.export_adapter.output, folder / "moved/adapter");
+  EXPECT_EQ(config.checkpoint.from.kind, CheckpointChoice::Kind::unset);
   EXPECT_EQ(config.train.stop_after_steps, std::nullopt);
   EXPECT_THAT(config.set_at, ElementsAre(testing::Key("train.seed")));
   EXPECT_THAT(refusal([&] { load_config(folder.path(), {}); }), HasSubstr("not a run folder"));
 }
 
+std::vector<std::string> changes_from(const Json& saved, const Config& config) {
+  std::vector<std::string> lines;
+  for (const auto& [key, how] : changed_settings(saved, result_settings(config)))
+    lines.push_back(key + ": " + how);
+  return lines;
+}
+
 TEST(Settings, OnlyResultChangingKeysCount) {
   const Json saved = parse_json(json_text(result_settings(from_text(kUnusual))), "saved");
   const auto changes = [&](const std::vector<std::string>& overrides) {
-    const Config config = from_text(kUnusual, overrides);
-    return changed_settings(saved, result_settings(config), config.checkpoint.allow_changes);
+    return changes_from(saved, from_text(kUnusual, overrides));
   };
   EXPECT_THAT(changes({"model.path=/other", "data.train=/e", "train.micro_batch_tokens=8", "output=x"}),
               IsEmpty());
   EXPECT_THAT(changes({"train.seed=1", "data.eval=/file"}),
               ElementsAre("data.eval: was 0.1, now [/file]", "train.seed: was 0, now 1"));
   EXPECT_THAT(changes({"adapter.rank_pattern={'a\\.b': 3, z: 2}"}), ElementsAre(HasSubstr("rank_pattern")));
-  EXPECT_THAT(changes({"train.max_steps=9", "optimizer.eps=1",
-                       "checkpoint.allow_changes=[train.max_steps, optimizer]"}),
-              IsEmpty());
 }
 
 TEST(Settings, AKeyNewerThanTheCheckpointHadItsDefault) {
   Json saved = result_settings(with({}));
   saved.erase("data.shuffle");
-  EXPECT_THAT(changed_settings(saved, result_settings(with({})), {}), IsEmpty());
-  EXPECT_THAT(changed_settings(saved, result_settings(with({"data.shuffle=false"})), {}),
+  EXPECT_THAT(changes_from(saved, with({})), IsEmpty());
+  EXPECT_THAT(changes_from(saved, with({"data.shuffle=false"})),
               ElementsAre("data.shuffle: was true, now false"));
+}
+
+TEST(Settings, WhatTheUserDoesNotNameIsAsRecorded) {
+  for (const char* text :
+       {kUnusual, "adapter: {type: oft, r: 2, bias: oft_only}", "precision: {compute: fp16}"}) {
+    const Json saved = result_settings(from_text(text));
+    EXPECT_EQ(result_settings(with_recorded_settings(with({"precision.compute=auto"}), saved, "saved")),
+              saved);
+  }
+  const Json saved = result_settings(with({"train.max_steps=5", "train.seed=3", "optimizer.eps=1"}));
+  const Config config =
+      with_recorded_settings(with({"train.max_steps=", "train.seed=4", "train.trace=true"}), saved, "saved");
+  EXPECT_THAT(changes_from(saved, config),
+              ElementsAre("train.max_steps: was 5, now null", "train.seed: was 3, now 4"));
+  EXPECT_TRUE(config.train.trace);
 }
 
 TEST(Settings, ACheckpointSuppliesTheModelAndAdapter) {
   const Json saved =
       result_settings(with({"model.path=/m", "model.storage=nf4", "adapter.type=lokr", "adapter.r=2"}));
-  Config config = with({"adapter.r=2"});
-  adopt_trained_settings(config, saved, "the checkpoint");
+  const auto trained = [&](const std::vector<std::string>& overrides) {
+    return with_trained_settings(with(overrides), saved, "the checkpoint");
+  };
+  const Config config = trained({"adapter.r=2"});
   EXPECT_EQ(config.model.path, "/m");
   EXPECT_EQ(config.model.storage, Storage::nf4);
   EXPECT_EQ(config.adapter.type, AdapterType::lokr);
-
-  config = with({"model.path=/moved"});
-  adopt_trained_settings(config, saved, "the checkpoint");
-  EXPECT_EQ(config.model.path, "/moved");
-
-  config = with({"model.storage=auto", "adapter.lora_alpha=32"});
+  EXPECT_EQ(trained({"model.path=/moved"}).model.path, "/moved");
   EXPECT_THAT(
-      refusal([&] { adopt_trained_settings(config, saved, "the checkpoint"); }),
+      refusal([&] { trained({"model.storage=auto", "adapter.lora_alpha=32"}); }),
       AllOf(HasSubstr("model.storage is auto, but the checkpoint has nf4"), HasSubstr("is of type lokr")));
 }
 

@@ -47,7 +47,7 @@ std::vector<int32_t> random_counts(std::mt19937_64& random) {
 }
 
 TEST(BatchPlan, FileOrderEndsEachEpochWithAShortBatch) {
-  const BatchPlan plan(7, 3, false, 5);
+  const BatchPlan plan(7, 3, {false, 5});
   EXPECT_EQ(plan.steps_per_epoch(), 3);
   EXPECT_THAT(plan.batch(2), ElementsAre(3, 4, 5));
   EXPECT_THAT(plan.batch(3), ElementsAre(6));
@@ -60,16 +60,47 @@ TEST(BatchPlan, EveryEpochUsesEveryExampleOnceInAnOrderThatIgnoresTheBatchSize) 
     const auto examples = static_cast<int64_t>(1 + random() % (trial % 2 ? 20 : 1500));
     const uint64_t seed = random();
     const auto epoch = static_cast<int64_t>(random() % 5);
-    ExampleIndices order = epoch_order(BatchPlan(examples, 1 + trial % 33, true, seed), epoch);
-    ASSERT_EQ(order, epoch_order(BatchPlan(examples, 7, true, seed), epoch));
+    ExampleIndices order = epoch_order(BatchPlan(examples, 1 + trial % 33, {true, seed}), epoch);
+    ASSERT_EQ(order, epoch_order(BatchPlan(examples, 7, {true, seed}), epoch));
     std::ranges::sort(order);
     ASSERT_EQ(order, first_indices(examples));
   }
 }
 
+TEST(BatchPlan, EachExampleIsSeenOnceAnEpochWhateverChangesOnTheWay) {
+  std::mt19937_64 random(2);
+  for (int trial = 0; trial < 200; ++trial) {
+    const auto examples = static_cast<int64_t>(1 + random() % 60);
+    ExampleIndices seen;
+    Position position;
+    while (position.epoch < 3) {
+      const BatchPlan plan(examples, static_cast<int64_t>(1 + random() % 9), {random() % 2 == 0, random()},
+                           position);
+      const int64_t stop = std::min(plan.last_step(3), position.step + static_cast<int64_t>(random() % 8));
+      for (int64_t step = position.step + 1; step <= stop; ++step)
+        std::ranges::copy(plan.batch(step), std::back_inserter(seen));
+      position = plan.position_after(stop);
+    }
+    ASSERT_EQ(std::ssize(seen), 3 * examples);
+    for (int64_t epoch = 0; epoch < 3; ++epoch) {
+      ExampleIndices order(seen.begin() + epoch * examples, seen.begin() + (epoch + 1) * examples);
+      std::ranges::sort(order);
+      ASSERT_EQ(order, first_indices(examples));
+    }
+  }
+}
+
+TEST(BatchPlan, AFractionOfAnEpochIsCountedInExamples) {
+  EXPECT_EQ(BatchPlan(10, 4, {}).last_step(1.5), 5);
+  const BatchPlan halved(100, 5, {}, {.step = 2, .offset = 20});
+  EXPECT_EQ(halved.last_step(0.5), 2 + 6);
+  EXPECT_EQ(halved.last_step(0.1), 2);
+  EXPECT_EQ(halved.last_step(1.5), 2 + 16 + 10);
+}
+
 TEST(BatchPlan, SeedsAndEpochsGiveOtherOrders) {
-  const BatchPlan plan(50, 8, true, 0);
-  const BatchPlan next_seed(50, 8, true, 1);
+  const BatchPlan plan(50, 8, {true, 0});
+  const BatchPlan next_seed(50, 8, {true, 1});
   EXPECT_NE(epoch_order(plan, 0), first_indices(50));
   EXPECT_NE(epoch_order(plan, 0), epoch_order(plan, 1));
   EXPECT_NE(epoch_order(plan, 0), epoch_order(next_seed, 0));
@@ -78,15 +109,15 @@ TEST(BatchPlan, SeedsAndEpochsGiveOtherOrders) {
 
 // A checkpoint holds a step and no order, so another order would make resumed runs repeat and skip examples.
 TEST(BatchPlan, TheOrderNeverChanges) {
-  EXPECT_THAT(BatchPlan(10, 10, true, 0).batch(1), ElementsAre(9, 4, 5, 3, 0, 8, 2, 6, 1, 7));
-  EXPECT_THAT(BatchPlan(5'000'000'000, 3, true, 42).batch(2'000'000'000),
+  EXPECT_THAT(BatchPlan(10, 10, {true, 0}).batch(1), ElementsAre(9, 4, 5, 3, 0, 8, 2, 6, 1, 7));
+  EXPECT_THAT(BatchPlan(5'000'000'000, 3, {true, 42}).batch(2'000'000'000),
               ElementsAre(1288440834, 1774420, 3586318428));
 }
 
 TEST(BatchPlan, EveryOrderOfASmallSetIsAboutAsLikely) {
   constexpr int kSeeds = 12000;
   std::map<ExampleIndices, int> seen;
-  for (int seed = 0; seed < kSeeds; ++seed) ++seen[BatchPlan(4, 4, true, seed).batch(1)];
+  for (uint64_t seed = 0; seed < kSeeds; ++seed) ++seen[BatchPlan(4, 4, {true, seed}).batch(1)];
   ASSERT_EQ(seen.size(), 24);
   const double expected = kSeeds / 24.0;
   double chi_squared = 0;
@@ -98,7 +129,8 @@ TEST(DealToRanks, SharesPartitionTheBatchAndDifferByAtMostOneExample) {
   std::mt19937_64 random(2);
   for (int trial = 0; trial < 300; ++trial) {
     const std::vector<int32_t> counts = random_counts(random);
-    const ExampleIndices batch = BatchPlan(std::ssize(counts), 24, true, trial).batch(1);
+    const ExampleIndices batch =
+        BatchPlan(std::ssize(counts), 24, {true, static_cast<uint64_t>(trial)}).batch(1);
     const int ranks = 1 + trial % 9;
     const std::vector<ExampleIndices> shares = deal_to_ranks(batch, counts, ranks);
 

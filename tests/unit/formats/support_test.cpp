@@ -81,10 +81,9 @@ TEST(StagedFolder, AppearsWholeOrNotAtAll) {
   const ScratchFolder folder;
   folder.write("out/marker", "old");
   folder.write("out/stale", "");
-  folder.write(".out.partial-of-a-killed-job/big", "");
   for (const bool commit : {false, true}) {
     {
-      StagedFolder staged(folder / "out/", "marker");
+      StagedFolder staged(folder / "out/");
       write_file(staged.path() / "marker", "new");
       if (commit) staged.commit();
     }
@@ -94,13 +93,13 @@ TEST(StagedFolder, AppearsWholeOrNotAtAll) {
   }
 }
 
-TEST(StagedFolder, LeavesOtherFoldersAlone) {
+TEST(SetAside, NeverTakesTheNameOfAnotherFile) {
   const ScratchFolder folder;
-  StagedFolder early(folder / "out", "marker");
-  folder.write("out/thesis.txt", "mine");
-  EXPECT_THAT(refusal([&] { early.commit(); }), HasSubstr("Upcast did not write it"));
-  EXPECT_THAT(refusal([&] { const StagedFolder late(folder / "out", ""); }), HasSubstr("already exists"));
-  EXPECT_EQ(contents_of(folder / "out/thesis.txt"), "mine");
+  for (const char* text : {"first", "second"}) set_aside(folder.write("config.yaml", text), "kept");
+  EXPECT_EQ(contents_of(folder / "config-kept.yaml"), "first");
+  EXPECT_EQ(contents_of(folder / "config-kept-2.yaml"), "second");
+  folder.write("model.v2/weights", "");
+  EXPECT_EQ(set_aside(folder / "model.v2", "step-1"), folder / "model.v2-step-1");
 }
 
 }  // namespace

@@ -18,7 +18,10 @@ class Merge : public WithModelFiles {
   }
 
   BaseSource merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits) {
-    report_ = merge_model(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, edits, options_);
+    StagedFolder staged(options_.settings.output);
+    report_ =
+        merge_model(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, edits, options_, staged.path());
+    staged.commit();
     return BaseSource::from_folder(options_.settings.output);
   }
 
@@ -60,7 +63,7 @@ TEST_F(Merge, EachTensorKeepsItsDtypeAndItsNameOnDisk) {
     EXPECT_TRUE(same_bytes(merged.tensors().read(name), tensors.at(name)));
   EXPECT_EQ(merged.config(), layout.source().config());
   EXPECT_EQ(report_.copied_tensors, 2);
-  for (const char* file : {"generation_config.json", "tokenizer.json", kMergeReportFile}) {
+  for (const char* file : {"generation_config.json", "tokenizer.json"}) {
     EXPECT_TRUE(fs::exists(merged.folder() / file)) << file;
   }
 }
@@ -91,7 +94,6 @@ TEST_F(Merge, TheBaseIsTheTrainedOneEvenWhereNothingWasAdapted) {
   BaseLayout layout(model({{"w", weight}}), Storage::nf4);
   const WeightId id = layout.add(layout.add_unit("block"), projection("w", {20, 64}));
   EXPECT_TRUE(merge(layout, {}).tensors().read("w").equal(layout.read(id)));
-  options_.settings.overwrite = true;
   options_.settings.base = MergeBase::original;
   EXPECT_TRUE(merge(layout, {adding(id, weight)}).tensors().read("w").equal(weight.mul(2)));
 }
@@ -149,31 +151,11 @@ TEST_F(Merge, EveryFormatMergesIntoEveryOther) {
   }
 }
 
-TEST_F(Merge, TheOutputNeverReplacesWhatIsNotAnEarlierMerge) {
-  BaseLayout layout(model({{"w", normal({4, 4}, 1)}}), Storage::automatic);
-  const auto attempt = [&] { merge(layout, {}); };
-  attempt();
-  expect_refusal(attempt, "Set merge.overwrite=true");
-  options_.settings.overwrite = true;
-
-  // A merged model can be a source too.
-  layout = BaseLayout(merge(layout, {}), Storage::automatic);
-  expect_refusal(attempt, "which the merge reads or must keep");
-  fs::create_directory_symlink(root_ / "merged", root_ / "link");
-  for (const fs::path& output : {root_, root_ / "link"}) {
-    options_.settings.output = output;
-    expect_refusal(attempt, "which the merge reads or must keep");
-  }
-  options_.settings.output = root_ / "model-0";
-  expect_refusal(attempt, "is not the result of a merge");
-}
-
 TEST_F(Merge, AFailureLeavesTheEarlierMergeAndNothingElse) {
   const at::Tensor weight = normal({4, 4}, 1);
   BaseLayout layout(model({{"w", weight}}), Storage::automatic);
   const WeightId id = layout.add(layout.add_unit("block"), projection("w", {4, 4}));
   merge(layout, {});
-  options_.settings.overwrite = true;
   EXPECT_THROW(merge(layout, {adding(id, at::full_like(weight, NAN))}), NumericalError);
   EXPECT_TRUE(BaseSource::from_folder(root_ / "merged").tensors().read("w").equal(weight));
   EXPECT_EQ(std::distance(fs::directory_iterator(root_), fs::directory_iterator()), 2);

@@ -84,18 +84,16 @@ TEST_F(Report, ThePageEscapesWhatFilesSay) {
              R"({"<b>": "<b>", "precision": [{"part": "<b>", "dtype": "bf16", "bytes_per_rank": 2048}]})");
   write_file(scratch / "merge.json",
              R"({"warnings": ["<b>"], "tensors": [{"name": "<b>", "delta_kept": null}]})");
-  write_html_report(scratch.path(), scratch / "merge.json");
-  EXPECT_THAT(read("report.html"),
+  EXPECT_THAT(html_report(scratch.path(), {{"<b>", "<b>", scratch / "merge.json"}}),
               AllOf(Not(HasSubstr("<b>")), HasSubstr("&#60;/pre&#62;"), HasSubstr("2.0 KiB"),
                     HasSubstr("Evaluation loss"), HasSubstr("1 of 1 tensors")));
 }
 
 TEST_F(Report, ThePageNeedsNoFileAndNoFiniteValue) {
-  write_html_report(scratch.path());
-  EXPECT_THAT(read("report.html"), HasSubstr("</html>"));
+  EXPECT_THAT(html_report(scratch.path()), HasSubstr("</html>"));
   train(0, 2, NAN);
-  write_html_report(scratch.path());
-  EXPECT_THAT(read("report.html"), AllOf(HasSubstr("Gradient norm"), Not(HasSubstr("Training loss"))));
+  EXPECT_THAT(html_report(scratch.path()),
+              AllOf(HasSubstr("Gradient norm"), Not(HasSubstr("Training loss"))));
 }
 
 TEST(Chart, FlatAndExtremeCurvesHaveFiniteCoordinates) {

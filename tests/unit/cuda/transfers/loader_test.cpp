@@ -84,7 +84,7 @@ TEST_F(DeviceLoading, ThreadsShareALargeRead) {
 TEST_F(DeviceLoading, ASavedBaseIsQuantisedOnTheDeviceAndThenOnlyCopied) {
   const BaseLayout layout = declare(model(tensors_), Storage::nf4);
   const int64_t before = simt::launch_count();
-  save_base(lone_job(), kDevice, kernels::cuda_kernels(), layout, root_ / "base", "f");
+  save_base(lone_job(), kDevice, kernels::cuda_kernels(), layout, root_ / "base", {"f"});
   const int64_t after = simt::launch_count();
   EXPECT_EQ(after - before, 7 * 3 + 2) << "three launches for each matrix, and two are widened first";
 

@@ -1,0 +1,46 @@
+// Which trained values a command starts from, and the settings that go with them.
+#pragma once
+
+#include "src/adapter/peft_tensors.h"
+#include "src/run/outputs.h"
+#include "src/run/record.h"
+#include "src/run/run_folder.h"
+#include "src/train/progress.h"
+
+namespace upcast {
+
+// A checkpoint, an adapter folder, or neither. All that eval, merge and export need of it is in memory.
+struct ChosenAdapter {
+  Config config;  // the command's, with what the checkpoint or the folder has recorded
+  std::string location;
+
+  std::unique_ptr<Checkpoint> checkpoint;
+  NamedTensors share;  // read_share()
+  Progress progress;
+
+  std::optional<StartingTensors> tensors;  // of a folder
+  std::string weights_hash;                // of adapter.init_from's file
+
+  std::optional<RunRecord> record;   // of a checkpoint, or of the run whose own adapter the folder is
+  std::optional<BaseIdentity> base;  // that it was trained on, if that is known
+  Origin origin;                     // without its recipe
+  std::optional<double> eval_loss;
+  Asker asker = Asker::user;
+
+  bool exists() const { return checkpoint || tensors; }
+};
+
+// All of these are collective.
+
+// For `train`: the checkpoint to resume from, else adapter.init_from, else nothing. Throws InputError if
+// starting would overwrite a run that has lost its checkpoints.
+ChosenAdapter choose_start(dist::Job& job, const Config& given, const RunFolder& folder);
+
+// For eval, merge and export: what the user names, else the run's result, else adapter.init_from. Throws
+// InputError if there is nothing, unless the command is plainly about the base alone.
+ChosenAdapter choose_trained(dist::Job& job, const Config& given, const RunFolder& folder);
+
+// Whether the run went back to checkpoint.from once already, and its own checkpoints follow from there.
+bool is_on_branch(const Config& given, const RunFolder& folder);
+
+}  // namespace upcast

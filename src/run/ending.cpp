@@ -1,0 +1,142 @@
+#include "src/run/ending.h"
+
+#include "src/merge/report.h"
+#include "src/report/html_report.h"
+#include "src/report/metrics_file.h"
+#include "src/run/outputs.h"
+#include "src/support/error.h"
+#include "src/support/log.h"
+#include "src/train/stop_request.h"
+
+namespace upcast {
+namespace {
+
+const std::optional<Progress::Score>& score_of_result(const Config& config, const Progress& progress) {
+  return progress.result_step(config) == progress.step ? progress.latest_evaluation
+                                                       : progress.best_evaluation;
+}
+
+void print_comparison(const Config& config, const Progress& progress) {
+  const std::optional<Progress::Score>& result = score_of_result(config, progress);
+  if (!result || result->step != progress.result_step(config) || result->step == 0) return;
+  std::string line =
+      fmt::format("The result is step {}, with the evaluation loss {:.4f}", result->step, result->loss);
+  if (const auto& first = progress.first_evaluation) {
+    line += fmt::format(", {} than the {:.4f} at the start",
+                        result->loss < first->loss   ? "better"
+                        : result->loss > first->loss ? "worse"
+                                                     : "no better",
+                        first->loss);
+  }
+  const Progress::Score& best = progress.best_evaluation.value();
+  if (best.step == result->step) {
+    info("{}. It is the best step", line);
+  } else {
+    info("{}. It is worse than the best step, {}, with {:.4f}: checkpoint.result=best takes that one", line,
+         best.step, best.loss);
+  }
+}
+
+}  // namespace
+
+bool summary_is_of(const RunFolder& folder, const Config& config, const Progress& progress) {
+  const Json& summary = folder.summary;
+  return summary.is_object() && folder.newest_step == progress.step &&
+         summary.value("steps", Json()) == progress.step &&
+         summary.value("total_steps", Json()) == progress.total_steps(config) &&
+         summary.value("stopped_early", Json()) == progress.stopped_early(config);
+}
+
+void write_summary(const Config& config, const Outcome& outcome, bool outputs_written) {
+  const Progress& progress = outcome.progress;
+  const bool diverged = outcome.ending == Ending::finished && progress.diverged;
+  Json summary = {{"finished", outcome.ending == Ending::finished && outputs_written && !diverged},
+                  {"diverged", diverged},
+                  {"steps", progress.step},
+                  {"total_steps", progress.total_steps(config)},
+                  {"stopped_early", progress.stopped_early(config)},
+                  {"result_step", progress.result_step(config)}};
+  if (progress.loss) summary["loss"] = *progress.loss;
+  if (progress.first_evaluation) summary["start_eval_loss"] = progress.first_evaluation->loss;
+  if (const auto& latest = progress.latest_evaluation; latest && latest->step > 0) {
+    summary["eval_loss"] = latest->loss;
+    if (latest->accuracy) summary["eval_token_accuracy"] = *latest->accuracy;
+  }
+  if (const auto& best = progress.best_evaluation)
+    summary.update({{"best_eval_loss", best->loss}, {"best_step", best->step}});
+  if (const auto& result = score_of_result(config, progress);
+      result && result->step == progress.result_step(config))
+    summary["result_eval_loss"] = result->loss;
+  summary["tokens"] = progress.tokens;
+  summary["overflow_retries"] = progress.overflow_retries;
+  for (const auto& [key, value] : outcome.figures.items()) {
+    if (!summary.contains(key) && key != "result_eval_loss") summary[key] = value;
+  }
+
+  const Json old = look_at_run_folder(config.output).summary;
+  const bool says_the_same = old.is_object() && old.value("finished", Json()) == summary["finished"] &&
+                             old.value("result_step", Json(progress.step)) == summary["result_step"];
+  if (!says_the_same) write_own_file(config.output, kSummaryFile, json_text(summary));
+}
+
+void write_report(const fs::path& output) {
+  if (!fs::exists(output / kMetricsFileName) || !look_at_run_folder(output).has_started ||
+      !can_write_in(output))
+    return;
+  const WriteLease lease(output / kReportFile);
+  const std::optional<Origin> result = result_of(output);
+  std::vector<ReportedOutput> rows;
+  for (const Output& found : outputs_of(output)) {
+    const fs::path folder = found.folder.parent_path() == output ? found.folder.filename() : found.folder;
+    rows.push_back({folder.string(), describe(found, result),
+                    found.kind == OutputKind::merge ? found.folder / kMergeReportFile : ""});
+  }
+  write_own_file(output, kReportFile, html_report(output, rows));
+}
+
+void print_stale_outputs(const fs::path& output) {
+  const std::optional<Origin> result = result_of(output);
+  for (const Output& found : outputs_of(output)) {
+    if (is_stale(found, result)) info("{} holds {}", found.folder.string(), describe(found, result));
+  }
+}
+
+void print_ending(const Config& config, const Outcome& outcome) {
+  const Progress& progress = outcome.progress;
+  const int64_t total = progress.total_steps(config);
+  if (outcome.ending == Ending::interrupted) {
+    info("Stopped at step {} of {} for {}, with a checkpoint. The same command goes on from there",
+         progress.step, total, stop_reason(config, true).value_or("a request to another rank"));
+    return;
+  }
+  if (outcome.ending == Ending::finished && progress.diverged) throw_diverged(progress);
+  print_comparison(config, progress);
+  if (outcome.ending == Ending::paused) {
+    info("Stopped at step {} of {} for train.stop_after_steps, with a checkpoint", progress.step, total);
+  } else if (progress.stopped_early(config)) {
+    info("Stopped early at step {}: the best evaluation was at step {}", progress.step,
+         progress.best_evaluation->step);
+  } else {
+    info("Finished {} steps", progress.step);
+  }
+}
+
+void throw_diverged(const Progress& progress) {
+  std::string losses;
+  if (progress.first_update)
+    losses = fmt::format(": the training loss went from {:.4g} to {:.4g}", progress.first_update->loss,
+                         *progress.loss);
+  if (progress.first_evaluation && progress.eval_loss())
+    losses += fmt::format(", and the evaluation loss from {:.4g} to {:.4g}", progress.first_evaluation->loss,
+                          *progress.eval_loss());
+  const std::optional<Progress::Score>& best = progress.best_evaluation;
+  throw NumericalError(
+      "the run diverged{}. Its checkpoints are kept, and nothing is written from step {}. Train again in "
+      "another output, with a lower optimizer.learning_rate{}",
+      losses, progress.step,
+      best && progress.has_sound_step(best->step)
+          ? fmt::format(", or export or merge its best step, with checkpoint.from={}", best->step)
+          : "");
+}
+
+}  // namespace upcast

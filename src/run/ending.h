@@ -1,0 +1,29 @@
+// What a launch leaves for the user to read: summary.json, report.html and its last lines. For rank 0.
+#pragma once
+
+#include "src/run/run_folder.h"
+#include "src/train/trainer.h"
+
+namespace upcast {
+
+// Whether the folder's summary is of this very progress, so that its figures still hold.
+bool summary_is_of(const RunFolder& folder, const Config& config, const Progress& progress);
+
+// `outputs_written` is false while the adapter or the merge is still owed: the run has not finished until
+// then.
+void write_summary(const Config& config, const Outcome& outcome, bool outputs_written);
+
+// Does nothing unless `output` holds a run that can be written to.
+void write_report(const fs::path& output);
+
+// Names each output that no longer holds the run's result.
+void print_stale_outputs(const fs::path& output);
+
+// How the run ended, and how its result compares with its start and its best step. Throws NumericalError if
+// it diverged, on any rank.
+void print_ending(const Config& config, const Outcome& outcome);
+
+// The error for a run that diverged.
+[[noreturn]] void throw_diverged(const Progress& progress);
+
+}  // namespace upcast

@@ -1,0 +1,185 @@
+#include "src/run/plan_changes.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "src/config/settings.h"
+#include "src/support/error.h"
+#include "src/support/log.h"
+
+namespace upcast {
+namespace {
+
+bool is_length(const Change& change) {
+  return change.key == "train.max_steps" || change.key == "train.epochs";
+}
+
+// Whether the same files give other tokens under it.
+bool shapes_tokens(const Change& change) {
+  return change.key.starts_with("data.") && change.key != "data.shuffle" && change.key != "data.train";
+}
+
+// Why no run can take the change, if that is so.
+std::optional<std::string_view> obstacle(const Change& change, const Config& config) {
+  const std::string& key = change.key;
+  if (key.starts_with("adapter.") && key != "adapter.lora_dropout")
+    return "the trained values would not mean the same";
+  if (key == "model.new_tokens" || key == "model.untrained_rows") return "it decides which rows train";
+  if (key == "optimizer.name") return "the saved moments are of the other kind";
+  if (key == "data.eval" && config.data.eval.fraction)
+    return "examples that were trained on would be held out";
+  return std::nullopt;
+}
+
+std::string listing(const std::vector<Change>& changes) {
+  std::string text;
+  for (const auto& [key, how] : changes) text += fmt::format("\n  {}: {}", key, how);
+  return text;
+}
+
+bool has(const std::vector<Change>& changes, std::string_view key) {
+  return std::ranges::find(changes, key, &Change::key) != changes.end();
+}
+
+std::string fingerprint(const RunRecord& record, const std::string& key) {
+  const auto found = record.fingerprints.find(key);
+  return found == record.fingerprints.end() ? "" : found->second;
+}
+
+std::vector<Change> all_changes(const RunRecord& before, const RunRecord& now, bool new_template) {
+  std::vector<Change> changes = changed_settings(before.settings, now.settings);
+  // A checkpoint says `auto` only if it is not known what that was.
+  if (before.settings.at("precision.compute") == "auto")
+    std::erase_if(changes, [](const Change& change) { return change.key == "precision.compute"; });
+  if (new_template) changes.push_back({"data.chat_template", "it is another template"});
+  if (compare_bases(before.base, now.base) != Likeness::same)
+    changes.push_back({"model.path", "the contents have changed"});
+
+  const std::string files = fingerprint(before, "data.files");
+  const bool settings_explain_it = std::ranges::any_of(changes, shapes_tokens) &&
+                                   (files.empty() || files == fingerprint(now, "data.files"));
+  if (fingerprint(before, "data.train") != fingerprint(now, "data.train") && !settings_explain_it)
+    changes.push_back({"data.train", "the contents have changed"});
+  return changes;
+}
+
+bool is_allowed(const Change& change, const Config& config, const RunRecord& now, const Json& accepted) {
+  const auto allows = [&](const char* key) { return change_allowed(config.checkpoint.allow_changes, key); };
+  if (allows(change.key.c_str())) return true;
+  // These name the same thing.
+  if (change.key == "model.path") return allows("model.revision");
+  if (change.key == "data.chat_template") return allows("data.train");
+  if (change.key == "train.max_steps" && !config.train.max_steps && allows("train.epochs")) return true;
+  return change.key != "data.train" && accepted.contains(change.key) &&
+         accepted[change.key] == now.settings.at(change.key);
+}
+
+// The position is kept in examples, so each is still seen once in an epoch. Other examples have no position.
+void move_plan(Progress& progress, const Config& before, const std::vector<Change>& changes,
+               int64_t examples) {
+  const bool other_examples = has(changes, "data.train") || examples != progress.examples;
+  if (!other_examples && !has(changes, "train.global_batch_size") && !has(changes, "train.seed") &&
+      !has(changes, "data.shuffle"))
+    return;
+  progress.plan_start = progress.batches(before).position_after(progress.step);
+  if (other_examples) progress.plan_start.offset = 0;
+  progress.examples = examples;
+}
+
+void refuse_without_effect(const Config& config, const Progress& progress, const std::vector<Change>& changes,
+                           const std::string& location) {
+  if (changes.empty()) return;
+  const int64_t total = progress.total_steps(config);
+  if (total < progress.step) {
+    throw InputError(
+        "the run would end at step {}, and {} is past that. To use an earlier step, give it to `upcast "
+        "export` "
+        "or `upcast merge` in checkpoint.from",
+        total, location);
+  }
+  if (std::ranges::all_of(changes, is_length)) return;
+  std::vector<std::string> keys = {"train.max_steps"};
+  for (const Change& change : changes) {
+    if (change.key != keys.front()) keys.push_back(change.key);
+  }
+  const bool stopped_early = progress.stopped_early(config);
+  if (total > progress.step && !stopped_early) return;
+  throw InputError(
+      "the run has finished at step {}, so this would have no effect:{}\n"
+      "Undo the change, choose another output, or train on with {}train.max_steps={} "
+      "'checkpoint.allow_changes=[{}]'",
+      progress.step, listing(changes), stopped_early ? "train.early_stopping= " : "",
+      std::max(total, 2 * progress.step), fmt::join(keys, ", "));
+}
+
+}  // namespace
+
+void settle_resumed_settings(ChosenAdapter& resumed) {
+  Config& config = resumed.config;
+  std::vector<Change> changes = changed_settings(resumed.record->settings, result_settings(config));
+  if (has(changes, "train.epochs") && !has(changes, "train.max_steps") && config.train.max_steps) {
+    if (config.set_at.contains("train.max_steps")) {
+      throw InputError(
+          "train.epochs has no effect while train.max_steps is set, as it is at {}. Add train.max_steps= and "
+          "'checkpoint.allow_changes=[{}]'",
+          config.set_at.at("train.max_steps"), "train.epochs");
+    }
+    config.train.max_steps.reset();
+  }
+
+  std::erase_if(changes, [&](const Change& change) { return !obstacle(change, config); });
+  if (changes.empty()) return;
+  for (Change& change : changes) change.how += fmt::format(" ({})", *obstacle(change, config));
+  throw InputError(
+      "cannot resume from {}, because a run cannot change this:{}\nUndo the change, or choose another output",
+      resumed.location, listing(changes));
+}
+
+Progress resume_under(const Config& config, const RunRecord& now, int64_t examples,
+                      const ChosenAdapter& resumed, const Json& accepted, bool new_template) {
+  const RunRecord& record = *resumed.record;
+  const Config before = with_recorded_settings(load_config("", {}), record.settings, resumed.location);
+  const std::vector<Change> changes = all_changes(record, now, new_template);
+
+  Progress progress = resumed.progress;
+  if (progress.examples == 0) progress.examples = examples;
+  const RateCurve old_curve = progress.curve(before);
+  move_plan(progress, before, changes, examples);
+  refuse_without_effect(config, progress, changes, resumed.location);
+
+  std::vector<Change> refused = changes;
+  std::erase_if(refused, [&](const Change& change) { return is_allowed(change, config, now, accepted); });
+  if (!refused.empty()) {
+    std::vector<std::string> keys = config.checkpoint.allow_changes;
+    for (const Change& change : refused) keys.push_back(change.key);
+    throw InputError(
+        "cannot resume from {}, because the result would change:{}\n"
+        "Undo the change, choose another output, or go on with 'checkpoint.allow_changes=[{}]'",
+        resumed.location, listing(refused), fmt::join(keys, ", "));
+  }
+  for (const auto& [key, how] : changes) info("Allowed change: {}: {}", key, how);
+
+  const bool other_tokens = fingerprint(record, "data.train") != fingerprint(now, "data.train");
+  if (other_tokens && progress.plan_start.step == progress.step && progress.plan_start.offset == 0)
+    info("Epoch {} starts from the beginning of the new data", progress.plan_start.epoch + 1);
+  if (other_tokens || has(changes, "model.path")) progress.first_update.reset();
+  if (has(changes, "precision.loss_scale.initial")) progress.scaler.reset();
+  if (progress.scaler)
+    progress.scaler->scale = std::max(progress.scaler->scale, config.precision.loss_scale.minimum);
+  // The metrics of a run at step 0 start afresh.
+  if (progress.step == 0) progress.latest_evaluation.reset();
+
+  const RateCurve curve = progress.curve(config);
+  if (curve.total_steps != old_curve.total_steps || has(changes, "optimizer.schedule") ||
+      has(changes, "optimizer.warmup_steps")) {
+    progress.ramp = ramp_between(old_curve, curve, progress.step);
+    if (progress.ramp) {
+      info("The learning rate warms up again, from {:.2e} to the new curve, over {} steps",
+           progress.ramp->from * config.optimizer.learning_rate, progress.ramp->steps);
+    }
+  }
+  return progress;
+}
+
+}  // namespace upcast

@@ -1,0 +1,19 @@
+// What may change when a run resumes, and what each change does to the rest of the run.
+#pragma once
+
+#include "src/run/choose_adapter.h"
+
+namespace upcast {
+
+// Throws InputError for the changes that no run can take, such as another rank. It needs neither model nor
+// data. A new train.epochs takes the place of a train.max_steps that the command does not set.
+void settle_resumed_settings(ChosenAdapter& resumed);
+
+// Compares the record of the checkpoint with the one that this launch would write. Throws InputError, listing
+// each difference, unless checkpoint.allow_changes names them all, and prints them otherwise. Returns the
+// progress to go on from. `accepted` may hold settings that an earlier launch was allowed, and had no time to
+// save.
+Progress resume_under(const Config& config, const RunRecord& now, int64_t examples,
+                      const ChosenAdapter& resumed, const Json& accepted, bool new_template);
+
+}  // namespace upcast

@@ -1,0 +1,202 @@
+#include "src/run/publish.h"
+
+#include "src/checkpoint/manifest.h"
+#include "src/checkpoint/together.h"
+#include "src/support/error.h"
+#include "src/support/hash.h"
+#include "src/support/log.h"
+#include "src/train/evaluation.h"
+
+namespace upcast {
+namespace {
+
+OutputRequest request_for(const Trained& trained, OutputKind kind) {
+  const Config& config = trained.config;
+  const bool is_merge = kind == OutputKind::merge;
+  return {config.output, is_merge ? config.merge.output : config.export_adapter.output, kind, trained.asker,
+          is_merge && config.merge.overwrite};
+}
+
+Origin origin_for(const Trained& trained, OutputKind kind) {
+  const Config& config = trained.config;
+  Hasher recipe;
+  recipe.add(trained.base.identity.sampled)
+      .add(trained.base.identity.weights)
+      .add(hash_files(trained.tokenizer));
+  recipe.add(choice_name(config.model.storage));
+  if (kind == OutputKind::merge) {
+    recipe.add(choice_name(config.merge.dtype)).add(choice_name(config.merge.base));
+    recipe.add(choice_name(config.merge.rounding)).add(config.train.seed);
+  }
+  Origin origin = trained.origin;
+  origin.recipe = recipe.hex();
+  return origin;
+}
+
+MergeOptions merge_options(const Trained& trained) {
+  return {.settings = trained.config.merge,
+          .seed = static_cast<uint64_t>(trained.config.train.seed),
+          .step = trained.origin.step,
+          .tokenizer = trained.tokenizer};
+}
+
+// Scores a merge against the adapter that went into it.
+class MergeJudge {
+ public:
+  MergeJudge(const Platform& platform, const Trained& trained, const StoreRef& eval,
+             const MergeOptions& options, std::function<bool()> should_stop)
+      : platform_(platform),
+        trained_(trained),
+        store_(eval),
+        options_(options),
+        should_stop_(std::move(should_stop)) {
+    losses_.base = loss_of(*plain_model(platform, trained.base.source, trained.config.model.storage,
+                                        trained.built.vocabulary.rows));
+    losses_.adapted = loss_of(*trained.built.model);
+  }
+
+  MergeLosses score(const fs::path& merged) {
+    losses_.merged = loss_of(*plain_model(platform_, BaseSource::from_folder(merged), Storage::automatic,
+                                          trained_.built.vocabulary.rows));
+    return losses_;
+  }
+
+ private:
+  double loss_of(const Model& model) const {
+    options_.check_stop();
+    const std::optional<Evaluation> evaluation =
+        evaluate_model(platform_, trained_.config, model, store_, should_stop_);
+    if (!evaluation) options_.check_stop();
+    return evaluation.value().loss;
+  }
+
+  const Platform& platform_;
+  const Trained& trained_;
+  TokenStore store_;
+  const MergeOptions& options_;
+  std::function<bool()> should_stop_;
+  MergeLosses losses_;
+};
+
+[[noreturn]] void throw_stopped(const std::string& reason) {
+  throw StoppedError("the merge was stopped for {}, and nothing was written. The same command merges again",
+                     reason);
+}
+
+}  // namespace
+
+void check_export(const Trained& trained) {
+  check_destination(request_for(trained, OutputKind::adapter));
+}
+
+void check_merge(const Trained& trained) {
+  const Config& config = trained.config;
+  std::vector<fs::path> kept = {checkpoints_folder(config.output), config.export_adapter.output,
+                                saved_base_folder(config.output), trained.base.source.folder()};
+  if (config.adapter.init_from) kept.push_back(*config.adapter.init_from);
+  for (const fs::path& folder : kept) {
+    if (!is_within(folder, config.merge.output)) continue;
+    throw InputError(
+        "merge.output: {} would replace {}, which the merge reads or must keep. Choose another folder.",
+        config.merge.output.string(), folder.string());
+  }
+  check_destination(request_for(trained, OutputKind::merge));
+  const Model& model = *trained.built.model;
+  model.check_mergeable();
+  MergeOptions options = merge_options(trained);
+  const std::vector<WeightEdit> edits = model.merge_edits(options);
+  check_merge(model.layout(), edits, options);
+}
+
+void export_adapter(dist::Job& job, const Trained& trained) {
+  const Config& config = trained.config;
+  from_rank_zero(job, "writing the adapter", [&] {
+    OutputWriter writer(request_for(trained, OutputKind::adapter), origin_for(trained, OutputKind::adapter));
+    if (!writer.is_needed()) return "";
+    PeftExport contents = trained.built.model->peft_export();
+    contents.base_model = config.model.path;
+    contents.storage = config.model.storage;
+    const std::string commit = fs::path(trained.base.snapshot).filename().string();
+    if (!fs::path(config.model.path).is_absolute())
+      contents.revision = commit.empty() ? config.model.revision : commit;
+    contents.record = {{"base", trained.base.identity.json()}, {"commit", commit}};
+    // FIRST
+    if (trained.origin.step) contents.record["step"] = contents.card["steps"] = *trained.origin.step;
+    if (trained.eval_loss) contents.card["eval_loss"] = *trained.eval_loss;
+    if (trained.settings.is_object()) contents.card.update(trained.settings);
+
+    const fs::path folder = writer.stage();
+    write_files(folder, trained.tokenizer);
+    write_peft_files(folder, contents);
+    writer.commit();
+    info("Wrote the adapter{} to {}",
+         trained.origin.step ? fmt::format(" of step {}", *trained.origin.step) : "",
+         config.export_adapter.output.string());
+    return "";
+  });
+}
+
+void merge_adapter(const Platform& platform, const Trained& trained, const std::optional<StoreRef>& eval,
+                   const std::function<std::optional<std::string>()>& stop_reason) {
+  dist::Job& job = platform.job;
+  std::optional<OutputWriter> writer;  // on rank 0
+  {
+    const dist::Job::LongWork patience(job, "checking the merge's folder");
+    const std::string needed = on_rank_zero(job, [&] {
+      check_merge(trained);
+      writer.emplace(request_for(trained, OutputKind::merge), origin_for(trained, OutputKind::merge), [&] {
+        if (const std::optional<std::string> reason = stop_reason()) throw_stopped(*reason);
+      });
+      return writer->is_needed() ? "yes" : "";
+    });
+    if (needed.empty()) return;
+  }
+
+  const Model& model = *trained.built.model;
+  MergeOptions options = merge_options(trained);
+  options.check_stop = [&] {
+    for (const std::string& reason : job.all_gather(stop_reason().value_or(""))) {
+      if (!reason.empty()) throw_stopped(reason);
+    }
+  };
+  const std::vector<WeightEdit> edits = model.merge_edits(options);
+  std::optional<MergeJudge> judge;
+  fs::path folder;
+  const auto attempt = [&] {
+    folder = from_rank_zero(job, "merging", [&] { return writer->stage().string(); });
+    MergeReport report =
+        merge_model(job, platform.device(), *platform.kernels, model.layout(), edits, options, folder);
+    if (eval && !judge)
+      judge.emplace(platform, trained, *eval, options, [&] { return stop_reason().has_value(); });
+    if (judge) report.losses = judge->score(folder);
+    return report;
+  };
+
+  MergeReport report = attempt();
+  // `auto` rounds by the weights alone. A user who names the rounding, or the other base, gets what they
+  // name.
+  const bool is_default =
+      options.settings.rounding == MergeRounding::automatic && options.settings.base == MergeBase::trained;
+  if (is_default && report.losses && report.losses->lost_the_gain()) {
+    const double first = *report.losses->gain_kept();
+    info("That merge kept only {:.1f}% of the adapter's gain in loss. Trying merge.rounding=nearest",
+         100 * first);
+    options.settings.rounding = MergeRounding::nearest;
+    report = attempt();
+    if (report.losses->lost_the_gain()) {
+      throw InputError(
+          "the merge would keep only {:.1f}% of the adapter's gain in loss, or {:.1f}% when rounded to "
+          "nearest, so "
+          "it was not written. Use merge.dtype={}",
+          100 * first, 100 * *report.losses->gain_kept(), job.broadcast(report.wider_dtype()));
+    }
+  }
+  from_rank_zero(job, "writing the merged model", [&] {
+    write_file(folder / kMergeReportFile, json_text(report.json()));
+    writer->commit();
+    print_merge_report(report);
+    return "";
+  });
+}
+
+}  // namespace upcast

@@ -1,0 +1,34 @@
+// Writing a run's adapter and its merged model.
+#pragma once
+
+#include "src/run/set_up.h"
+
+namespace upcast {
+
+// An adapter, with all that goes into an output beside its values.
+struct Trained {
+  const Config& config;
+  const OpenedBase& base;
+  const BuiltModel& built;
+  Files tokenizer;
+  Json settings;  // result_settings() of its training; null for an adapter that was trained elsewhere
+  Origin origin;  // without its recipe
+  std::optional<double> eval_loss;
+  Asker asker;
+};
+
+// Each throws InputError if the folder, or the settings, would be refused. Not collective, and cheap enough
+// to ask before training.
+void check_export(const Trained& trained);
+void check_merge(const Trained& trained);
+
+// Collective. Writes the PEFT folder export.output, unless it holds this adapter already.
+void export_adapter(dist::Job& job, const Trained& trained);
+
+// Collective. The same for merge.output. With `eval`, it scores the base, the base with the adapter, and the
+// merged model before that takes its place. Throws StoppedError once `stop_reason`, which any rank may give,
+// is not empty.
+void merge_adapter(const Platform& platform, const Trained& trained, const std::optional<StoreRef>& eval,
+                   const std::function<std::optional<std::string>()>& stop_reason);
+
+}  // namespace upcast

@@ -1,0 +1,29 @@
+// What a run has resolved. Every checkpoint holds it, and every command reads it instead of working it out
+// again.
+#pragma once
+
+#include "src/base/identity.h"
+#include "src/checkpoint/checkpoint_writer.h"
+#include "src/data/prepare.h"
+#include "src/model/vocabulary.h"
+
+namespace upcast {
+
+struct RunRecord {
+  Json settings;  // result_settings(), with precision.compute resolved
+  Fingerprints fingerprints;
+  BaseIdentity base;
+  std::string snapshot;        // of a Hub model: its folder in the Hub's cache, whose name is the commit
+  bool first_reading = false;  // BaseSource::keep_first_reading
+  Vocabulary vocabulary;
+  KeptText text;
+};
+
+// From a checkpoint of any format version. `progress` gets the JSON of Progress.
+RunRecord read_record(const Checkpoint& checkpoint, Json& progress);
+
+// The part of a checkpoint that is the same at every step of a launch.
+CheckpointState record_state(const RunRecord& record);
+std::vector<SavedTensor> record_tensors(const RunRecord& record);
+
+}  // namespace upcast

@@ -1,0 +1,187 @@
+#include "src/run/run_folder.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "src/checkpoint/manifest.h"
+#include "src/checkpoint/together.h"
+#include "src/config/settings.h"
+#include "src/config/yaml.h"
+#include "src/report/metrics_file.h"
+#include "src/run/migrate.h"
+#include "src/support/error.h"
+#include "src/support/hash.h"
+#include "src/support/log.h"
+#include "src/train/progress.h"
+
+namespace upcast {
+namespace {
+
+constexpr std::array kRunFiles = {kConfigFile, kMetricsFileName, kSummaryFile, kReportFile, kTraceFile};
+
+fs::path written_folder(const fs::path& output) {
+  return notes_folder(output) / "written";
+}
+
+fs::path branch_file(const fs::path& output) {
+  return notes_folder(output) / "branch";
+}
+
+// An empty file that vouches for one text of one file. It is made before that text is written, so no kill
+// leaves a file of Upcast's without one.
+fs::path receipt(const fs::path& output, const std::string& name, const std::string& hash) {
+  return written_folder(output) / fmt::format("{}.{}", name, hash);
+}
+
+bool is_as_written(const fs::path& output, const std::string& name) {
+  return fs::is_regular_file(output / name) && fs::exists(receipt(output, name, hash_file(output / name)));
+}
+
+void start_receipts(const fs::path& output) {
+  if (fs::exists(written_folder(output))) return;
+  make_folders(written_folder(output));
+  if (!has_run_config(output)) return;
+  for (const char* name : kUnlistedFiles) {
+    if (fs::is_regular_file(output / name)) write_file(receipt(output, name, hash_file(output / name)), "");
+  }
+}
+
+void make_room(const fs::path& output, const std::string& name) {
+  if (!fs::exists(fs::symlink_status(output / name)) || is_as_written(output, name)) return;
+  info("{} may hold changes of yours, so it is kept as {}", (output / name).string(),
+       set_aside(output / name, "kept").filename().string());
+}
+
+void remove_receipts(const fs::path& output, const std::string& name, const fs::path& except) {
+  for (const auto& entry : fs::directory_iterator(written_folder(output))) {
+    if (entry.path().stem() == name && entry.path() != except) fs::remove(entry.path());
+  }
+}
+
+}  // namespace
+
+fs::path notes_folder(const fs::path& output) {
+  return output / ".record";
+}
+
+fs::path saved_base_folder(const fs::path& output) {
+  return output / "base";
+}
+
+RunFolder look_at_run_folder(const fs::path& output) {
+  RunFolder folder;
+  if (const auto listed = list_checkpoints(output); !listed.empty()) folder.newest_step = listed.back().step;
+  const bool has_config = has_run_config(output);
+  folder.has_started = has_config || folder.newest_step || fs::exists(written_folder(output));
+  if (has_config) {
+    const Config config = load_config(output.string(), {});
+    folder.settings = result_settings(config);
+    folder.config_is_as_written = is_as_written(output, kConfigFile);
+    folder.result = config.checkpoint.result;
+    folder.result_is_best = result_is_best(config);
+  }
+  if (folder.has_started) {
+    // A training job may remove it at any moment, and one that is not JSON is not Upcast's.
+    const Json summary =
+        Json::parse(std::ifstream(output / kSummaryFile), nullptr, /*allow_exceptions=*/false);
+    if (summary.is_object()) folder.summary = summary;
+  }
+  std::getline(std::ifstream(branch_file(output)), folder.branch);
+  return folder;
+}
+
+RunFolder read_run_folder(dist::Job& job, const fs::path& output) {
+  const Json all = Json::parse(on_rank_zero(job, [&] {
+    const RunFolder seen = look_at_run_folder(output);
+    return Json::array({seen.has_started, seen.newest_step.value_or(-1), seen.settings,
+                        seen.config_is_as_written, seen.result, seen.result_is_best, seen.summary,
+                        seen.branch})
+        .dump();
+  }));
+  return {all[0], all[1] < 0 ? std::nullopt : std::optional(all[1].get<int64_t>()),
+          all[2], all[3],
+          all[4], all[5],
+          all[6], all[7]};
+}
+
+std::vector<fs::path> written_by_training(const Config& config) {
+  std::vector<fs::path> paths = {
+      saved_base_folder(config.output), config.output / "adapter", config.output / "merged",
+      config.export_adapter.output,     config.merge.output,       branch_file(config.output)};
+  for (const char* name : kRunFiles) paths.push_back(config.output / name);
+  return paths;
+}
+
+void require_room_for_run(const fs::path& output) {
+  for (const char* name : kRunFiles) {
+    if (!fs::exists(fs::symlink_status(output / name))) continue;
+    throw InputError(
+        "output: a run would write {}, which already exists. Upcast did not write it, so it is left alone. "
+        "Rename it, or choose another output, such as {}",
+        (output / name).string(), (output / "run").string());
+  }
+}
+
+void write_own_file(const fs::path& output, const std::string& name, std::string_view text) {
+  start_receipts(output);
+  const std::string hash = hash_hex(text);
+  const bool is_there = fs::is_regular_file(output / name) && hash_file(output / name) == hash;
+  const fs::path vouching = receipt(output, name, hash);
+  if (!is_there) make_room(output, name);
+  if (!fs::exists(vouching)) write_file(vouching, "");
+  if (!is_there) write_file_atomically(output / name, text);
+  remove_receipts(output, name, vouching);
+}
+
+void remove_own_file(const fs::path& output, const std::string& name) {
+  start_receipts(output);
+  make_room(output, name);
+  fs::remove(output / name);
+  remove_receipts(output, name, {});
+}
+
+std::string branch_name(const CheckpointChoice& from) {
+  using Kind = CheckpointChoice::Kind;
+  if (from.kind == Kind::step) return std::to_string(from.step);
+  if (from.kind == Kind::path) return yaml_text(from.path.string());
+  return from.kind == Kind::best ? "best" : "";
+}
+
+bool is_own_checkpoint(const fs::path& output, const fs::path& checkpoint) {
+  return std::ranges::any_of(list_checkpoints(output), [&](const ListedCheckpoint& listed) {
+    return real_path(listed.folder) == real_path(checkpoint);
+  });
+}
+
+void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step, const std::string& branch) {
+  const fs::path metrics = output / kMetricsFileName;
+  const bool is_own = is_own_checkpoint(output, checkpoint);
+  const std::vector<ListedCheckpoint> listed = list_checkpoints(output);
+  for (const auto& [later, folder] : std::views::reverse(listed)) {
+    if (is_own && later <= step) break;
+    const fs::path place = set_checkpoint_aside(folder);
+    if (fs::exists(metrics) && !fs::exists(place / kMetricsFileName))
+      copy_contents(metrics, place / kMetricsFileName);
+    info("The run goes back to step {}, so the checkpoint of step {} is now in {}", step, later,
+         place.string());
+  }
+  if (!is_own) {
+    // It brings its own history, if it was set aside or lies in another run.
+    const fs::path run = real_path(checkpoint).parent_path().parent_path();
+    const bool in_run =
+        run != real_path(output) && is_own_checkpoint(run, checkpoint) && fs::exists(run / kMetricsFileName);
+    const fs::path history = (in_run ? run : checkpoint) / kMetricsFileName;
+    if (listed.empty() && fs::exists(metrics)) set_aside(metrics, "kept");
+    write_file_atomically(metrics, fs::exists(history) ? read_file(history, int64_t{1} << 34) : "");
+  }
+  const MetricsFile cut_back(metrics, step);
+
+  make_folders(notes_folder(output));
+  if (branch.empty()) {
+    fs::remove(branch_file(output));
+  } else {
+    write_file_atomically(branch_file(output), branch + "\n");
+  }
+}
+
+}  // namespace upcast

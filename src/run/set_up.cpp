@@ -1,0 +1,222 @@
+#include "src/run/set_up.h"
+
+#include <algorithm>
+
+#include "src/base/save_base.h"
+#include "src/checkpoint/together.h"
+#include "src/model/families.h"
+#include "src/support/error.h"
+#include "src/support/hash.h"
+#include "src/support/log.h"
+#include "src/train/choose_vocabulary.h"
+#include "src/train/memory_plan.h"
+#include "src/train/parameter_values.h"
+
+namespace upcast {
+namespace {
+
+bool is_hub_id(const std::string& path) {
+  return !fs::path(path).is_absolute();
+}
+
+// A branch on the Hub moves, and a run stays with the commit that it started on.
+Config model_to_fetch(const ChosenAdapter& chosen) {
+  Config config = chosen.config;
+  if (!chosen.record) return config;
+  const RunRecord& record = *chosen.record;
+  if (record.text.tokenizer) {
+    config.model.tokenizer.clear();
+    config.adapter.init_from.reset();
+  }
+  const std::vector<std::string>& allowed = config.checkpoint.allow_changes;
+  const bool stays = record.settings.value("model.path", Json()) == config.model.path &&
+                     record.settings.value("model.revision", Json()) == config.model.revision &&
+                     !change_allowed(allowed, "model.path") && !change_allowed(allowed, "model.revision");
+  if (!stays || record.snapshot.empty()) return config;
+  const fs::path snapshot = record.snapshot;
+  const bool has_weights =
+      fs::exists(snapshot / "model.safetensors") || fs::exists(snapshot / "model.safetensors.index.json");
+  if (snapshot.is_absolute() && has_weights) {
+    config.model.path = record.snapshot;
+  } else {
+    config.model.revision = snapshot.filename().string();
+  }
+  return config;
+}
+
+ModelFolders fetch_base(const Config& config) {
+  const fs::path saved = saved_base_folder(config.output);
+  try {
+    return resolve_model(config);
+  } catch (const InputError& error) {
+    if (!has_saved_base(saved)) throw;
+    info("Using the copy of the base in {}, because {}", saved.string(), error.what());
+    const fs::path tokenizer = tokenizer_location(config);
+    return {saved, fs::exists(tokenizer) ? tokenizer : saved};
+  }
+}
+
+BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec& spec) {
+  const dist::Job::LongWork patience(job, "hashing the model's files");
+  const std::optional<std::string> mine =
+      job.local_rank() == 0 ? std::optional(source.fingerprint()) : std::nullopt;
+  require_agreement(job, "model", mine);
+  std::string sampled = job.broadcast(mine.value_or(""));
+  if (source.saved()) return identify_base(job, BaseLayout(source, Storage::automatic), std::move(sampled));
+  return identify_base(job, Model(source, Storage::automatic, no_adapter(), {spec.vocabulary}).layout(),
+                       std::move(sampled));
+}
+
+// As Python reads a template: without a byte-order mark, and with one kind of line ending.
+std::string template_text(std::string text) {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  if (text.starts_with(kMark)) text.erase(0, kMark.size());
+  std::erase(text, '\r');
+  return text;
+}
+
+}  // namespace
+
+OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen) {
+  require_key(chosen.config, "model.path");
+  const ModelFolders folders = ModelFolders::deserialize(from_rank_zero(
+      job, "fetching the model", [&] { return fetch_base(model_to_fetch(chosen)).serialize(); }));
+  const bool is_saved = folders.model == saved_base_folder(chosen.config.output);
+  BaseSource source =
+      is_saved ? BaseSource::from_saved(folders.model) : BaseSource::from_folder(folders.model);
+  // FIRST
+  const ModelSpec spec = read_model_spec(source.config());
+  OpenedBase base{folders, source, spec, identify(job, source, spec)};
+  if (is_hub_id(chosen.config.model.path) && !is_saved) base.snapshot = folders.model.string();
+  // The copy knows less about the original than the run does.
+  if (is_saved && chosen.base && compare_bases(*chosen.base, base.identity) == Likeness::same) {
+    base.identity = *chosen.base;
+    if (chosen.record) base.snapshot = chosen.record->snapshot;
+  }
+  return base;
+}
+
+void require_trained_base(const ChosenAdapter& chosen, const OpenedBase& base) {
+  if (!chosen.base || compare_bases(*chosen.base, base.identity) != Likeness::other) return;
+  const Config& config = chosen.config;
+  if (change_allowed(config.checkpoint.allow_changes, "model.path")) {
+    info("Allowed change: model.path: {} is not the model that {} was trained on", config.model.path,
+         chosen.location);
+    return;
+  }
+  std::vector<std::string> keys = config.checkpoint.allow_changes;
+  keys.emplace_back("model.path");
+  throw InputError(
+      "model.path: the contents of {} are not those that {} was trained on, in this precision or another. "
+      "Use "
+      "that model, or go on with 'checkpoint.allow_changes=[{}]'",
+      config.model.path, chosen.location, fmt::join(keys, ", "));
+}
+
+bool asks_for_new_template(const ChosenAdapter& chosen, bool counts) {
+  const std::optional<fs::path>& file = chosen.config.data.chat_template;
+  if (!file || !chosen.record || !chosen.record->text.tokenizer) return false;
+  const bool same_place = chosen.record->settings.value("data.chat_template", Json()) == file->string();
+  if (!fs::exists(*file)) return !same_place && chosen.config.on_command_line("data.chat_template");
+
+  const KeptText& text = chosen.record->text;
+  const auto read = [](const fs::path& path) { return template_text(read_file(path, int64_t{1} << 26)); };
+  const auto kept = text.tokenizer->find("chat_template.jinja");
+  const std::string own = text.new_template               ? read(*text.new_template)
+                          : kept == text.tokenizer->end() ? ""
+                                                          : template_text(kept->second);
+  if (read(*file) == own) return false;
+  if ((counts && !same_place) || change_allowed(chosen.config.checkpoint.allow_changes, "data.chat_template"))
+    return true;
+  info(
+      "The run keeps the chat template that it was trained with, and not the one now in {}. "
+      "'checkpoint.allow_changes=[data.chat_template]' takes that one",
+      file->string());
+  return false;
+}
+
+void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen) {
+  const std::string& location = chosen.config.model.tokenizer;
+  if (!chosen.record || !chosen.record->text.tokenizer || !chosen.config.set_at.contains("model.tokenizer") ||
+      chosen.record->settings.value("model.tokenizer", Json()) == location) {
+    return;
+  }
+  const dist::Job::LongWork patience(job, "checking the tokenizer");
+  on_rank_zero(job, [&] {
+    const auto recorded = chosen.record->fingerprints.find("model.tokenizer");
+    const bool is_gone =
+        !is_hub_id(location) && !fs::exists(location) && !chosen.config.on_command_line("model.tokenizer");
+    if (recorded == chosen.record->fingerprints.end() || is_gone) return "";
+    const std::string named = tokenizer_fingerprint(location);
+    const auto is_named = [&](const auto& file) { return hash_hex(file.second) == named; };
+    if (named == recorded->second || std::ranges::any_of(*chosen.record->text.tokenizer, is_named)) return "";
+    throw InputError(
+        "model.tokenizer: {} is not the tokenizer that {} was trained with, and a run cannot change its "
+        "tokenizer. It has kept its own: add model.tokenizer=",
+        location, chosen.location);
+  });
+}
+
+PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
+                       const OpenedBase& base, DataParts parts, bool new_template) {
+  return PreparedData::deserialize(from_rank_zero(job, "preparing the data", [&] {
+    KeptText kept = chosen.record ? chosen.record->text : KeptText();
+    if (new_template) kept.new_template = config.data.chat_template;
+    ModelFacts facts = read_model_facts(base.folders.model);
+    facts.embedding_rows = chosen.checkpoint ? chosen.record->vocabulary.rows
+                                             : rows_at_start(base.spec, config.adapter,
+                                                             chosen.tensors ? &*chosen.tensors : nullptr);
+    return prepare_data(config, base.folders, facts, parts, kept).serialize();
+  }));
+}
+
+BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
+                       const OpenedBase& base, const PreparedData& data, bool fresh_adapter) {
+  dist::Job& job = platform.job;
+  const StartingTensors* start = chosen.tensors ? &*chosen.tensors : nullptr;
+  BuiltModel built{chosen.checkpoint ? chosen.record->vocabulary
+                                     : choose_vocabulary(job, config, base.source, base.spec, data, start)};
+  // ROWS
+  const bool has_adapter = fresh_adapter || chosen.exists();
+  built.model = std::make_unique<Model>(base.source, config.model.storage,
+                                        has_adapter ? config.adapter : no_adapter(), built.vocabulary);
+  Parameters& parameters = built.model->parameters();
+  if (has_adapter && parameters.size() == 0) {
+    throw InputError(
+        "the adapter's settings leave nothing to train: check adapter.target_modules, exclude_modules and "
+        "layers_to_transform");
+  }
+  if (start) {
+    const dist::Job::LongWork patience(job, "checking the adapter");
+    built.model->check_unused(*start);
+  }
+  parameters.allocate(platform.device(), trainable_dtype(*built.model),
+                      kernels::activation_dtype(platform.compute), job.size());
+  if (chosen.checkpoint) {
+    set_parameters(platform, parameters, *chosen.checkpoint, chosen.share);
+    return built;
+  }
+  const auto seed = static_cast<uint64_t>(config.train.seed);
+  set_parameters(platform, parameters, [&](const Parameter& parameter, size_t index) {
+    if (static_cast<int>(index % job.size()) != job.rank()) return at::Tensor();
+    return start ? start->values(parameter, seed) : starting_values(parameter, seed);
+  });
+  return built;
+}
+
+std::unique_ptr<Model> plain_model(const Platform& platform, const BaseSource& source, Storage storage,
+                                   int64_t vocabulary_rows) {
+  auto model = std::make_unique<Model>(source, storage, no_adapter(), Vocabulary{vocabulary_rows});
+  model->parameters().allocate(platform.device(), at::kFloat, at::kFloat, 1);
+  return model;
+}
+
+void require_finite_start(const ChosenAdapter& chosen) {
+  if (!chosen.tensors || !chosen.tensors->not_finite()) return;
+  throw NumericalError(
+      "{} holds a NaN or an infinity in {}. The run that saved it had diverged: point adapter.init_from "
+      "at an earlier one",
+      chosen.location, *chosen.tensors->not_finite());
+}
+
+}  // namespace upcast

@@ -1,0 +1,54 @@
+// The steps from a chosen adapter to a model that can run. Each command composes those that it needs. All are
+// collective, and none loads a frozen weight.
+#pragma once
+
+#include "src/config/settings.h"
+#include "src/model/model.h"
+#include "src/run/choose_adapter.h"
+#include "src/train/platform.h"
+
+namespace upcast {
+
+struct OpenedBase {
+  ModelFolders folders;
+  BaseSource source;
+  ModelSpec spec;
+  BaseIdentity identity;
+  std::string snapshot;  // RunRecord::snapshot
+};
+
+// Fetches the model, at the commit that the run recorded, and hashes it.
+OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen);
+
+// Throws InputError if the adapter was trained on another model, unless checkpoint.allow_changes has
+// model.path. The same model in another precision is accepted.
+void require_trained_base(const ChosenAdapter& chosen, const OpenedBase& base);
+
+// Whether the command asks for another chat template than the run's. `counts` is the test for a setting that
+// names another file: one that the run was started with stands for the template that the run has kept.
+bool asks_for_new_template(const ChosenAdapter& chosen, bool counts);
+
+// Throws InputError if model.tokenizer names another vocabulary than the run's.
+void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen);
+
+// With the run's tokenizer, template and date, if it has any.
+PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
+                       const OpenedBase& base, DataParts parts, bool new_template);
+
+// With its parameters on the device: the chosen ones, or fresh ones if `fresh_adapter`, or none.
+struct BuiltModel {
+  Vocabulary vocabulary;
+  std::unique_ptr<Model> model;
+};
+BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
+                       const OpenedBase& base, const PreparedData& data, bool fresh_adapter);
+
+// A model without an adapter, ready to evaluate.
+std::unique_ptr<Model> plain_model(const Platform& platform, const BaseSource& source, Storage storage,
+                                   int64_t vocabulary_rows);
+
+// Throws NumericalError if the chosen folder holds a NaN or an infinity. Training and evaluation ask only
+// after a pass over their data, because the report of a pass that meets the value says more.
+void require_finite_start(const ChosenAdapter& chosen);
+
+}  // namespace upcast
