@@ -34,4 +34,4 @@ set_target_properties(upcast PROPERTIES INSTALL_RPATH "${search_path}" BUILD_WIT
 
 install(TARGETS upcast RUNTIME DESTINATION "${program_folder}")
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/src/data/upcast_data" DESTINATION "${data_folder}"
-  PATTERN __pycache__ EXCLUDE)
+  FILES_MATCHING PATTERN "*.py" PATTERN __pycache__ EXCLUDE PATTERN ".*" EXCLUDE)

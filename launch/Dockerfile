@@ -8,7 +8,13 @@ FROM debian:12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates openssh-client procps
 
 ARG CUDA=13
-COPY . /opt/upcast
+# Of these, .dockerignore lets only the sources through.
+COPY CMakeLists.txt environment.yml /opt/upcast/
+COPY cmake /opt/upcast/cmake
+COPY dist /opt/upcast/dist
+COPY kernels /opt/upcast/kernels
+COPY launch /opt/upcast/launch
+COPY src /opt/upcast/src
 RUN PIP_NO_CACHE_DIR=1 /opt/upcast/launch/setup --minimal --cuda "$CUDA" && rm -rf /var/lib/apt/lists/*
 
 ENV PATH=/opt/upcast/build:$PATH HF_HOME=/data/.cache/huggingface UPCAST_CACHE=/data/.cache/upcast
