@@ -1,7 +1,8 @@
 # launch/cluster configs/llama-70b-nf4.yaml --hostfile HOSTS
 #
 # A 70B model, quantised to NF4 as it loads, over several nodes. Under Slurm:
-#   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 launch/slurm.sbatch configs/llama-70b-nf4.yaml
+#   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 12 --time 4:00:00 \
+#     launch/slurm.sbatch configs/llama-70b-nf4.yaml
 # Neither downloads anything, so run upcast prepare on this file first. The model is gated: set HF_TOKEN for that.
 
 model:

@@ -56,8 +56,10 @@ void start_mpi(Job::State& state) {
   if (local_size && local_size == environment_integer("OMPI_COMM_WORLD_SIZE"))
     setenv("OMPI_MCA_pml", "ob1", 0);
 
+  // Our calls are serialised. But asked for no more than that, Open MPI before 4.1.7 and 5.0.4 sets UCX up
+  // for a single thread, and the watchdog is a second one.
   int provided = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
   state.uses_mpi = true;
   if (provided < MPI_THREAD_SERIALIZED) {
     print_error("This MPI lacks MPI_THREAD_SERIALIZED. Build with another: launch/setup --mpi DIR.");

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# usage: sbatch [--nodes N --ntasks-per-node GPUS --gpus-per-node GPUS ...] launch/slurm.sbatch CONFIG [key=value ...]
+# usage: sbatch [--nodes N --ntasks-per-node GPUS --gpus-per-node GPUS --cpus-per-task CPUS ...] \
+#          launch/slurm.sbatch CONFIG [key=value ...]
 #
 # Trains until the run is finished, over as many allocations as that takes. Five minutes before the time limit it
 # saves and requeues itself. Submit it from the checkout, or set UPCAST_HOME to that. It installs and downloads
@@ -19,17 +20,23 @@ if [[ ! -x $program ]]; then
   exit 1
 fi
 export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
-# Some releases of Slurm do not hand this from sbatch to srun.
-[[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+if [[ -n ${SLURM_CPUS_PER_TASK-} ]]; then
+  # Some releases of Slurm do not hand this from sbatch to srun.
+  export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+elif [[ ${SLURM_CPUS_ON_NODE-} == "${SLURM_NTASKS_PER_NODE:-1}" ]]; then
+  echo "hint: each rank has one CPU for all of its threads, which is slow. Pass --cpus-per-task to sbatch." >&2
+fi
 
+options=(--mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=0 --wait=60)
 # --gpus-per-task alone would hide each rank's GPU from the others, and NCCL cannot reach a hidden GPU. Slurm sets
 # this variable only in a job with GPUs, and only in releases that know the option's value.
-binding=()
-[[ -z ${SLURM_GPUS_ON_NODE-} ]] || binding=(--gpu-bind=none)
+[[ -z ${SLURM_GPUS_ON_NODE-} ]] || options+=(--gpu-bind=none)
+# Slurm sends SIGTERM to the ranks of a job that it ends, and they save. At some sites srun gets one too, which it
+# answers by killing them.
+[[ $(srun --help 2>&1) != *--ignore-signals* ]] || options+=(--ignore-signals=TERM)
 
-# Not mpirun: Slurm sends SIGTERM to every process of a job that it ends, and mpirun would then kill the ranks
-# before they have saved.
-srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=0 --wait=60 ${binding[@]+"${binding[@]}"} "$program" train "$@" &
+# Not mpirun: its daemons are a step's tasks, so they get that SIGTERM at every site, and kill the ranks.
+srun "${options[@]}" "$program" train "$@" &
 step=$! warned=false
 trap 'signalled=true warned=true; kill -USR1 "$step" 2>/dev/null || true' USR1
 trap 'signalled=true' TERM
