@@ -80,7 +80,7 @@ Json generation_config(const fs::path& model) {
 
 std::string hash_tokenizer(Json tokenizer) {
   const auto by_contents = [](Json& path) { path = hash_file(path.get<std::string>()); };
-  for (const char* side : {"own", "other"}) {
+  for (const char* side : {"own", "other", "start"}) {
     if (tokenizer.at(side).is_null()) continue;
     for (Json& path : tokenizer.at(side).at("files")) by_contents(path);
   }
@@ -120,6 +120,7 @@ CacheRequest::CacheRequest(const Config& config, const ModelFolders& folders, co
   }
   tokenizer_ = {{"own", describe_tokenizer(folders.model)},
                 {"other", separate ? describe_tokenizer(folders.tokenizer) : Json()},
+                {"start", config.adapter.init_from ? describe_tokenizer(*config.adapter.init_from) : Json()},
                 {"new_tokens", config.model.new_tokens},
                 {"chat_template", chat_template ? Json(chat_template->string()) : Json()},
                 {"generation_config", chat_template ? generation_config(folders.model) : Json()}};

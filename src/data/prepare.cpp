@@ -15,6 +15,10 @@ PreparedTokenizer read_tokenizer(const fs::path& entry, int64_t rows) {
   const Json facts = read_entry_facts(entry);
   for (const Json& note : facts.at("notes")) warn("{}", note.get<std::string>());
   PreparedTokenizer tokenizer{.folder = entry / "files", .size = facts.at("size").get<int64_t>()};
+  facts.at("start_size").get_to(tokenizer.start_size);
+  facts.at("base_size").get_to(tokenizer.base_size);
+  facts.at("given_size").get_to(tokenizer.given_size);
+  facts.at("renumbered_ids").get_to(tokenizer.renumbered_ids);
   // A last token that stands for an image is no reason to grow a text model.
   if (facts.at("text_size") <= rows) tokenizer.size = std::min(tokenizer.size, rows);
   const int64_t first_new = std::min({facts.at("inherited_size").get<int64_t>(), rows, tokenizer.size});
@@ -40,6 +44,10 @@ std::string PreparedData::serialize() const {
   const Json fields = {{"tokenizer", tokenizer.folder.string()},
                        {"size", tokenizer.size},
                        {"new_token_ids", tokenizer.new_token_ids},
+                       {"start_size", tokenizer.start_size},
+                       {"base_size", tokenizer.base_size},
+                       {"given_size", tokenizer.given_size},
+                       {"renumbered_ids", tokenizer.renumbered_ids},
                        {"train", store_to_json(train)},
                        {"eval", store_to_json(eval)}};
   return fields.dump();
@@ -49,7 +57,11 @@ PreparedData PreparedData::deserialize(const std::string& text) {
   const Json fields = Json::parse(text);
   return {.tokenizer = {.folder = fields.at("tokenizer").get<std::string>(),
                         .size = fields.at("size").get<int64_t>(),
-                        .new_token_ids = fields.at("new_token_ids").get<std::vector<int64_t>>()},
+                        .new_token_ids = fields.at("new_token_ids").get<std::vector<int64_t>>(),
+                        .start_size = fields.at("start_size").get<int64_t>(),
+                        .base_size = fields.at("base_size").get<int64_t>(),
+                        .given_size = fields.at("given_size").get<int64_t>(),
+                        .renumbered_ids = fields.at("renumbered_ids").get<std::vector<int64_t>>()},
           .train = store_from_json(fields.at("train")),
           .eval = store_from_json(fields.at("eval"))};
 }

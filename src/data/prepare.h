@@ -54,6 +54,12 @@ struct PreparedTokenizer {
   // Ascending: what model.new_tokens or a larger tokenizer added. It holds every id in
   // [embedding_rows, size), and may hold lower ones where the table was padded beyond the old tokenizer.
   std::vector<int64_t> new_token_ids;
+  int64_t start_size = 0;  // of the starting adapter's tokenizer; 0 if it has none
+  int64_t base_size = 0;   // of the model's own
+  int64_t given_size = 0;  // of this one, before model.new_tokens
+  // The ids that stand for other tokens than in the starting adapter's tokenizer or, without one, the
+  // model's.
+  std::vector<int64_t> renumbered_ids;
 };
 
 struct PreparedData {

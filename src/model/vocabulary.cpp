@@ -72,15 +72,39 @@ std::vector<int64_t> negligible_rows(const BaseLayout& layout, const WeightReque
   return ids;
 }
 
+at::Tensor same_to_16_bits(const at::Tensor& copy, const at::Tensor& stored) {
+  constexpr double kRounding = 1.0 / 128;
+  constexpr double kSubnormal = 1e-7;
+  return copy.to(at::kFloat).isclose(stored, kRounding, kSubnormal);
+}
+
+std::vector<int64_t> changed_rows(const BaseLayout& layout, const WeightRequest& table,
+                                  const at::Tensor& copy) {
+  std::vector<int64_t> ids;
+  for_each_chunk(layout, table, [&](int64_t first, const at::Tensor& rows) {
+    const at::Tensor theirs = copy.slice(0, first, first + rows.size(0));
+    const at::Tensor same = same_to_16_bits(theirs, rows.narrow(0, 0, theirs.size(0))).all(1);
+    for (int64_t row = 0; row < same.size(0); ++row) {
+      if (!same.const_data_ptr<bool>()[row]) ids.push_back(first + row);
+    }
+  });
+  for (int64_t id = table.shape[0]; id < copy.size(0); ++id) ids.push_back(id);
+  return ids;
+}
+
 Initialiser table_rows(const BaseLayout& layout, WeightRequest table, Vocabulary vocabulary,
                        std::vector<int64_t> ids) {
   return [&layout, table = std::move(table), vocabulary = std::move(vocabulary), ids = std::move(ids)](
              const at::Tensor& values, const at::Generator& random) {
     if (ids.empty()) values.copy_(read_rows(layout, table, 0, vocabulary.rows));
+    const auto copy = vocabulary.copies.find(table.name);
     std::optional<RowDistribution> trained;
     for (int64_t row = 0; row < values.size(0); ++row) {
       const int64_t id = ids.empty() ? row : ids[row];
-      if (std::ranges::binary_search(vocabulary.fresh, id)) {
+      const bool kept = std::ranges::binary_search(vocabulary.kept, id);
+      if (kept && copy != vocabulary.copies.end() && id < copy->second.size(0)) {
+        values[row].copy_(copy->second[id]);
+      } else if (std::ranges::binary_search(vocabulary.fresh, id) && !(kept && id < table.shape[0])) {
         if (!trained) trained = trained_rows(layout, table, vocabulary.fresh);
         values[row].normal_(0, kFreshNoise * trained->deviation, random).add_(trained->mean);
       } else if (!ids.empty()) {

@@ -13,7 +13,12 @@ namespace upcast {
 int64_t rows_at_start(const ModelSpec& spec, const AdapterConfig& adapter, const StartingTensors* start);
 
 // Collective. With training data in `data`, the rows of new tokens and of untrained ones are fresh too.
+// Throws InputError if the tokenizer gives other tokens to rows that will not train.
 Vocabulary choose_vocabulary(dist::Job& job, const Config& config, const BaseSource& source,
                              const ModelSpec& spec, const PreparedData& data, const StartingTensors* start);
+
+// With a checkpoint: throws InputError if the data uses a token that has none of its `rows`. The tokenizer
+// may be longer, as a starting adapter's is when it gained a token that nothing uses.
+void require_rows(const PreparedData& data, int64_t rows);
 
 }  // namespace upcast

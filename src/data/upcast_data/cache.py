@@ -29,6 +29,7 @@ class _TokenizerSetup:
     def __init__(self, request: Json) -> None:
         self._request = request
         self._inherited_size = 0  # the tokens that the model was trained with
+        self._numbering: Json = {}
 
     @cached_property
     def tokenizer(self) -> TextTokenizer | None:
@@ -41,15 +42,18 @@ class _TokenizerSetup:
         tokenizer = TextTokenizer(other["files"], other["model_type"], parent) if other else parent
         assert tokenizer
         self._inherited_size = min(tokenizer.size, parent.size) if parent else tokenizer.size
-        if parent and other:
-            vocabulary = tokenizer.backend.get_vocab()
-            if moved := sum(
-                vocabulary.get(token) != index for token, index in parent.backend.get_vocab().items()
-            ):
-                tokenizer.notes.append(
-                    f"model.tokenizer lacks or renumbers {moved} tokens of the model's own tokenizer. "
-                    "Their embedding rows keep what they learned for the old tokens."
-                )
+        start = self._request.get("start")
+        adapters: TextTokenizer | None = None
+        if start:
+            adapters = (
+                tokenizer if start == other else TextTokenizer(start["files"], start["model_type"], parent)
+            )
+        self._numbering = {
+            "start_size": adapters.size if adapters else 0,
+            "base_size": parent.size if parent else 0,
+            "given_size": tokenizer.size,
+            "renumbered_ids": tokenizer.renumbered_from(adapters or parent or tokenizer),
+        }
         tokenizer.add_tokens(self._request["new_tokens"])
         if self._request["chat_template"]:
             tokenizer.set_template(read_template(Path(self._request["chat_template"])))
@@ -68,6 +72,7 @@ class _TokenizerSetup:
             # Gemma 3's text-only models have no row for the image token that ends their tokenizer.
             "text_size": size - (tokenizer.special_id("image_token") == size - 1),
             "inherited_size": self._inherited_size,
+            **self._numbering,
             "notes": tokenizer.notes,
         }
 

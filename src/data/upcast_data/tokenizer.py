@@ -59,6 +59,16 @@ class TextTokenizer:
     def added_tokens(self) -> list[str]:
         return [token.content for token in self.backend.get_added_tokens_decoder().values()]
 
+    def renumbered_from(self, earlier: TextTokenizer) -> list[int]:
+        """The ids at which `earlier` has another token."""
+        if earlier is self:
+            return []
+        return sorted(
+            index
+            for token, index in self.backend.get_vocab().items()
+            if earlier.backend.id_to_token(index) not in (token, None)
+        )
+
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text."""
         # An added token is a text that any vocabulary can encode.
@@ -96,11 +106,13 @@ class TextTokenizer:
         self._own_template = True
 
     def save(self, folder: Path) -> None:
-        """Files that nothing has changed keep their bytes."""
+        """Files that nothing has changed keep their bytes, unless they say where they were made."""
         rewrite_templates = self._own_template or self._rewrite
         for name, path in self._files.items():
             if not (rewrite_templates and name.startswith((_TEMPLATE, _MORE_TEMPLATES))):
                 shutil.copyfile(path, _new_file(folder, name))
+            if name.endswith(".model"):
+                _forget_corpus(folder / name)
         if not rewrite_templates:
             return
         for name, source in self.templates.items():
@@ -238,6 +250,28 @@ def read_template(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise InputError(f"The chat template {path} is not UTF-8. Save it as UTF-8.") from error
+
+
+def _forget_corpus(path: Path) -> None:
+    """A SentencePiece model records the paths of its corpus and its output, and may quote the corpus."""
+    proto = pipelines.read_sentencepiece(path)
+    if proto is None:
+        return
+    # The quotations are in a field that newer releases no longer name, so the named ones are copied.
+    kept = type(proto)(**{field.name: value for field, value in proto.ListFields()})
+    if hasattr(kept, "self_test_data"):
+        kept.ClearField("self_test_data")
+    for part, field in (
+        (kept.trainer_spec, "input"),
+        (kept.trainer_spec, "model_prefix"),
+        (kept.trainer_spec, "seed_sentencepieces_file"),
+        (kept.normalizer_spec, "normalization_rule_tsv"),
+        (kept.denormalizer_spec, "normalization_rule_tsv"),
+    ):
+        if getattr(part, field, None):
+            part.ClearField(field)
+    if kept.ByteSize() != proto.ByteSize():
+        path.write_bytes(kept.SerializeToString())
 
 
 def _content(token: Any) -> str:
