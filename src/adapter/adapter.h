@@ -11,6 +11,13 @@
 
 namespace upcast {
 
+struct LoraModule {
+  std::string target;  // what rank_pattern and alpha_pattern match
+  const Parameter* a = nullptr;
+  const Parameter* b = nullptr;
+  const Parameter* bias = nullptr;
+};
+
 struct Adapter {
   explicit Adapter(const AdapterConfig& settings) : config(settings), targets(settings) {}
 
@@ -19,7 +26,8 @@ struct Adapter {
   AdapterConfig config;
   Targets targets;
   Parameters parameters;
-  int64_t widest_rank = 0;  // the most ranks that the LoRAs of one fused projection have together
+  std::vector<LoraModule> loras;  // each pair of factors among them
+  int64_t widest_rank = 0;        // the most ranks that the LoRAs of one fused projection have together
 };
 
 // A linear module, as an adapter sees it.

@@ -103,6 +103,7 @@ LoraGroup add_lora(Adapter& adapter, std::span<const PlacedLinear> modules) {
       member.bias = &adapter.parameters.add(
           {.name = shape.module + ".lora_B.bias", .shape = {shape.out}, .decays = false});
     }
+    adapter.loras.push_back({shape.target, member.a, member.b, member.bias});
   }
   return group;
 }
@@ -110,14 +111,16 @@ LoraGroup add_lora(Adapter& adapter, std::span<const PlacedLinear> modules) {
 LoraFactors add_expert_lora(Adapter& adapter, const LinearShape& shape, int64_t experts) {
   const int64_t rank = adapter.targets.rank(shape.target);
   adapter.widest_rank = std::max(adapter.widest_rank, rank);
-  return {.a = &adapter.parameters.add({.name = shape.module + ".lora_A.weight",
-                                        .shape = {experts, rank, shape.in},
-                                        .initialise = lora_a_initialiser(adapter, rank),
-                                        .layout = FileLayout::expert_a}),
-          .b = &adapter.parameters.add({.name = shape.module + ".lora_B.weight",
-                                        .shape = {experts, shape.out, rank},
-                                        .layout = FileLayout::expert_b}),
-          .scale = lora_scale(adapter, shape.target)};
+  const LoraFactors factors{.a = &adapter.parameters.add({.name = shape.module + ".lora_A.weight",
+                                                          .shape = {experts, rank, shape.in},
+                                                          .initialise = lora_a_initialiser(adapter, rank),
+                                                          .layout = FileLayout::expert_a}),
+                            .b = &adapter.parameters.add({.name = shape.module + ".lora_B.weight",
+                                                          .shape = {experts, shape.out, rank},
+                                                          .layout = FileLayout::expert_b}),
+                            .scale = lora_scale(adapter, shape.target)};
+  adapter.loras.push_back({shape.target, factors.a, factors.b});
+  return factors;
 }
 
 }  // namespace upcast

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "src/adapter/folding.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -28,7 +29,9 @@ NamedTensors to_peft_tensors(const Parameters& parameters) {
 
 StartingTensors::StartingTensors(const fs::path& folder, const PeftConfig& config)
     : folder_(folder), transposed_experts_(config.peft_version < std::array{0, 19, 1}) {
-  for (const auto& [key, tensor] : read_peft_tensors(folder)) {
+  NamedTensors stored = read_peft_tensors(folder);
+  unfold_scales(folder, config, stored);
+  for (const auto& [key, tensor] : stored) {
     const std::string name = key.starts_with(kPeftPrefix) ? key.substr(kPeftPrefix.size()) : key;
     if (!tensor.is_floating_point()) {
       throw InputError("the adapter in {} stores {} as {}, not as floating point", folder.string(), key,

@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "src/config/settings.h"
-#include "src/formats/model_folder.h"
+#include "src/formats/adapter_card.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -16,7 +16,10 @@ namespace {
 
 constexpr const char* kConfigFile = "adapter_config.json";
 constexpr const char* kWeightsFile = "adapter_model.safetensors";
-constexpr const char* kRecordKey = "upcast";  // in the weights' metadata
+constexpr const char* kRecordKey = "upcast";    // in the weights' metadata
+constexpr const char* kFoldingKey = "folding";  // in the record
+// Safetensors, under a name that no other tool takes for weights.
+constexpr const char* kRemaindersFile = "fold_remainders.upcast";
 // The release whose layouts are written. PEFT reads experts and OFT by it.
 constexpr const char* kPeftVersion = "0.20.0";
 
@@ -76,32 +79,21 @@ Json read_record(const fs::path& folder) {
   return record;
 }
 
-std::string model_card(const PeftExport& contents, const Json& settings) {
-  // A base_model that is not a Hub id would make the Hub refuse the card.
-  const bool on_hub = !contents.base_model.empty() && !contents.base_model.starts_with('/');
-  const std::string base = Json(contents.base_model).dump();
-  const std::string type(choice_name(contents.adapter.type));
-  std::string card = fmt::format(
-      "---\n{}library_name: peft\ntags:\n- {}\n- upcast\n---\n\n"
-      "# Adapter for {}\n\nA PEFT adapter of type `{}`, trained with Upcast.\n\n"
-      "```python\nfrom peft import PeftModel\nfrom transformers import {}\n\n"
-      "base = {}.from_pretrained({}{})\nmodel = PeftModel.from_pretrained(base, "
-      "\"path/to/this/folder\")\n```\n\n"
-      "| Setting | Value |\n|---|---|\n",
-      on_hub ? "base_model: " + base + "\n" : "", type, contents.base_model, type,
-      contents.encoder_decoder ? "AutoModelForSeq2SeqLM" : "AutoModelForCausalLM",
-      contents.encoder_decoder ? "AutoModelForSeq2SeqLM" : "AutoModelForCausalLM", base,
-      on_hub && !contents.revision.empty() ? ", revision=" + Json(contents.revision).dump() : "");
-  Json rows = Json::object();
-  for (const auto& member : settings.items()) rows["adapter." + member.key()] = member.value();
-  rows.update(contents.card);
-  for (const auto& row : rows.items()) {
-    if (row.value().empty()) continue;
-    std::string cell;
-    for (const char c : brief(row.value())) cell += c == '|' ? "\\|" : std::string(1, c == '`' ? '\'' : c);
-    card += fmt::format("| {} | `{}` |\n", row.key(), cell);
+// A config that was edited since, as to weaken the adapter, means what it now says.
+void restore_trained_settings(PeftConfig& config, const std::string& source) {
+  if (!config.record.contains(kFoldingKey)) return;
+  const Json folding = config.record[kFoldingKey];
+  config.record.erase(kFoldingKey);
+  if (!folding.is_object() || !folding.value("trained", Json()).is_object() ||
+      !folding.value("written", Json()).is_object() || !folding.value("tensors", Json()).is_array()) {
+    throw InputError("the weights beside {} have damaged metadata. Copy the adapter again", source);
   }
-  return card;
+  const Json now = adapter_settings(config.adapter);
+  for (const auto& written : folding["written"].items()) {
+    if (now.value(written.key(), Json()) != written.value()) return;
+  }
+  config.adapter = parse_adapter_settings(folding["trained"], source);
+  config.folding = folding;
 }
 
 }  // namespace
@@ -146,6 +138,7 @@ PeftConfig read_peft_config(const fs::path& folder) {
         "{} is an OFT adapter from before PEFT 0.18, which changed what its weights mean. Train it again",
         source);
   }
+  restore_trained_settings(result, source);
   return result;
 }
 
@@ -163,6 +156,11 @@ NamedTensors read_peft_tensors(const fs::path& folder) {
   return open_peft_weights(folder).read_group("");
 }
 
+NamedTensors read_fold_remainders(const fs::path& folder) {
+  if (!fs::exists(folder / kRemaindersFile)) return {};
+  return SafetensorsFile(folder / kRemaindersFile).read_group("");
+}
+
 PeftConfig adopt_init_from(Config& config) {
   const fs::path folder = config.adapter.init_from.value();
   PeftConfig peft = read_peft_config(folder);
@@ -171,13 +169,14 @@ PeftConfig adopt_init_from(Config& config) {
 }
 
 void write_peft_files(const fs::path& folder, const PeftExport& contents) {
+  const PublishedBase base = publish_base(contents.base_model, contents.revision);
   Json settings = adapter_settings(contents.adapter);
   settings.erase("type");
   Json config = {{"peft_type", peft_type_name(contents.adapter.type)},
                  {"peft_version", kPeftVersion},
                  {"task_type", contents.encoder_decoder ? "SEQ_2_SEQ_LM" : "CAUSAL_LM"},
-                 {"base_model_name_or_path", contents.base_model},
-                 {"revision", contents.revision.empty() ? Json() : Json(contents.revision)},
+                 {"base_model_name_or_path", base.name},
+                 {"revision", base.revision.empty() ? Json() : Json(base.revision)},
                  {"inference_mode", true}};
   if (contents.adapter.type == AdapterType::lora || contents.adapter.type == AdapterType::oft) {
     config["fan_in_fan_out"] = contents.fan_in_fan_out && contents.adapter.target_parameters.empty();
@@ -188,9 +187,13 @@ void write_peft_files(const fs::path& folder, const PeftExport& contents) {
   }
 
   write_file(folder / kConfigFile, json_text(config));
-  write_file(folder / "README.md", model_card(contents, settings));
+  write_file(folder / "README.md", adapter_card(folder, contents, base));
+  if (!contents.remainders.empty()) write_safetensors(folder / kRemaindersFile, contents.remainders);
+
+  Json record = contents.record;
+  if (!contents.folding.is_null()) record[kFoldingKey] = contents.folding;
   SafetensorsMetadata metadata;
-  if (!contents.record.is_null()) metadata[kRecordKey] = json_text(contents.record);
+  if (!record.is_null()) metadata[kRecordKey] = record.dump(-1, ' ', false, Json::error_handler_t::replace);
   write_safetensors(folder / kWeightsFile, contents.tensors, metadata);
 }
 

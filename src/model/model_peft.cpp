@@ -3,6 +3,9 @@
 #include <regex>
 #include <set>
 
+#include "src/adapter/folding.h"
+#include "src/config/settings.h"
+#include "src/model/base_loading.h"
 #include "src/model/model.h"
 #include "src/support/error.h"
 
@@ -40,6 +43,15 @@ void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
     }
     config.lora_dropout = 0;  // PEFT refuses it beside target_parameters
     return true;
+  });
+}
+
+// Whether a copy of a token table has the stored rows wherever the adapter has none in their place. It may
+// have been resized: its further rows are among the adapter's, and the rows that it lacks are not used.
+bool copies_table(const BaseLayout& on_disk, const Table& table, const at::Tensor& copy) {
+  if (copy.dim() != 2 || copy.size(1) != table.source.shape[1]) return false;
+  return std::ranges::all_of(changed_rows(on_disk, table.source, copy), [&](int64_t id) {
+    return table.rows && std::ranges::count(table.rows->ids(), id) > 0;
   });
 }
 
@@ -83,10 +95,20 @@ PeftExport Model::peft_export() const {
     if (!Targets(config).saves(module)) config.modules_to_save.push_back(module);
   }
 
+  Json trained = adapter_settings(config);
   if (expert_layers() > 0) retarget_as_parameters(config, adapter_.targets, modules);
   if (config.target_modules.all_linear || !whole.empty() || expert_layers() > 0) {
     spell_out_targets(config, modules, /*full_names=*/!config.target_modules.all_linear);
   }
+  // An expert model's targets are respelt for PEFT alone, and select the same tensors.
+  if (expert_layers() == 0 || !whole.empty()) trained = adapter_settings(config);
+  fold_scales(adapter_, contents);
+  if (const Json written = adapter_settings(config); written != trained || !contents.folding.is_null()) {
+    contents.folding.update({{"trained", trained}, {"written", written}});
+    contents.folding.emplace("tensors", Json::array());
+  }
+  contents.storage = layout_.storage();
+  contents.loading = base_loading(spec_, layout_, config, tables_);
   return contents;
 }
 
@@ -99,8 +121,30 @@ void Model::check_unused(const StartingTensors& tensors) const {
     WeightRequest request{.name = std::regex_replace(key, kWrappers, ""), .shape = stored.sizes().vec()};
     if (const auto buffer = builder_.saved_buffers.find(key); buffer != builder_.saved_buffers.end())
       request = buffer->second;
-    for (const Table& table : tables_.all()) {
-      if (request.name == table.module + ".weight") request.name = table.source.name;
+    const auto differs = [&, &name = key] {
+      return InputError(
+          "the adapter in {} holds {}, a frozen weight that differs from this model's. Save the model that "
+          "it "
+          "was trained on, and use that as model.path",
+          tensors.folder().string(), name);
+    };
+    const auto table = std::ranges::find_if(tables_.all(), [&](const Table& candidate) {
+      const std::string module = request.name.substr(0, request.name.rfind('.'));
+      return module == candidate.module || module == spec_.table;
+    });
+    if (table != tables_.all().end() && request.name.ends_with(".weight")) {
+      // Nothing reads the original of a saved table, except a table that is tied to it.
+      for (const Table& reader : tables_.all()) {
+        if (reader.source.name == table->source.name && !reader.saved &&
+            !copies_table(on_disk, reader, stored))
+          throw differs();
+      }
+      continue;
+    }
+    // After a resize, a tied head repeats the embedding's trained rows.
+    if (table != tables_.all().end() && table->rows && key.ends_with(".trainable_tokens_delta")) {
+      const auto first = tensors.all().find(table->rows->values().name);
+      if (first != tensors.all().end() && first->second.equal(stored)) continue;
     }
     if (!layout_.source().contains(request.name)) {
       throw InputError(
@@ -108,15 +152,9 @@ void Model::check_unused(const StartingTensors& tensors) const {
           "it trained on another model?",
           tensors.folder().string(), key);
     }
-    // The copy was rounded if the model was loaded in 16 bits.
-    constexpr double kRounding = 1.0 / 128;
-    constexpr double kSubnormal = 1e-7;
     if (stored.sizes() != layout_.source().shape(request.name) ||
-        !stored.to(at::kFloat).allclose(on_disk.read(request), kRounding, kSubnormal)) {
-      throw InputError(
-          "the adapter in {} holds {}, a frozen weight that differs from this model's. Save the model "
-          "that it was trained on, resized if it was, and use that as model.path",
-          tensors.folder().string(), key);
+        !same_to_16_bits(stored, on_disk.read(request)).all().item<bool>()) {
+      throw differs();
     }
   }
 }

@@ -106,6 +106,7 @@ void add_embedding_lora(Builder& builder, Table& table) {
                                     .shape = {shape[1], rank},
                                     .initialise = normal_with(1)}),
       .scale = lora_scale(adapter, table.module)};
+  adapter.loras.push_back({table.module, table.lora->a, table.lora->b});
   if (!adapter.config.use_dora) return;
   table.magnitude =
       &adapter.parameters.add({.name = table.module + ".lora_magnitude_vector",

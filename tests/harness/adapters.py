@@ -1,9 +1,11 @@
-"""Starting adapters, made and saved by PEFT."""
+"""Starting adapters, made and saved by PEFT, and the cards of exported ones."""
 
 import copy
+import re
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 
 from harness.reference import load_model, trainable
@@ -30,12 +32,28 @@ def attach(model, type="lora", **fields):
     return peft.get_peft_model(model, config)
 
 
-def make_adapter(folder, model_folder, seed=0, **fields):
+def make_adapter(folder, model_folder, seed=0, rows=None, **fields):
     """Every trainable tensor is moved off its initial value: with B at zero, A has no gradient to check."""
     torch.manual_seed(seed)
-    model = attach(load_model(model_folder), **fields)
+    model = attach(load_model(model_folder, rows=rows), **fields)
     with torch.no_grad():
         for name, parameter in trainable(model).items():
             parameter.add_(torch.randn_like(parameter), alpha=0.15 if "hada_" in name else 0.04)
     model.save_pretrained(folder)
     return Path(folder)
+
+
+def run_card(folder):
+    """The variables that the code on an adapter's card leaves, when it is run in the adapter's folder."""
+    (code,) = re.findall(r"^```python\n(.*?)^```$", Path(folder, "README.md").read_text(), re.S | re.M)
+    variables = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        exec(code, variables)
+    return variables
+
+
+def card_loss(folder):
+    """None if the card claims none."""
+    row = re.search(r"^\| eval_loss \| `(.*)` \|$", Path(folder, "README.md").read_text(), re.M)
+    return row and float(row[1])

@@ -42,6 +42,22 @@ def load_adapter(base, adapter, **options):
     return model.eval()
 
 
+def trainable_as_in(model, other):
+    """The tensors of `model`, at the ranks and scales of `other`'s LoRAs. What is cut off must be zero."""
+    tensors, theirs = reference.trainable(model), reference.trainable(other)
+    for name, tensor in tensors.items():
+        if not (found := re.fullmatch(r"(.*)\.lora_(?:embedding_)?([AB])\.default.*", name)):
+            continue
+        rank, padded = (side.get_submodule(found[1]).r["default"] for side in (other, model))
+        if padded > rank and tensor.ndim == 2:
+            tensor, padding = tensor.split([rank, padded - rank], dim="AB".index(found[2]))
+            assert not padding.any(), name
+        ours, wanted = (side.get_submodule(found[1]).scaling["default"] for side in (model, other))
+        tensors[name] = tensor * (ours / wanted) if found[2] == "B" else tensor
+    assert tensors.keys() == theirs.keys()
+    return tensors
+
+
 def assert_same_metrics(job, expected):
     assert job.column("step") == list(range(1, len(expected.losses) + 1))
     assert job.column("loss") == pytest.approx(expected.losses, rel=LOSS_TOLERANCE)
@@ -52,7 +68,7 @@ def assert_same_metrics(job, expected):
 def assert_parity(job, expected):
     """The job's metrics, and its exported adapter as PEFT loads it, follow the trajectory `expected`."""
     assert_same_metrics(job, expected)
-    ours = change(reference.trainable(load_adapter(expected.base, job.adapter)), expected.start)
+    ours = change(trainable_as_in(load_adapter(expected.base, job.adapter), expected.model), expected.start)
     theirs = change(reference.trainable(expected.model), expected.start)
     assert relative_error(ours, theirs) < CHANGE_TOLERANCE
     for step, eval_loss in list(job.eval_losses().items())[-1:]:
