@@ -10,7 +10,7 @@ model:
   new_tokens: ['{"item":', '"count":', '"city":']
 
 adapter:
-  target_modules: [q_proj, v_proj, embed_tokens, lm_head]  # the two tables are exported whole
+  target_modules: [q_proj, v_proj, embed_tokens, lm_head]  # one tied table, exported whole
 
 precision:
   compute: bf16

@@ -74,7 +74,8 @@ def test_a_quantised_model_merges_into_its_own_layout(make_job, tiny_model, star
 def test_block_fp8_with_scales_far_from_one_merges_into_any_format(
     make_job, tiny_model, start_adapter, tmp_path, dtype
 ):
-    model = quantised.write_quantised(tiny_model("llama"), tmp_path / "model", quantised.LAYOUTS["fp8_block"])
+    source = tiny_model("llama", hidden_size=64, intermediate_size=128)  # every format can hold these
+    model = quantised.write_quantised(source, tmp_path / "model", quantised.LAYOUTS["fp8_block"])
 
     def spread_scales(tensors):  # most blocks end far smaller than the delta, so a stale scale would clip
         generator = torch.Generator().manual_seed(0)
@@ -82,7 +83,7 @@ def test_block_fp8_with_scales_far_from_one_merges_into_any_format(
             tensors[name] *= 10 ** (-4 * torch.rand(tensors[name].shape, generator=generator))
 
     edit_tensors(model, spread_scales)
-    adapter = start_adapter(tiny_model("llama"))
+    adapter = start_adapter(source)
     setting = "source" if dtype == "fp8_e4m3" else dtype
     job = make_job(model, NO_EVALUATION | {"merge.dtype": setting, "merge.rounding": "nearest"}, adapter)
     job.run("merge", ranks=None)

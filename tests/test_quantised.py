@@ -52,7 +52,7 @@ def test_quantised_checkpoint(make_job, tiny_model, start_adapter, tmp_path, fam
 
 def test_nf4_is_bitsandbytes_own(make_job, tiny_model, tmp_path):
     """Large enough for several groups of scales. Only the mean of the scales is summed in another order."""
-    model = tiny_model("llama", dtype="bf16", **WIDE)
+    model = tiny_model("llama", dtype="bf16", **WIDE | {"intermediate_size": 576})
     settings = {"model.storage": "nf4", "merge.dtype": "nf4", "data.eval": None}
     job = make_job(model, settings, {"target_modules": ["k_proj"]})
     job.run("merge", ranks=3)

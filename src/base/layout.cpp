@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "src/base/deciding_keys.h"
 #include "src/base/weight_reader.h"
 #include "src/support/error.h"
 
@@ -31,14 +32,15 @@ StoredWeight assume_stored(const BaseSource& source, const WeightRequest& reques
 StoredWeight find_stored(const BaseSource& source, const WeightRequest& request) {
   if (!source.contains(request.name)) {
     throw InputError(
-        "{} has no tensor {}, which its config.json calls for. The download may be incomplete, or "
-        "the config may belong to another model.",
-        source.folder().string(), request.name);
+        "{} has no tensor {}, which its config.json calls for. Check {}. If the config is right, the "
+        "weights are incomplete, or belong to another model.",
+        source.folder().string(), request.name, keys_deciding_presence(source.config(), request.name));
   }
   StoredWeight stored = source.describe(request.name);
   if (stored.shape != shape_in(stored.format, request)) {
-    throw InputError("{}: tensor {} has shape {}, but config.json implies {}.", source.folder().string(),
-                     stored.data.name, stored.shape, shape_in(stored.format, request));
+    throw InputError("{}: tensor {} has shape {}, but config.json implies {}. Check {}.",
+                     source.folder().string(), stored.data.name, stored.shape,
+                     shape_in(stored.format, request), keys_deciding_shape(source.config(), request.name));
   }
   return stored;
 }

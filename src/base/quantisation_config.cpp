@@ -102,6 +102,13 @@ QuantisationConfig read_bitsandbytes(const Section& config) {
   return {Method::bitsandbytes, {format}};
 }
 
+const char* skip_key(const Json& config, Method method) {
+  if (method != Method::fp8) return method == Method::bitsandbytes ? "llm_int8_skip_modules" : "ignore";
+  const bool other_spelling =
+      config.contains("ignored_layers") && config.value("modules_to_not_convert", Json()).is_null();
+  return other_spelling ? "ignored_layers" : "modules_to_not_convert";
+}
+
 }  // namespace
 
 QuantisationConfig read_quantisation_config(const Json& model_config, std::string_view location) {
@@ -133,14 +140,19 @@ Json make_quantisation_config(Storage storage, at::ScalarType model_dtype,
           {"modules_to_not_convert", skipped}};
 }
 
+bool lists_skipped_modules(const Json& quantization_config, Method method) {
+  return quantization_config.value(skip_key(quantization_config, method), Json()).is_array();
+}
+
 void skip_module(Json& quantization_config, Method method, const std::string& module) {
-  const char* key = method == Method::bitsandbytes                   ? "llm_int8_skip_modules"
-                    : method == Method::compressed_tensors           ? "ignore"
-                    : quantization_config.contains("ignored_layers") ? "ignored_layers"
-                                                                     : "modules_to_not_convert";
-  Json& list = quantization_config[key];
-  if (!list.is_array()) list = Json::array();
-  if (std::find(list.begin(), list.end(), Json(module)) == list.end()) list.push_back(module);
+  const auto add_to = [&](Json& list) {
+    if (!list.is_array()) list = Json::array();
+    if (std::find(list.begin(), list.end(), Json(module)) == list.end()) list.push_back(module);
+  };
+  add_to(quantization_config[skip_key(quantization_config, method)]);
+  // Where a config has both spellings, vLLM takes this one.
+  if (method == Method::fp8 && !quantization_config.value("ignored_layers", Json()).empty())
+    add_to(quantization_config["ignored_layers"]);
 }
 
 at::ScalarType config_dtype(const Json& model_config) {
@@ -151,7 +163,7 @@ at::ScalarType config_dtype(const Json& model_config) {
     if (name == "float16") return at::kHalf;
     return name == "bfloat16" || name.starts_with("float8") ? at::kBFloat16 : at::kFloat;
   }
-  return at::kFloat;
+  return model_config.value("quantization_config", Json()).is_null() ? at::kFloat : at::kBFloat16;
 }
 
 std::string_view torch_dtype_name(at::ScalarType dtype) {

@@ -27,10 +27,12 @@ QuantisationConfig read_quantisation_config(const Json& model_config, std::strin
 Json make_quantisation_config(Storage storage, at::ScalarType model_dtype,
                               const std::vector<std::string>& skipped);
 
+bool lists_skipped_modules(const Json& quantization_config, QuantisationConfig::Method method);
 // Adds `module` to the list of those that are not quantised.
 void skip_module(Json& quantization_config, QuantisationConfig::Method method, const std::string& module);
 
-// `dtype` or `torch_dtype`: fp32 if neither is given, and bf16 if it is an 8-bit type.
+// `dtype` or `torch_dtype`: bf16 if it is an 8-bit type. Without either, bf16 for a quantised model, else
+// fp32.
 at::ScalarType config_dtype(const Json& model_config);
 // As config.json spells it: "bfloat16".
 std::string_view torch_dtype_name(at::ScalarType dtype);

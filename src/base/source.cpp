@@ -1,13 +1,19 @@
 #include "src/base/source.h"
 
+#include <algorithm>
+#include <map>
+
 #include "src/base/saved_base.h"
+#include "src/formats/model_config.h"
 #include "src/formats/model_folder.h"
+#include "src/formats/private_paths.h"
 
 namespace upcast {
 
 BaseSource::BaseSource(fs::path folder, Json config)
     : folder_(std::move(folder)),
-      config_(std::move(config)),
+      stored_config_(std::move(config)),
+      config_(settled_config(stored_config_)),
       quantisation_(read_quantisation_config(config_, (folder_ / "config.json").string())) {}
 
 BaseSource BaseSource::from_folder(const fs::path& folder) {
@@ -28,7 +34,28 @@ BaseSource BaseSource::from_config(const fs::path& folder) {
 }
 
 std::string BaseSource::fingerprint() const {
-  return saved_ ? saved_->fingerprint() : model_fingerprint(config_, tensors());
+  return saved_ ? saved_->fingerprint() : model_fingerprint(stored_config_, tensors());
+}
+
+void BaseSource::keep_first_reading() {
+  as_first_read_ = true;
+  config_ = settled_config(config_as_first_read(stored_config_));
+}
+
+at::ScalarType BaseSource::dtype() const {
+  const at::ScalarType stated = config_dtype(config_);
+  if (!tensors_) return stated;
+  std::map<at::ScalarType, int64_t> values;
+  for (const TensorInfo& tensor : tensors_->tensors()) {
+    // Scales and masks have types of their own, and packed NF4 codes are one column of any type.
+    const bool is_matrix = tensor.shape.size() >= 2 && tensor.shape.back() > 1 &&
+                           tensor.name.find("_scale") == std::string::npos && !tensor.name.ends_with(".bias");
+    if (is_matrix &&
+        (tensor.dtype == at::kFloat || tensor.dtype == at::kBFloat16 || tensor.dtype == at::kHalf))
+      values[tensor.dtype] += tensor.elements();
+  }
+  if (values.empty()) return stated;
+  return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
 bool BaseSource::contains(const std::string& name) const {
@@ -62,7 +89,9 @@ void copy_side_files(const fs::path& model, const fs::path& tokenizer, const fs:
   copy_tokenizer(tokenizer, to);
   const fs::path generation = "generation_config.json";
   const fs::path& from = fs::is_regular_file(tokenizer / generation) ? tokenizer : model;
-  if (fs::is_regular_file(from / generation)) copy_contents(from / generation, to / generation);
+  if (fs::is_regular_file(from / generation)) copy_without_private_paths(from / generation, to / generation);
+  if (fs::is_regular_file(model / kModelOptFile))
+    copy_without_private_paths(model / kModelOptFile, to / kModelOptFile);
 }
 
 }  // namespace upcast

@@ -15,6 +15,9 @@ namespace upcast {
 
 class SavedBase;
 
+// Where NVIDIA's ModelOpt describes its quantisation, in place of a quantization_config.
+inline constexpr const char* kModelOptFile = "hf_quant_config.json";
+
 // Callers use transformers' full names. Files may lack the leading "model." or "transformer.". Opening
 // refuses a quantization_config that cannot be read. Copies share the open files.
 class BaseSource {
@@ -26,11 +29,18 @@ class BaseSource {
   static BaseSource from_config(const fs::path& folder);
 
   const fs::path& folder() const { return folder_; }  // holds config.json and the tokenizer's files
-  const Json& config() const { return config_; }
+  const Json& config() const { return config_; }      // settled
+  const Json& stored_config() const { return stored_config_; }
+  // Of the weights that are not quantised. Where the config disagrees with them, they are right.
+  at::ScalarType dtype() const;
   const QuantisationConfig& quantisation() const { return quantisation_; }
   bool has_weights() const { return tensors_ != nullptr; }
   // model_fingerprint of the original folder. It reads up to 1 GiB: one rank is enough.
   std::string fingerprint() const;
+
+  // For a run that Upcast 0.1 began: reads the folder as that did, and refuses no more than it did.
+  void keep_first_reading();
+  bool as_first_read() const { return as_first_read_; }
 
   bool contains(const std::string& name) const;
   // That of the values, however they are packed. InputError if the tensor is absent.
@@ -46,14 +56,17 @@ class BaseSource {
   BaseSource(fs::path folder, Json config);
 
   fs::path folder_;
+  Json stored_config_;
   Json config_;
+  bool as_first_read_ = false;
   QuantisationConfig quantisation_;
   std::shared_ptr<const TensorSource> tensors_;
   std::shared_ptr<const SavedBase> saved_;
 };
 
-// Copies what belongs with a model besides config.json and the weights: the generation config from `model`,
-// and the tokenizer's files from `tokenizer`. A generation config among those, with other stop tokens, wins.
+// Copies what belongs with a model besides config.json and the weights: the generation config and
+// kModelOptFile from `model`, and the tokenizer's files from `tokenizer`. A generation config among those,
+// with other stop tokens, wins. Private paths are left out.
 void copy_side_files(const fs::path& model, const fs::path& tokenizer, const fs::path& to);
 
 }  // namespace upcast

@@ -190,6 +190,19 @@ std::string state_with_offset(const StoredWeight& weight, const kernels::Matrix&
   return fmt::format("{:<{}}", state.dump(), weight.state.size());
 }
 
+// transformers on a GPU, and vLLM, cast all scaled fp8 to e4m3, which ends at 448. That is e5m2's largest
+// value over 128, so moving this power of two into the scales makes every code fit.
+kernels::Matrix within_e4m3(kernels::Matrix matrix) {
+  constexpr float kLargest = 448;
+  constexpr float kShift = 128;
+  if (matrix.encoding != Encoding::scaled || matrix.data.scalar_type() != at::kFloat8_e5m2) return matrix;
+  const at::Tensor codes = matrix.data.to(at::kFloat);
+  if (codes.max().item<float>() <= kLargest && codes.min().item<float>() >= -kLargest) return matrix;
+  matrix.data = codes.div_(kShift).to(at::kFloat8_e5m2);
+  matrix.scales = matrix.scales.mul(kShift);
+  return matrix;
+}
+
 }  // namespace
 
 int64_t StoredWeight::rows() const {
@@ -291,7 +304,8 @@ kernels::Matrix read_matrix(const TensorSource& tensors, const StoredWeight& wei
 }
 
 void write_matrix(ModelWeightsWriter& writer, const StoredWeight& weight, int64_t first,
-                  const kernels::Matrix& matrix) {
+                  const kernels::Matrix& values) {
+  const kernels::Matrix matrix = within_e4m3(values);
   const std::string& name = weight.data.name;
   const bool nf4 = matrix.encoding == Encoding::nf4;
   writer.write(name, nf4 ? first / 2 : first * matrix.data.element_size(), tensor_bytes(matrix.data));

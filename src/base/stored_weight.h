@@ -42,6 +42,6 @@ kernels::Matrix read_matrix(const TensorSource& tensors, const StoredWeight& wei
 // The inverse, for a host matrix whose scales follow the weight's rule. It starts at value `first` of the
 // flattened weight; a plain matrix may be any run of values.
 void write_matrix(ModelWeightsWriter& writer, const StoredWeight& weight, int64_t first,
-                  const kernels::Matrix& matrix);
+                  const kernels::Matrix& values);
 
 }  // namespace upcast

@@ -1,6 +1,7 @@
 // The part of prepare.h that concerns the model's folder.
 #include "src/data/prepare.h"
 #include "src/data/python.h"
+#include "src/formats/model_config.h"
 #include "src/formats/model_folder.h"
 #include "src/support/error.h"
 
@@ -13,7 +14,7 @@ Json hub_patterns(ModelFiles files) {
   return Json::array({"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
                       "tokenizer.model", "spiece.model", "vocab.json", "merges.txt",
                       "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-                      "additional_chat_templates/*.jinja"});
+                      "additional_chat_templates/*.jinja", "hf_quant_config.json", "adapter_config.json"});
 }
 
 fs::path locate(const char* key, const std::string& name, const std::string& revision, ModelFiles files,
@@ -74,7 +75,7 @@ ModelFolders resolve_model(const Config& config, ModelFiles files) {
 }
 
 ModelFacts read_model_facts(const fs::path& model_folder) {
-  const Json config = read_model_config(model_folder);
+  const Json config = settled_config(read_model_config(model_folder));
   const Json type = config.value("model_type", Json());
   ModelFacts facts{.encoder_decoder = type == "t5",
                    .embedding_rows = positive_setting(config, "vocab_size", model_folder)};

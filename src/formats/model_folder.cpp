@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 
+#include "src/formats/private_paths.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 
@@ -100,7 +101,8 @@ ModelFolder::ModelFolder(fs::path folder) : folder_(std::move(folder)), config_(
         throw InputError("{} is missing the shard {}, which {} lists. Download or copy it again", location(),
                          file, kIndexFile);
       }
-      const SafetensorsFile& shard = files_.emplace_back(folder_ / file);
+      SafetensorsFile& shard = files_.emplace_back(folder_ / file);
+      if (files_.size() > most_open_shards()) shard.close_between_reads();
       for (const std::string& name : names) {
         if (shard.find(name) == nullptr) {
           throw InputError("{} lacks the tensor {}, which {} puts there. The files are from different models",
@@ -184,7 +186,7 @@ std::vector<fs::path> tokenizer_files(const fs::path& folder) {
 void copy_tokenizer(const fs::path& from, const fs::path& to) {
   for (const fs::path& file : tokenizer_files(from)) {
     make_folders((to / file).parent_path());
-    copy_contents(from / file, to / file);
+    (file == "tokenizer_config.json" ? copy_without_private_paths : copy_contents)(from / file, to / file);
   }
 }
 

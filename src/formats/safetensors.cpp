@@ -1,9 +1,12 @@
 #include "src/formats/safetensors.h"
 
 #include <fmt/ranges.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <bit>
+#include <cerrno>
+#include <cstdio>
 #include <cstring>
 
 #include "src/support/error.h"
@@ -86,11 +89,25 @@ void check_tiling(std::vector<Entry>& entries, int64_t data_bytes, const std::st
   }
 }
 
+void write_into(const fs::path& path, int64_t offset, std::span<const std::byte> bytes) {
+  std::FILE* file = std::fopen(path.c_str(), "r+be");
+  bool done = file != nullptr && ::fseeko(file, offset, SEEK_SET) == 0 &&
+              std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
+  if (file != nullptr) done = std::fclose(file) == 0 && done;
+  if (!done) throw SystemError("cannot write {}: {}", path.string(), std::generic_category().message(errno));
+}
+
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(File::open(path)) {
+size_t most_open_shards() {
+  constexpr size_t kShare = 16;  // a merge has three models open, and MPI and NCCL need their sockets
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur / kShare : 0;
+}
+
+SafetensorsFile::SafetensorsFile(const fs::path& path) : path_(path), file_(File::open(path)) {
   const std::string source = path.string();
-  const std::string text = read_header(file_);
+  const std::string text = read_header(*file_);
   const Json header = parse_json(text, "the header of " + source);
   if (!header.is_object()) throw InputError("{}: the header is not a JSON object. {}", source, kRemedy);
 
@@ -105,7 +122,7 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(File::open(path))
     }
   }
   const int64_t data_start = kLengthBytes + std::ssize(text);
-  check_tiling(entries, file_.size() - data_start, source);
+  check_tiling(entries, file_->size() - data_start, source);
 
   std::ranges::sort(entries, [](const Entry& a, const Entry& b) { return a.info.name < b.info.name; });
   for (Entry& entry : entries) {
@@ -115,12 +132,21 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(File::open(path))
 }
 
 void SafetensorsFile::read_range(size_t index, int64_t offset, std::span<std::byte> out) const {
-  file_.read(starts_[index] + offset, out);
+  if (file_) return file_->read(starts_[index] + offset, out);
+  File::open(path_).read(starts_[index] + offset, out);
+  std::error_code ignored;
+  if (fs::last_write_time(path_, ignored) != modified_)
+    throw InputError("{} changed while it was in use. Run the command again", path_.string());
+}
+
+void SafetensorsFile::close_between_reads() {
+  modified_ = fs::last_write_time(path_);
+  file_.reset();
 }
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<TensorInfo>& tensors,
                                      const SafetensorsMetadata& metadata)
-    : file_(File::create(path)) {
+    : path_(path), file_(File::create(path)) {
   // The widest types go first, so that every tensor is aligned for readers that map the file.
   std::vector<TensorInfo> ordered = tensors;
   std::ranges::stable_sort(ordered, std::greater(),
@@ -140,15 +166,14 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<Ten
   std::string text = header.dump();
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const int64_t length = std::ssize(text);
-  file_.write(0, std::as_bytes(std::span(&length, 1)));
-  file_.write(kLengthBytes, std::as_bytes(std::span(text)));
+  file_->write(0, std::as_bytes(std::span(&length, 1)));
+  file_->write(kLengthBytes, std::as_bytes(std::span(text)));
   for (auto& [name, place] : slots_) place.start += kLengthBytes + length;
 }
 
 SafetensorsWriter::Slot& SafetensorsWriter::slot(const std::string& name) {
   const auto found = slots_.find(name);
-  if (found == slots_.end())
-    throw std::logic_error(name + " is not in the header of " + file_.path().string());
+  if (found == slots_.end()) throw std::logic_error(name + " is not in the header of " + path_.string());
   return found->second;
 }
 
@@ -157,7 +182,7 @@ void SafetensorsWriter::write(const std::string& name, int64_t offset, std::span
   if (offset < 0 || offset + std::ssize(bytes) > place.info.bytes()) {
     throw std::logic_error("a write passes the end of " + name);
   }
-  file_.write(place.start + offset, bytes);
+  file_ ? file_->write(place.start + offset, bytes) : write_into(path_, place.start + offset, bytes);
   place.written += std::ssize(bytes);
 }
 
@@ -176,7 +201,12 @@ void SafetensorsWriter::finish() {
           fmt::format("{} bytes of {} were written, not {}", place.written, name, place.info.bytes()));
     }
   }
-  file_.finish();
+  file_ ? file_->finish() : sync_path(path_);
+}
+
+void SafetensorsWriter::close_between_writes() {
+  if (file_) file_->finish();
+  file_.reset();
 }
 
 void write_safetensors(const fs::path& path, const NamedTensors& tensors,
@@ -212,8 +242,10 @@ ModelWeightsWriter::ModelWeightsWriter(const fs::path& folder, const std::vector
   const auto file_name = [&](size_t shard) {
     return fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, groups.size());
   };
-  for (size_t shard = 0; shard < groups.size(); ++shard)
+  for (size_t shard = 0; shard < groups.size(); ++shard) {
     shards_.emplace_back(folder / file_name(shard), groups[shard]);
+    if (shards_.size() > most_open_shards()) shards_.back().close_between_writes();
+  }
   Json weight_map = Json::object();
   for (const auto& [name, shard] : shard_of_) append_member(weight_map, name, file_name(shard));
   write_file(folder / "model.safetensors.index.json",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,19 +14,27 @@ namespace upcast {
 // The header's "__metadata__". Writers add format: pt, which transformers asks for.
 using SafetensorsMetadata = std::map<std::string, std::string>;
 
+// How many of a model's files may stay open: a small share of `ulimit -n`. The others are opened for each
+// use.
+size_t most_open_shards();
+
 // The header is checked in full on opening. Any fault is an InputError that names the file and the cause.
 class SafetensorsFile final : public TensorSource {
  public:
   explicit SafetensorsFile(const fs::path& path);
 
-  std::string location() const override { return file_.path().string(); }
+  std::string location() const override { return path_.string(); }
   const std::vector<TensorInfo>& tensors() const override { return tensors_; }
   const SafetensorsMetadata& metadata() const { return metadata_; }
+  // From now on each read opens the file, and refuses one that has changed.
+  void close_between_reads();
 
  private:
   void read_range(size_t index, int64_t offset, std::span<std::byte> out) const override;
 
-  File file_;
+  fs::path path_;
+  std::optional<File> file_;
+  fs::file_time_type modified_;  // when it was closed
   std::vector<TensorInfo> tensors_;
   std::vector<int64_t> starts_;  // in the file
   SafetensorsMetadata metadata_;
@@ -40,6 +49,7 @@ class SafetensorsWriter {
   void write(const std::string& name, int64_t offset, std::span<const std::byte> bytes);
   void write(const std::string& name, const at::Tensor& tensor);  // on any device; dtype and size must fit
   void finish();                                                  // checks that nothing is missing, and syncs
+  void close_between_writes();
 
  private:
   struct Slot {
@@ -49,7 +59,8 @@ class SafetensorsWriter {
   };
   Slot& slot(const std::string& name);
 
-  File file_;
+  fs::path path_;
+  std::optional<File> file_;
   std::map<std::string, Slot> slots_;
 };
 

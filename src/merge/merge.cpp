@@ -90,6 +90,7 @@ class Writer {
     weights_.finish();
     const fs::path& source = layout_->source().folder();
     copy_side_files(source, options_->tokenizer.empty() ? source : options_->tokenizer, staged_.path());
+    for (const fs::path& file : plan_->stale_files) fs::remove(staged_.path() / file);
     write_file(staged_.path() / "config.json", json_text(plan_->config));
     MergeReport report{options_->settings, options_->step, {}, std::ssize(plan_->copies)};
     for (TensorReport& tensor : reports_) {

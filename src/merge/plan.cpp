@@ -1,11 +1,16 @@
 #include "src/merge/plan.h"
 
 #include <c10/util/accumulate.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
+#include "src/formats/private_paths.h"
+#include "src/merge/merged_config.h"
+#include "src/merge/readable.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 
@@ -21,15 +26,18 @@ std::string module_of(const std::string& name) {
 class Planner {
  public:
   Planner(const BaseLayout& layout, const MergeOptions& options)
-      : layout_(&layout), source_(&layout.source()), storage_(options.settings.dtype) {
-    plan_.config = source_->config();
-    plan_.config.merge_patch(options.config_patch);
+      : layout_(&layout),
+        source_(&layout.source()),
+        options_(&options),
+        storage_(options.settings.dtype),
+        model_dtype_(source_->dtype()) {
     for (size_t index = 0; index < layout.weights().size(); ++index) {
       declared_[layout.weights()[index].stored->data.name].push_back(static_cast<int>(index));
     }
     for (const std::string& name : options.dropped) {
       if (!declared_.contains(source_->resolve(name))) leave_out(name);
     }
+    if (storage_ != Storage::automatic && WeightFormat::of(storage_).quantised()) choose_wide_projections();
   }
 
   MergePlan finish(const std::vector<WeightEdit>& edits) && {
@@ -44,7 +52,9 @@ class Planner {
     for (const TensorInfo& info : source_->tensors().tensors()) {
       if (!left_out_.contains(info.name)) plan_.copies.push_back(info);
     }
-    if (storage_ != Storage::automatic) describe_dtype();
+    plan_.config = merged_config(*source_, *options_, written());
+    if (storage_ != Storage::automatic || !plan_.config.contains("quantization_config"))
+      plan_.stale_files = {kModelOptFile};
     return std::move(plan_);
   }
 
@@ -78,40 +88,47 @@ class Planner {
     return covered;
   }
 
+  void choose_wide_projections() {
+    misread_ = misread_projections(*layout_, WeightFormat::of(storage_));
+    if (misread_.empty()) return;
+    std::map<std::string, int64_t> values_by_reason;
+    int64_t values = 0;
+    for (const Weight& part : layout_->weights()) {
+      if (part.request.role != WeightRole::projection) continue;
+      values += part.rows * part.cols;
+      const auto reason = misread_.find(part.stored->data.name);
+      if (reason != misread_.end()) values_by_reason[reason->second] += part.rows * part.cols;
+    }
+    int64_t wide = 0;
+    for (const auto& [reason, count] : values_by_reason) wide += count;
+    if (wide == values) {
+      throw InputError("merge.dtype: {} can hold no layer of this model, because {}. Set merge.dtype=bf16.",
+                       choice_name(storage_), fmt::join(std::views::keys(values_by_reason), ", and "));
+    }
+    for (const auto& [reason, count] : values_by_reason) {
+      info("merge.dtype={} leaves {:.0f}% of the projections' weights unquantised, because {}.",
+           choice_name(storage_), 100.0 * static_cast<double>(count) / static_cast<double>(values), reason);
+    }
+  }
+
   // `whole` says that the tensor keeps its name and shape, and comes a matrix at a time.
+  WeightFormat format_of(const Weight& part, bool whole) const {
+    const WeightFormat& disk = part.stored->format;
+    const WeightFormat wide = disk.quantised() ? WeightFormat{.dtype = model_dtype_} : disk;
+    if (storage_ == Storage::automatic)
+      return disk.encoding == Encoding::plain || (whole && !has_no_reader(part)) ? disk : wide;
+    const WeightFormat asked = WeightFormat::of(storage_);
+    const bool fits =
+        part.request.role == WeightRole::projection && !misread_.contains(part.stored->data.name);
+    return !asked.quantised() || fits ? asked : wide;
+  }
+
   StoredWeight choose_stored(const std::string& name, const Weight& first, std::vector<int64_t> shape,
-                             bool whole) {
-    const StoredWeight& disk = *first.stored;
-    const at::ScalarType model_dtype = config_dtype(source_->config());
-    WeightFormat format = disk.format;
-    if (storage_ != Storage::automatic) {
-      const WeightFormat asked = WeightFormat::of(storage_);
-      if (!asked.quantised() || first.request.role == WeightRole::projection) {
-        format = asked;
-      } else if (format.quantised()) {
-        format = {.dtype = model_dtype};
-      }
-    } else if (format.encoding != Encoding::plain && !whole) {
-      format = {.dtype = model_dtype};
-      if (plan_.config.contains("quantization_config")) {
-        skip_module(plan_.config["quantization_config"], source_->quantisation().method, module_of(name));
-      }
-      warn("{} is merged into {} and not {}: it is a table, and is written in slices.", name, format.name(),
-           disk.format.name());
-    } else if (format.encoding == Encoding::scaled || format.nested ||
-               (format.encoding == Encoding::nf4 && disk.shape.size() == 2)) {
-      return disk;
-    }
-    if (format.encoding == Encoding::nf4) {
-      if (first.request.transposed) std::ranges::reverse(shape);
-      if (shape.size() == 3 && shape[1] * shape[2] % format.block_cols != 0) {
-        throw InputError(
-            "merge.dtype: nf4 cannot hold {}, whose experts are not whole blocks of {} values. Use "
-            "merge.dtype=bf16.",
-            name, format.block_cols);
-      }
-    }
-    return plan_weight(name, shape, format, model_dtype);
+                             bool whole) const {
+    const WeightFormat format = format_of(first, whole);
+    if (storage_ == Storage::automatic && format.encoding != Encoding::plain) return *first.stored;
+    if (format.encoding == Encoding::nf4 && first.request.transposed) std::ranges::reverse(shape);
+    return plan_weight(name, shape, format, model_dtype_);
   }
 
   void add_output(const std::string& name, std::vector<Piece> pieces) {
@@ -123,62 +140,63 @@ class Planner {
     const StoredWeight& disk = *first.stored;
     const int64_t values = tile(name, disk.data.name, pieces);
     const int64_t stored_values = c10::multiply_integers(first.request.shape);
-    const bool touched = edited || values > stored_values || first.changed_at_load();
-    if (!touched && (storage_ == Storage::automatic || keeps_dtype(first))) return;
+    const bool touched = edited || values != stored_values || first.changed_at_load();
+    const bool requantised = storage_ != Storage::automatic && disk.format.quantised();
+    if (!touched && !requantised && format_of(first, /*whole=*/true) == disk.format) return;
 
-    TORCH_CHECK(values >= stored_values, "the model declares only part of ", name);
+    // Only a table is declared by rows, and it may have grown or shrunk.
+    TORCH_CHECK(values == stored_values || first.request.row_count >= 0, "the model declares only part of ",
+                name);
     std::vector<int64_t> shape = first.request.shape;
-    if (values > stored_values) shape[0] = values / (stored_values / shape[0]);
+    if (values != stored_values) shape[0] = values / (stored_values / shape[0]);
     const bool whole =
         name == disk.data.name && values == stored_values && std::ssize(pieces) == disk.matrices();
     plan_.outputs.push_back(choose_stored(name, first, shape, whole));
     leave_out(name);
     for (const TensorInfo& info : plan_.outputs.back().tensors()) left_out_.insert(info.name);
-    if (storage_ != Storage::automatic && disk.format.quantised()) leave_out_calibration(name);
+    if (requantised || disk.format.encoding != plan_.outputs.back().format.encoding)
+      leave_out_calibration(name);
     for (Piece& piece : pieces) {
       piece.output = plan_.outputs.size() - 1;
       plan_.pieces.push_back(piece);
     }
   }
 
-  // Under a merge.dtype other than `source`.
-  bool keeps_dtype(const Weight& part) const {
-    const WeightFormat asked = WeightFormat::of(storage_);
-    const WeightFormat& disk = part.stored->format;
-    return !disk.quantised() && (asked.quantised() ? part.request.role == WeightRole::other : asked == disk);
-  }
-
-  // These belong to the source's quantization_config, which is going.
+  // These belong to the source's quantization_config, which no longer covers the weight.
   void leave_out_calibration(const std::string& name) {
-    for (const char* suffix :
-         {".input_scale", ".activation_scale", ".input_zero_point", ".weight_zero_point"}) {
+    for (const char* suffix : {".input_scale", ".activation_scale", ".input_zero_point", ".weight_zero_point",
+                               ".k_scale", ".v_scale", ".kv_scale"}) {
       left_out_.insert(module_of(name) + suffix);
+      if (storage_ != Storage::automatic) left_out_.insert(module_of(module_of(name)) + suffix);
     }
     left_out_.insert(name + "_activation_scale");
   }
 
-  void describe_dtype() {
-    Json& config = plan_.config;
-    const WeightFormat format = WeightFormat::of(storage_);
-    config.erase("quantization_config");
-    const at::ScalarType dtype = format.quantised() ? config_dtype(config) : format.dtype;
-    if (config.contains("torch_dtype")) config["torch_dtype"] = torch_dtype_name(dtype);
-    if (config.contains("dtype") || !config.contains("torch_dtype"))
-      config["dtype"] = torch_dtype_name(dtype);
-    if (!format.quantised()) return;
-    std::set<std::string> skipped = {"lm_head"};
-    for (const Weight& part : layout_->weights()) {
-      if (part.request.role == WeightRole::other && part.request.shape.size() == 2) {
-        skipped.insert(module_of(part.request.name));
-      }
+  std::vector<WrittenWeight> written() const {
+    std::map<std::string, WrittenWeight> by_name;
+    for (const auto& [name, parts] : declared_) {
+      const Weight& part = weight(parts.front());
+      by_name[name] = {part.request.name, part.request.role, part.stored.get()};
     }
-    config["quantization_config"] =
-        make_quantisation_config(storage_, dtype, {skipped.begin(), skipped.end()});
+    for (const StoredWeight& output : plan_.outputs) {
+      WrittenWeight& entry =
+          by_name.try_emplace(output.data.name, WrittenWeight{output.data.name}).first->second;
+      entry.widened =
+          entry.stored != nullptr && entry.stored->format.quantised() && !output.format.quantised();
+      entry.stored = &output;
+    }
+    std::vector<WrittenWeight> all;
+    all.reserve(by_name.size());
+    for (auto& [name, entry] : by_name) all.push_back(std::move(entry));
+    return all;
   }
 
   const BaseLayout* layout_;
   const BaseSource* source_;
+  const MergeOptions* options_;
   Storage storage_;
+  at::ScalarType model_dtype_;
+  std::map<std::string, std::string> misread_;        // the projections that merge.dtype cannot hold, and why
   std::map<std::string, std::vector<int>> declared_;  // by name on disk
   std::set<std::string> left_out_;                    // of the source's tensors, those not to copy
   MergePlan plan_;
@@ -195,6 +213,11 @@ std::vector<TensorInfo> MergePlan::tensors() const {
 
 MergePlan plan_merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits,
                      const MergeOptions& options) {
+  // They are copied last, which would be a late time to find one unreadable.
+  for (const char* name : {"generation_config.json", kModelOptFile}) {
+    const fs::path file = layout.source().folder() / name;
+    if (fs::is_regular_file(file)) read_without_private_paths(file);
+  }
   return Planner(layout, options).finish(edits);
 }
 

@@ -20,11 +20,13 @@ struct MergePlan {
   std::vector<Piece> pieces;          // they tile every output
   std::vector<TensorInfo> copies;     // the tensors that keep their bytes
   Json config;
+  std::vector<fs::path>
+      stale_files;  // of those that copy_side_files brings, the ones that are no longer true
 
   std::vector<TensorInfo> tensors() const;  // of the whole folder, by name
 };
 
-// `edits` must outlive the plan.
+// `edits` must outlive the plan. Throws InputError if the merge cannot be written so that it loads.
 MergePlan plan_merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits,
                      const MergeOptions& options);
 

@@ -5,16 +5,19 @@
 #include <map>
 #include <ranges>
 
+#include "src/formats/model_config.h"
+
 namespace upcast {
 
-ModelSpec read_model_spec(const Json& config) {
+ModelSpec read_model_spec(const Json& stated) {
   static const std::map<std::string, ModelSpec (*)(const Settings&)> kFamilies = {
-      {"gemma", families::gemma},     {"gemma2", families::gemma2},   {"gemma3_text", families::gemma3},
-      {"gpt2", families::gpt2},       {"llama", families::llama},     {"minimax_m2", families::minimax_m2},
-      {"mistral", families::mistral}, {"mixtral", families::mixtral}, {"opt", families::opt},
-      {"qwen2", families::qwen2},     {"qwen3", families::qwen3},     {"qwen3_moe", families::qwen3_moe},
-      {"t5", families::t5},
+      {"gemma", families::gemma},     {"gemma2", families::gemma2},     {"gemma3_text", families::gemma3},
+      {"gpt2", families::gpt2},       {"llama", families::llama},       {"minimax_m2", families::minimax_m2},
+      {"mistral", families::mistral}, {"mixtral", families::mixtral},   {"opt", families::opt},
+      {"qwen2", families::qwen2},     {"qwen3", families::qwen3},       {"qwen3_moe", families::qwen3_moe},
+      {"t5", families::t5},           {"ministral", families::mistral},
   };
+  const Json config = settled_config(stated);
   const Settings settings(config);
   const auto family = kFamilies.find(settings.text("model_type"));
   if (family == kFamilies.end()) {

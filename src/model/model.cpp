@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "src/model/block.h"
+#include "src/model/contradictions.h"
 #include "src/model/families.h"
 #include "src/model/stack_ends.h"
 #include "src/support/error.h"
@@ -22,7 +23,9 @@ Model::Model(const BaseSource& source, Storage storage, const AdapterConfig& ada
       builder_{spec_, layout_, adapter_},
       tables_(builder_, vocabulary),
       head_(spec_, tables_) {
+  refuse_contradictions(spec_, source);
   for (const StackSpec* stack : spec_.stacks()) add_stack(*stack);
+  refuse_stray_tensors(spec_, layout_);
   check_exportable();
 
   // PEFT accepts a list in which only some names fit, and a saved adapter's list cannot be corrected here.
@@ -85,6 +88,9 @@ void Model::check_mergeable() const {
 
 std::vector<WeightEdit> Model::merge_edits(MergeOptions& options) const {
   check_mergeable();
+  // Only a run that Upcast 0.1 began gets this far with either fault, and its merge must not inherit them.
+  refuse_mixed_windows(spec_, layout_.source().config());
+  std::ranges::move(stray_tensors(spec_, layout_), std::back_inserter(options.dropped));
   std::vector<WeightEdit> edits;
   tables_.add_to_merge(edits, options);
   // A bias may both train and gain an adapter's bias. That makes one edit.

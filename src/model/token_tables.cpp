@@ -88,7 +88,20 @@ TokenTables::TokenTables(Builder& builder, const Vocabulary& vocabulary)
 
   const AdapterConfig& config = builder.adapter.config;
   const bool may_tie = config.ensure_weight_tying && tied();
-  const bool tie_copies = may_tie && names_a_tied_end(config.modules_to_save);
+  Targets& targets = builder.adapter.targets;
+  const bool named = names_a_tied_end(config.modules_to_save);
+  // PEFT overlooks a table that has another name, or is saved with a module around it. Adapters and runs that
+  // were trained so have a head of their own, and keep it.
+  const bool new_run = !config.init_from && !layout_->source().as_first_read();
+  const bool tie_copies =
+      may_tie && (named || (new_run && std::ranges::any_of(tables_, [&](const Table& table) {
+                              return targets.saves(table.module);
+                            })));
+  if (tie_copies) {
+    const std::string& embedding = spec_->decoder.embedding;
+    peft_ties_copies_ = named && std::ranges::count(adapted_, true) == 0 &&
+                        !Targets(config).saves(embedding.substr(0, embedding.rfind('.')));
+  }
   tied_lora_ = may_tie && !tie_copies && std::ranges::count(adapted_, true) > 0;
   if (tie_copies || tied_lora_) adapted_.assign(tables_.size(), tied_lora_);
 

@@ -24,12 +24,15 @@ class TokenTables {
   // The head as a product, if any of it trains; its table is then one slice. Null otherwise.
   const Linear* trained_head() const { return trained_head_.get(); }
 
+  // Whether the embedding and the head are still one table.
+  bool stay_tied() const { return tied() && trained_alike(tables_.front(), head()); }
   // Modules that are tied and trained alike stay tied; any other gets a tensor of its own.
   void add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& options) const;
 
-  // PEFT has trainable rows only for LoRA, only on tables with no other adapter, and always ties T5's. Where
-  // it cannot hold what trained, these are the tables as they now are, by module, to export as
-  // modules_to_save. Otherwise this is empty, and token_indices() describes the rows.
+  // PEFT has trainable rows only for LoRA, only on tables with no other adapter, and always ties T5's. It
+  // ties copies only of tables that modules_to_save names themselves. Where it cannot hold what trained,
+  // these are the tables as they now are, by module, to export as modules_to_save. Otherwise this is empty,
+  // and token_indices() describes the rows.
   NamedTensors whole_tables() const;
   TokenIndices token_indices() const;
 
@@ -54,6 +57,8 @@ class TokenTables {
   Linear::Part head_part_;
   std::unique_ptr<Linear> trained_head_;
   bool tied_lora_ = false;
+  bool peft_ties_copies_ =
+      true;  // false where they are tied, and PEFT would not tie them under these settings
 };
 
 }  // namespace upcast

@@ -1,7 +1,9 @@
 // What a merge and an export make of the token tables.
 #include <algorithm>
 
+#include "src/model/adapter_defaults.h"
 #include "src/model/token_tables.h"
+#include "src/support/error.h"
 
 namespace upcast {
 namespace {
@@ -14,7 +16,11 @@ const Parameter* rows_of(const Table& table) {
 
 bool TokenTables::trained_alike(const Table& first, const Table& second) const {
   const bool own_adapter = !tied_lora_ && (adapted(first) || adapted(second));
-  return first.saved == second.saved && rows_of(first) == rows_of(second) && !own_adapter;
+  // An export may hold a tied table as two copies.
+  const bool same_copy =
+      first.saved == second.saved || (first.saved && second.saved && first.saved->value.defined() &&
+                                      first.saved->value.equal(second.saved->value));
+  return same_copy && rows_of(first) == rows_of(second) && !own_adapter;
 }
 
 at::Tensor TokenTables::delta(const Table& table, const at::Tensor& base, int64_t first_row) const {
@@ -24,6 +30,19 @@ at::Tensor TokenTables::delta(const Table& table, const at::Tensor& base, int64_
 }
 
 void TokenTables::add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& options) const {
+  // The other types have no ensure_weight_tying with which to ask for this, or to prevent it.
+  const AdapterConfig& config = adapter_->config;
+  if (served_only_tied(*spec_) && tied() && config.type != AdapterType::lora && !config.init_from &&
+      !layout_->source().as_first_read() &&
+      std::ranges::any_of(tables_, [&](const Table& table) { return table.saved || adapted(table); })) {
+    throw InputError(
+        "adapter.type={} trains Gemma's embedding and head apart, and vLLM and llama.cpp read a merged Gemma "
+        "only "
+        "with the two tied. Use adapter.type=lora, or leave both tables out. For a merge that only "
+        "transformers "
+        "is to load, export the adapter and merge it as adapter.init_from",
+        choice_name(config.type));
+  }
   for (const Table& table : tables_) {
     const Table& owner = *std::ranges::find_if(
         tables_, [&](const Table& other) { return other.source.name == table.source.name; });
@@ -49,11 +68,11 @@ void TokenTables::add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& opt
 
   if (head().source.row_count != spec_->vocabulary)
     options.config_patch["vocab_size"] = head().source.row_count;
-  if (tied() && !trained_alike(tables_.front(), head())) {
-    options.config_patch["tie_word_embeddings"] = false;
-    // In T5 that setting would also switch off the scaling of the head's input.
-    if (spec_->encoder) options.config_patch["scale_decoder_outputs"] = spec_->head_input_scale != 1;
-  }
+  // Also where the source's config ties a head that its files hold apart: vLLM would not load that head.
+  if (!spec_->tied || stay_tied()) return;
+  options.config_patch["tie_word_embeddings"] = false;
+  // In T5 that setting would also switch off the scaling of the head's input.
+  if (spec_->encoder) options.config_patch["scale_decoder_outputs"] = spec_->head_input_scale != 1;
 }
 
 bool TokenTables::peft_can_hold_rows() const {
@@ -66,7 +85,7 @@ bool TokenTables::peft_can_hold_rows() const {
 
 NamedTensors TokenTables::whole_tables() const {
   NamedTensors whole;
-  if (peft_can_hold_rows()) return whole;
+  if (peft_can_hold_rows() && peft_ties_copies_) return whole;
   for (const Table& table : tables_) {
     if (table.saved) {
       whole[table.module] = table.saved->value;

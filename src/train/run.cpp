@@ -7,6 +7,7 @@
 #include "src/base/save_base.h"
 #include "src/config/settings.h"
 #include "src/formats/model_folder.h"
+#include "src/model/adapter_defaults.h"
 #include "src/model/families.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -21,7 +22,9 @@ Run::Run(const Platform& platform, Config config, Purpose purpose)
   choose_adapter(purpose);
   require_key(config_, "model.path");
   const ModelFolders folders = open_base();
+  if (checkpoint_ && checkpoint_->state().trainer.value("as_first_read", true)) source_->keep_first_reading();
   spec_ = read_model_spec(source_->config());
+  if (purpose == Purpose::train && !checkpoint_ && !start_) default_adapter_for(spec_, config_);
   vocabulary_.rows = rows_at_start(spec_, config_.adapter, start_ ? &*start_ : nullptr);
   if (checkpoint_) vocabulary_.rows = checkpoint_->state().trainer.at("vocabulary_rows");
   read_data(folders, purpose);
@@ -66,6 +69,8 @@ void Run::choose_adapter(Purpose purpose) {
     fingerprints_["adapter.init_from"] = hash_file(*init_from / "adapter_model.safetensors");
   }
 
+  if (checkpoint_ && !config_.set_at.contains("adapter.ensure_weight_tying"))
+    config_.adapter.ensure_weight_tying = checkpoint_->state().settings.value("adapter.ensure_weight_tying", false);
   if (training) {
     if (checkpoint_) check_same_run(*checkpoint_, config_, {});
   } else if (checkpoint_) {
@@ -145,9 +150,7 @@ void Run::check_fingerprints(Purpose purpose) {
 void Run::choose_vocabulary(Purpose) {
   if (checkpoint_) {
     checkpoint_->state().trainer.at("fresh_rows").get_to(vocabulary_.fresh);
-    if (data_.tokenizer.size <= vocabulary_.rows) return;
-    throw InputError("the tokenizer has {} tokens, but {} was trained with {} rows: check model.tokenizer",
-                     data_.tokenizer.size, checkpoint_->folder().string(), vocabulary_.rows);
+    return require_rows(data_, vocabulary_.rows);
   }
 
   vocabulary_ = upcast::choose_vocabulary(platform_.job, config_, *source_, spec_, data_, start_ ? &*start_ : nullptr);

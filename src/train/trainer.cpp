@@ -259,6 +259,7 @@ void Trainer::save() {
                         progress_.json()};
   state.trainer["vocabulary_rows"] = run_.vocabulary().rows;
   state.trainer["fresh_rows"] = run_.vocabulary().fresh;
+  state.trainer["as_first_read"] = run_.source().as_first_read();
 
   std::vector<SavedTensor> tensors = optimizer_.saved();
   for (const Parameter& parameter : parameters_.all())

@@ -1,5 +1,6 @@
 // safetensors files, model folders and HDF5.
 #include <ATen/ops/arange.h>
+#include <sys/resource.h>
 
 #include "src/formats/hdf5.h"
 #include "src/formats/model_folder.h"
@@ -51,6 +52,25 @@ TEST(ModelFolder, ReadsBackSingleAndSharded) {
     EXPECT_THAT(part, ElementsAre(10, 11));
     EXPECT_THROW(model.read("wide", 92, std::as_writable_bytes(std::span(part))), std::out_of_range);
   }
+}
+
+TEST(ModelFolder, HasMoreShardsThanMayBeOpen) {
+  const ScratchFolder folder;
+  NamedTensors tensors;
+  for (int i = 0; i < 100; ++i) tensors[fmt::format("t{:02}", i)] = at::arange(4, at::kFloat).add(i);
+  rlimit usual{};
+  ASSERT_EQ(::getrlimit(RLIMIT_NOFILE, &usual), 0);
+  const rlimit low{48, usual.rlim_max};
+  ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &low), 0);
+  EXPECT_NO_THROW({
+    write_model(folder.path(), tensors, 16);
+    const ModelFolder model(folder.path());
+    for (const auto& entry : tensors) EXPECT_TRUE(model.read(entry.first).equal(entry.second));
+    fs::last_write_time(folder / "model-00100-of-00100.safetensors",
+                        fs::file_time_type::clock::now() + std::chrono::hours(1));
+    EXPECT_THAT(refusal([&] { model.read("t99"); }), HasSubstr("changed while it was in use"));
+  });
+  ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &usual), 0);
 }
 
 TEST(ModelFolder, TheFingerprintIsOfContentsAlone) {

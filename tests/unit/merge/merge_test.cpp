@@ -96,11 +96,11 @@ TEST_F(Merge, TheBaseIsTheTrainedOneEvenWhereNothingWasAdapted) {
   EXPECT_TRUE(merge(layout, {adding(id, weight)}).tensors().read("w").equal(weight.mul(2)));
 }
 
-// Each folder is the source of the next round, so every format is both read and written, in both orientations
-// and as fused experts.
+// Each folder is the source of the next round, so every format is both read and written. Fused experts are
+// never quantised, and a transposed weight only to NF4, because transformers would misread them.
 TEST_F(Merge, EveryFormatMergesIntoEveryOther) {
-  const std::vector<WeightRequest> requests = {projection("q.weight", {131, 70}),
-                                               {"conv.weight", {24, 72}, WeightRole::projection, true},
+  const std::vector<WeightRequest> requests = {projection("q.weight", {256, 64}),
+                                               {"conv.weight", {64, 72}, WeightRole::projection, true},
                                                {"experts", {2, 40, 48}, WeightRole::projection, false, 0},
                                                {"experts", {2, 40, 48}, WeightRole::projection, false, 1}};
   const auto declare = [&](const BaseSource& source, Storage storage) {
@@ -112,8 +112,8 @@ TEST_F(Merge, EveryFormatMergesIntoEveryOther) {
   const std::map<Storage, double> errors = {{Storage::fp32, 1e-7},     {Storage::bf16, 2e-3},
                                             {Storage::fp16, 3e-4},     {Storage::fp8_e4m3, 0.03},
                                             {Storage::fp8_e5m2, 0.06}, {Storage::nf4, 0.1}};
-  const BaseSource plain = model({{"q.weight", normal({131, 70}, 1)},
-                                  {"conv.weight", normal({24, 72}, 2)},
+  const BaseSource plain = model({{"q.weight", normal({256, 64}, 1)},
+                                  {"conv.weight", normal({64, 72}, 2)},
                                   {"experts", normal({2, 40, 48}, 3)}});
   for (const auto& [from, unused] : errors) {
     options_.settings.dtype = from;
@@ -141,7 +141,10 @@ TEST_F(Merge, EveryFormatMergesIntoEveryOther) {
         EXPECT_TRUE(merged.read(requests[2]).equal(layout.read(requests[2])));
       }
       for (const WeightEdit& edit : edits) {
-        EXPECT_EQ(merged.weight(edit.weight).format.name(), choice_name(format));
+        const bool wide = WeightFormat::of(format).quantised() &&
+                          (edit.weight.index == 3 || (edit.weight.index == 1 && format != Storage::nf4));
+        EXPECT_EQ(merged.weight(edit.weight).format.name(),
+                  wide ? precision_name(layout.source().dtype()) : choice_name(format));
         EXPECT_LT(relative_error(merged.read(edit.weight), layout.read(edit.weight).add(edit.delta({}))),
                   errors.at(format));
       }

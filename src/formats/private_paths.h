@@ -1,0 +1,18 @@
+// Tools note in a model's JSON files where they found it. Outputs are for sharing, and must not say.
+#pragma once
+
+#include "src/support/files.h"
+#include "src/support/json.h"
+
+namespace upcast {
+
+// `settings` without the members, at any depth, that hold a path on someone's machine. Tokens, templates and
+// stop strings stay, whatever they look like.
+Json without_private_paths(const Json& settings);
+
+// The text of a JSON file of settings without those members. One that has none keeps its bytes. Throws
+// InputError if it is not JSON.
+std::string read_without_private_paths(const fs::path& file);
+void copy_without_private_paths(const fs::path& from, const fs::path& to);
+
+}  // namespace upcast

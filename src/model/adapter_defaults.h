@@ -1,0 +1,16 @@
+// The adapter's defaults that depend on the model.
+#pragma once
+
+#include "src/config/config.h"
+#include "src/model/spec.h"
+
+namespace upcast {
+
+// For a new run without a starting adapter. It changes only settings that the user did not set.
+void default_adapter_for(const ModelSpec& spec, Config& config);
+
+// Whether the family's other readers know it only with a tied head: vLLM refuses an untied Gemma, and
+// llama.cpp leaves its head out.
+bool served_only_tied(const ModelSpec& spec);
+
+}  // namespace upcast

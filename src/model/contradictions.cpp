@@ -1,0 +1,177 @@
+#include "src/model/contradictions.h"
+
+#include <algorithm>
+#include <set>
+
+#include "src/base/deciding_keys.h"
+#include "src/model/settings.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+const AttentionLayerSpec& attention_of(const BlockSpec& block) {
+  return std::get<AttentionLayerSpec>(block.sublayers.front().branch);
+}
+
+bool slides(const BlockSpec& block) {
+  return attention_of(block).window > 0;
+}
+
+// The keys of other families, and of models' own code, must say what this model does anyway.
+void check_stated_values(const ModelSpec& spec, const Settings& settings) {
+  const AttentionLayerSpec& attention = attention_of(spec.decoder.blocks.front());
+  const auto require = [&](const char* key, float value) {
+    if (!settings.has(key) || static_cast<float>(settings.number(key)) == value) return;
+    settings.refuse(key,
+                    fmt::format("a {} model in transformers has {} there. Remove the key if that is right",
+                                spec.type, value == 0 ? "none" : fmt::to_string(value)));
+  };
+  require("attn_logit_softcapping", attention.softcap);
+  require("final_logit_softcapping", spec.logit_softcap);
+  require("head_dim", static_cast<float>(spec.head_dim));
+  require("num_key_value_heads", static_cast<float>(spec.kv_heads));
+  require("rotary_dim", spec.ropes.empty() ? 0 : static_cast<float>(2 * spec.ropes[0].frequencies.size()));
+
+  const auto require_flag = [&](const char* key, bool value) {
+    if (settings.flag(key, value) == value) return;
+    settings.refuse(key,
+                    fmt::format("a {} model in transformers is always as if it were {}", spec.type, value));
+  };
+  require_flag("use_qk_norm", !attention.query_norm.empty());
+  if (const auto* experts = std::get_if<ExpertsSpec>(&spec.decoder.blocks.back().sublayers.back().branch)) {
+    require_flag("norm_topk_prob", experts->renormalise);
+    require_flag("use_routing_bias", experts->sigmoid);
+  }
+}
+
+void check_ropes(const ModelSpec& spec, const Settings& settings) {
+  const auto check = [&](const char* key, const Json& values) {
+    if (!values.is_object()) return;
+    const Settings rope(values);
+    if (rope.text("rope_type", rope.text("type", "default")) == "default" && rope.number("factor", 1) != 1)
+      settings.refuse(key, "its factor needs a rope_type of linear, llama3 or yarn");
+  };
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (!settings.has(key) || settings.json()[key].empty()) continue;
+    if (spec.ropes.empty()) settings.refuse(key, "this family has no RoPE");
+    check(key, settings.json()[key]);
+  }
+  if (spec.ropes.size() < 2) return;
+  if (settings.number("partial_rotary_factor", 1) != 1)
+    settings.refuse("partial_rotary_factor", "this family turns whole heads");
+  if (!settings.has("rope_parameters")) return;
+  for (const auto& member : settings.json()["rope_parameters"].items()) {
+    if (member.key() != "full_attention" && member.key() != "sliding_attention")
+      settings.refuse("rope_parameters",
+                      "this family has one under full_attention, and one under sliding_attention");
+    check("rope_parameters", member.value());
+  }
+}
+
+void check_windows(const ModelSpec& spec, const Settings& settings) {
+  refuse_mixed_windows(spec, settings.json());
+  const bool any_slides = std::ranges::any_of(spec.decoder.blocks, slides);
+  if (spec.type == "qwen3_moe" && any_slides && settings.integer("max_window_layers", 0) > 0)
+    settings.refuse("max_window_layers", "in this family transformers gives the window to every layer");
+  if (any_slides) return;
+
+  const Json types = settings.json().value("layer_types", Json());
+  if (std::find(types.begin(), types.end(), "sliding_attention") != types.end()) {
+    settings.refuse("layer_types",
+                    "no layer can slide, because this family has no window, or `sliding_window` or "
+                    "`use_sliding_window` switches it off");
+  }
+  const bool has_no_window =
+      spec.type == "llama" || spec.type == "gemma" || spec.type == "minimax_m2" || spec.ropes.empty();
+  if (has_no_window && settings.has("sliding_window") && settings.flag("use_sliding_window", true) &&
+      types.is_null() &&
+      settings.number("sliding_window") < settings.number("max_position_embeddings", 1e18)) {
+    settings.refuse("sliding_window",
+                    "transformers gives this family no window. Remove the key if that is right");
+  }
+  if (spec.type == "gemma2" && settings.nullable("sliding_window", 1) == 0)
+    settings.refuse("sliding_window", "Gemma 2 needs a window");
+}
+
+// With these, transformers would read other files than Upcast does.
+void check_files(const BaseSource& source, const Settings& settings) {
+  if (fs::exists(source.folder() / "adapter_config.json")) {
+    throw InputError(
+        "{} holds adapter_config.json beside config.json, so transformers would apply that adapter when it "
+        "loads the model. Move the adapter's files to a folder of their own, and give that as "
+        "adapter.init_from "
+        "to train on from it",
+        source.folder().string());
+  }
+  if (settings.has("configuration_files")) settings.refuse("configuration_files", "only config.json is read");
+  const bool single = fs::exists(source.folder() / "model.safetensors");
+  const std::string weights = single ? "model.safetensors" : "model.safetensors.index.json";
+  if (source.has_weights() && !source.saved() && settings.text("transformers_weights", weights) != weights)
+    settings.refuse("transformers_weights", "the weights are read from " + weights);
+}
+
+}  // namespace
+
+void refuse_contradictions(const ModelSpec& spec, const BaseSource& source) {
+  if (source.as_first_read()) return;
+  const Settings settings(source.config());
+  check_files(source, settings);
+  check_stated_values(spec, settings);
+  check_ropes(spec, settings);
+  check_windows(spec, settings);
+}
+
+void refuse_mixed_windows(const ModelSpec& spec, const Json& config) {
+  const Settings settings(config);
+  const bool has_window = spec.type == "mixtral"
+                              ? settings.has("sliding_window")
+                              : spec.type == "qwen3_moe" && settings.flag("use_sliding_window", false) &&
+                                    settings.nullable("sliding_window", 1) != 0;
+  if (!has_window || std::ranges::all_of(spec.decoder.blocks, slides)) return;
+  settings.refuse(settings.has("layer_types") ? "layer_types" : "sliding_window",
+                  "in this family transformers gives `sliding_window` to every layer");
+}
+
+std::vector<std::string> stray_tensors(const ModelSpec& spec, const BaseLayout& layout) {
+  const BaseSource& source = layout.source();
+  if (!source.has_weights()) return {};
+  std::set<std::string> declared;
+  for (const Weight& weight : layout.weights()) declared.insert(weight.stored->data.name);
+
+  std::vector<std::string> layer_lists;  // such as "model.layers.", as the files spell it
+  for (const StackSpec* stack : spec.stacks()) {
+    const std::string& name = stack->blocks.front().name;
+    layer_lists.push_back(name.substr(0, name.size() - 1));
+    if (name.starts_with("model.") || name.starts_with("transformer."))
+      layer_lists.push_back(layer_lists.back().substr(name.find('.') + 1));
+  }
+
+  std::vector<std::string> stray;
+  for (const TensorInfo& tensor : source.tensors().tensors()) {
+    const std::string& name = tensor.name;
+    const std::string weight = name.substr(0, name.rfind('.')) + ".weight";
+    const bool in_layers =
+        std::ranges::any_of(layer_lists, [&](const std::string& list) { return name.starts_with(list); });
+    // GPT-2's files call its causal mask a bias, and T5's have a table that no version of it ever read.
+    const bool learned = name == weight || (name.ends_with(".bias") && source.contains(weight));
+    const bool unused = name.ends_with("EncDecAttention.relative_attention_bias.weight");
+    if (in_layers && learned && !unused && !declared.contains(name)) stray.push_back(name);
+  }
+  return stray;
+}
+
+void refuse_stray_tensors(const ModelSpec& spec, const BaseLayout& layout) {
+  const BaseSource& source = layout.source();
+  const std::vector<std::string> stray = stray_tensors(spec, layout);
+  if (stray.empty() || source.as_first_read()) return;
+  throw InputError(
+      "{} holds the tensor {}{}, which its config.json leaves out of the model. Correct {}, or save the "
+      "model "
+      "again without what it does not use.",
+      source.folder().string(), brief(stray.front()),
+      stray.size() > 1 ? fmt::format(" and {} more", stray.size() - 1) : "",
+      keys_deciding_presence(source.config(), stray.front()));
+}
+
+}  // namespace upcast
