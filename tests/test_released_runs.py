@@ -59,8 +59,7 @@ def test_it_resumes_from_its_folder(released):
 
 def test_it_resumes_from_its_resolved_config(released):
     config = released.job.output / "config.yaml"
-    # That file has the stop of the last command in it.
-    released.assert_resumed(run("train", config, "train.stop_after_steps=", ranks=None))
+    released.assert_resumed(run("train", config, ranks=None))
 
 
 def test_it_resumes_from_its_job_file_on_other_ranks(released):

@@ -9,7 +9,6 @@
 #include <cmath>
 
 #include "src/base/saved_base.h"
-#include "src/formats/model_folder.h"
 #include "src/support/hash.h"
 
 namespace upcast {
@@ -152,7 +151,7 @@ BaseIdentity identify_base(dist::Job& job, const BaseLayout& layout, std::string
     for (const TensorInfo& tensor : source.tensors().tensors())
       formats.add(tensor.name).add(dtype_name(tensor.dtype));
     identity.formats = formats.hex();
-    identity.settings = hash_settings(read_model_config(source.folder()));
+    identity.settings = hash_settings(source.stored_config());
     for (const Weight* weight : weights_to_sample(layout))
       identity.samples[weight->request.name] = sample_of(layout, *weight);
   }

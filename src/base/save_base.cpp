@@ -145,7 +145,7 @@ void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernel
   job.barrier();
   if (staged) {
     const fs::path& source = layout.source().folder();
-    copy_side_files(source, source, staging);
+    copy_side_files(source, staging, /*with_tokenizer=*/true);
     copy_contents(source / "config.json", staging / "config.json");
     write_manifest(staging, identity(layout, base), items, job.size());
     if (has_saved_base(folder))

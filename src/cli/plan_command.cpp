@@ -6,6 +6,7 @@
 
 #include "src/cli/commands.h"
 #include "src/data/prepare.h"
+#include "src/model/adapter_defaults.h"
 #include "src/model/families.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
@@ -84,6 +85,7 @@ int plan_command(dist::Job& job, const Arguments& arguments) {
 
   const BaseSource source = BaseSource::from_config(resolve_model(config, ModelFiles::kConfigOnly).model);
   const ModelSpec spec = read_model_spec(source.config());
+  if (!config.adapter.init_from) default_adapter_for(spec, config);
   Vocabulary vocabulary{spec.vocabulary};
   for (size_t i = 0; i < config.model.new_tokens.size(); ++i) vocabulary.fresh.push_back(vocabulary.rows++);
   const Model model(source, config.model.storage, config.adapter, vocabulary);

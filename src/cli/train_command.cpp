@@ -3,6 +3,7 @@
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
 #include "src/cli/shared_config.h"
+#include "src/model/adapter_defaults.h"
 #include "src/run/ending.h"
 #include "src/run/plan_changes.h"
 #include "src/run/publish.h"
@@ -22,12 +23,12 @@ void require_model_and_data(const Config& config) {
 
 // Settles what depends on the hardware, the model and the run so far. The config does not change after this.
 Config resolve(const ChosenAdapter& start, const RunFolder& folder, const Platform& platform,
-               [[maybe_unused]] const ModelSpec& spec) {
+               const ModelSpec& spec) {
   Config config = start.config;
   config.precision.compute = compute_setting(platform.compute);
   if (!config.named.contains("checkpoint.result") && start.checkpoint)
     config.checkpoint.result = folder.result;
-  // DEFAULTS
+  if (!start.exists()) default_adapter_for(spec, config);
   if (needs_loss_scaling(platform.compute) && !config.adapter.autocast_adapter_dtype) {
     throw InputError(
         "this run computes in fp16, which needs loss scaling, and that needs an fp32 adapter. Set "
@@ -44,7 +45,7 @@ RunRecord new_record(dist::Job& job, const Config& config, const ChosenAdapter& 
   RunRecord record{.settings = result_settings(config),
                    .base = base.identity,
                    .snapshot = base.snapshot,
-                   .first_reading = start.record && start.record->first_reading,
+                   .first_reading = base.source.as_first_read(),
                    .text = {.tokenizer = data.tokenizer.files, .date = data.date}};
   if (start.record) {
     record.fingerprints = start.record->fingerprints;

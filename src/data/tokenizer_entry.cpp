@@ -2,6 +2,7 @@
 
 #include "src/data/python.h"
 #include "src/formats/model_folder.h"
+#include "src/formats/private_paths.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -33,7 +34,7 @@ std::optional<std::string> inherited_generation_config(const ModelFolders& folde
   const bool from_adapter = fs::exists(folders.tokenizer / "adapter_config.json") &&
                             fs::exists(folders.tokenizer / kGenerationFile);
   const fs::path file = (from_adapter ? folders.tokenizer : folders.model) / kGenerationFile;
-  return fs::exists(file) ? std::optional(read_file(file, kMaxFileBytes)) : std::nullopt;
+  return fs::exists(file) ? std::optional(read_without_private_paths(file)) : std::nullopt;
 }
 
 // What generate() reads for a model without a generation config.
@@ -51,7 +52,8 @@ Json describe_configured_tokenizer(const Config& config, const ModelFolders& fol
   const bool separate = !folders.tokenizer.empty() && folders.tokenizer != folders.model;
   Json request = {{"own", describe_tokenizer(folders.model)},
                   {"other", separate ? describe_tokenizer(folders.tokenizer) : Json()},
-                  {"new_tokens", config.model.new_tokens},
+                  {"start", config.adapter.init_from ? describe_tokenizer(*config.adapter.init_from) : Json()},
+{"new_tokens", config.model.new_tokens},
                   {"chat_template", nullptr}};
   if (request.at(separate ? "other" : "own").is_null() && (separate || !config.model.new_tokens.empty())) {
     throw InputError(
@@ -64,7 +66,7 @@ Json describe_configured_tokenizer(const Config& config, const ModelFolders& fol
 
 std::string hash_request(Json request) {
   const auto by_contents = [](Json& path) { path = hash_file(path.get<std::string>()); };
-  for (const char* side : {"own", "other"}) {
+  for (const char* side : {"own", "other", "start"}) {
     if (request.at(side).is_null()) continue;
     for (Json& path : request.at(side).at("files")) by_contents(path);
   }
@@ -85,7 +87,10 @@ Files read_tokenizer_files(const fs::path& folder) {
   if (describe_tokenizer(folder).is_null()) return files;
   std::vector<fs::path> names = tokenizer_files(folder);
   if (fs::exists(folder / kGenerationFile)) names.emplace_back(kGenerationFile);
-  for (const fs::path& name : names) files[name.string()] = read_file(folder / name, kMaxFileBytes);
+  for (const fs::path& name : names) {
+    const bool holds_settings = name == kGenerationFile || name == "tokenizer_config.json";
+    files[name.string()] = holds_settings ? read_without_private_paths(folder / name) : read_file(folder / name, kMaxFileBytes);
+  }
   return files;
 }
 
@@ -101,7 +106,7 @@ Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const
     own = describe_tokenizer(folder);
     own["model_type"] = model_type_of(model);
   }
-  return {{"own", own}, {"other", nullptr}, {"new_tokens", Json::array()}, {"chat_template", nullptr}};
+  return {{"own", own}, {"other", nullptr}, {"start", nullptr}, {"new_tokens", Json::array()}, {"chat_template", nullptr}};
 }
 
 TokenizerEntry find_or_build_tokenizer(const Config& config, const ModelFolders& folders,

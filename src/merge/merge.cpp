@@ -89,8 +89,9 @@ class Writer {
   MergeReport finish() {
     weights_.finish();
     const fs::path& source = layout_->source().folder();
-    copy_side_files(source, options_->tokenizer.empty() ? source : folder_, folder_);
+    copy_side_files(source, folder_, /*with_tokenizer=*/options_->tokenizer.empty());
     write_files(folder_, options_->tokenizer);
+    for (const fs::path& file : plan_->stale_files) fs::remove(folder_ / file);
     write_file(folder_ / "config.json", json_text(plan_->config));
     MergeReport report{options_->settings, options_->step, {}, std::ssize(plan_->copies)};
     for (TensorReport& tensor : reports_) {

@@ -91,6 +91,7 @@ ChosenAdapter read_own_adapter(const Config& given, const RunFolder& folder, con
   const bool autocast = chosen.config.adapter.autocast_adapter_dtype;
   chosen.config.adapter = peft.adapter;
   chosen.config.adapter.autocast_adapter_dtype = autocast;
+  chosen.config.adapter.init_from = path;
   read_folder(chosen, path, peft);
   chosen.record = {
       .settings = settings,
@@ -98,7 +99,6 @@ ChosenAdapter read_own_adapter(const Config& given, const RunFolder& folder, con
       .first_reading = !peft.record.is_object() || peft.record.value("first_reading", false),
       .text = adapter.files ? KeptText{.tokenizer = read_tokenizer_files(path), .date = adapter.origin.date}
                             : migrate_tokenizer(path, settings.at("data.chat_template").is_string())};
-  if (peft.record.contains("eval_loss")) chosen.eval_loss = peft.record["eval_loss"].get<double>();
   return chosen;
 }
 
@@ -113,6 +113,12 @@ bool names_another_adapter(const Config& given, const Json& settings, const Fing
   if (fingerprint == fingerprints.end()) return !same_place;
   if (!fs::exists(folder)) return !same_place && given.on_command_line(kInitFrom);
   return !fs::exists(folder / kWeightsFile) || hash_file(folder / kWeightsFile) != fingerprint->second;
+}
+
+// Whether a run had a starting adapter decides how its tables are tied, so clearing the key must not change that.
+void keep_init_from(Config& config, const Json& settings) {
+  const Json recorded = settings.value(kInitFrom, Json());
+  if (!config.adapter.init_from && recorded.is_string()) config.adapter.init_from = recorded.get<std::string>();
 }
 
 // The tokenizer and template that a run's config.yaml names are those of its own adapter.
@@ -235,6 +241,7 @@ ChosenAdapter choose_start(dist::Job& job, const Config& given, const RunFolder&
 
   const RunRecord& record = *chosen.record;
   chosen.config = with_recorded_settings(given, record.settings, chosen.location);
+  keep_init_from(chosen.config, record.settings);
   if (names_another_adapter(given, record.settings, record.fingerprints)) {
     const bool same_place = record.settings.value(kInitFrom, Json()) == given.adapter.init_from->string();
     if (!same_place || !change_allowed(given.checkpoint.allow_changes, kInitFrom)) {
@@ -271,6 +278,7 @@ ChosenAdapter choose_trained(dist::Job& job, const Config& given, const RunFolde
 
   if (chosen.checkpoint) {
     chosen.config = with_trained_settings(given, settings, chosen.location);
+    keep_init_from(chosen.config, settings);
     info("Using the checkpoint of step {} in {}", chosen.progress.step, chosen.location);
     return chosen;
   }

@@ -115,12 +115,11 @@ void export_adapter(dist::Job& job, const Trained& trained) {
     if (!writer.is_needed()) return "";
     PeftExport contents = trained.built.model->peft_export();
     contents.base_model = config.model.path;
-    contents.storage = config.model.storage;
     const std::string commit = fs::path(trained.base.snapshot).filename().string();
     if (!fs::path(config.model.path).is_absolute())
       contents.revision = commit.empty() ? config.model.revision : commit;
     contents.record = {{"base", trained.base.identity.json()}, {"commit", commit}};
-    // FIRST
+    if (trained.base.source.as_first_read()) contents.record["first_reading"] = true;
     if (trained.origin.step) contents.record["step"] = contents.card["steps"] = *trained.origin.step;
     if (trained.eval_loss) contents.card["eval_loss"] = *trained.eval_loss;
     if (trained.settings.is_object()) contents.card.update(trained.settings);

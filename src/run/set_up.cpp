@@ -84,7 +84,7 @@ OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen) {
   const bool is_saved = folders.model == saved_base_folder(chosen.config.output);
   BaseSource source =
       is_saved ? BaseSource::from_saved(folders.model) : BaseSource::from_folder(folders.model);
-  // FIRST
+  if (chosen.record && chosen.record->first_reading) source.keep_first_reading();
   const ModelSpec spec = read_model_spec(source.config());
   OpenedBase base{folders, source, spec, identify(job, source, spec)};
   if (is_hub_id(chosen.config.model.path) && !is_saved) base.snapshot = folders.model.string();
@@ -176,7 +176,7 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
   const StartingTensors* start = chosen.tensors ? &*chosen.tensors : nullptr;
   BuiltModel built{chosen.checkpoint ? chosen.record->vocabulary
                                      : choose_vocabulary(job, config, base.source, base.spec, data, start)};
-  // ROWS
+  if (chosen.checkpoint) require_rows(data, built.vocabulary.rows);
   const bool has_adapter = fresh_adapter || chosen.exists();
   built.model = std::make_unique<Model>(base.source, config.model.storage,
                                         has_adapter ? config.adapter : no_adapter(), built.vocabulary);
