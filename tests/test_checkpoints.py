@@ -12,8 +12,9 @@ import numpy
 import pytest
 import safetensors.numpy
 from harness import fixed_run
-from harness.launch import ENVIRONMENT, PROGRAM, ROOT, Job, run
-from harness.requirements import require_program, unavailable
+from harness.launch import ROOT, Job, run
+from harness.mounts import in_private_mounts
+from harness.requirements import require_program
 from harness.waiting import wait_until
 
 ALONE = {"ranks": None}
@@ -152,23 +153,6 @@ def test_a_second_job_is_refused_and_a_killed_one_is_no_obstacle(original):
     job.run(overrides={"train.stop_after_steps": step + 2}, **ALONE)
     assert job.column("step") == list(range(1, step + 3))
     assert not list(job.output.glob(".lease-*"))
-
-
-def in_private_mounts(script, job):
-    """Runs a script that may mount file systems. "$@" are the settings of `job`, and $OUT is its output."""
-    command = [require_program("unshare"), "--map-root-user", "--mount"]
-    if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
-        unavailable("user namespaces are not allowed here")
-    job.output.mkdir(exist_ok=True)
-    overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in job.settings.items()]
-    environment = os.environ | ENVIRONMENT | {"OUT": str(job.output), "UPCAST": str(PROGRAM)}
-    return subprocess.run(
-        [*command, "bash", "-ec", script, "-", *overrides],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(original, unbroken):

@@ -64,8 +64,8 @@ class BaseSource {
   std::shared_ptr<const SavedBase> saved_;
 };
 
-// Copies what belongs with a model besides config.json and the weights: the generation config, kModelOptFile and,
-// if asked, the tokenizer's files. Private paths are left out.
+// Copies what belongs with a model besides config.json and the weights: the generation config, kModelOptFile
+// and, if asked, the tokenizer's files. Private paths are left out.
 void copy_side_files(const fs::path& model, const fs::path& to, bool with_tokenizer);
 
 }  // namespace upcast

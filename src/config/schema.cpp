@@ -137,7 +137,8 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
       {"adapter.ensure_weight_tying",
        result,
        boolean(adapter.ensure_weight_tying),
-       "A tied head shares what is trained on the embedding. True by default where a tied Gemma's tables train.",
+       "A tied head shares what is trained on the embedding. True by default where a tied Gemma's tables "
+       "train.",
        {lora}},
       {"adapter.alpha",
        result,

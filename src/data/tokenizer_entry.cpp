@@ -50,11 +50,12 @@ Json special_ids(const fs::path& model) {
 
 Json describe_configured_tokenizer(const Config& config, const ModelFolders& folders) {
   const bool separate = !folders.tokenizer.empty() && folders.tokenizer != folders.model;
-  Json request = {{"own", describe_tokenizer(folders.model)},
-                  {"other", separate ? describe_tokenizer(folders.tokenizer) : Json()},
-                  {"start", config.adapter.init_from ? describe_tokenizer(*config.adapter.init_from) : Json()},
-{"new_tokens", config.model.new_tokens},
-                  {"chat_template", nullptr}};
+  Json request = {
+      {"own", describe_tokenizer(folders.model)},
+      {"other", separate ? describe_tokenizer(folders.tokenizer) : Json()},
+      {"start", config.adapter.init_from ? describe_tokenizer(*config.adapter.init_from) : Json()},
+      {"new_tokens", config.model.new_tokens},
+      {"chat_template", nullptr}};
   if (request.at(separate ? "other" : "own").is_null() && (separate || !config.model.new_tokens.empty())) {
     throw InputError(
         "{}: {} holds no tokenizer (tokenizer.json, tokenizer.model, or vocab.json with merges.txt).",
@@ -89,7 +90,8 @@ Files read_tokenizer_files(const fs::path& folder) {
   if (fs::exists(folder / kGenerationFile)) names.emplace_back(kGenerationFile);
   for (const fs::path& name : names) {
     const bool holds_settings = name == kGenerationFile || name == "tokenizer_config.json";
-    files[name.string()] = holds_settings ? read_without_private_paths(folder / name) : read_file(folder / name, kMaxFileBytes);
+    files[name.string()] =
+        holds_settings ? read_without_private_paths(folder / name) : read_file(folder / name, kMaxFileBytes);
   }
   return files;
 }
@@ -106,7 +108,11 @@ Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const
     own = describe_tokenizer(folder);
     own["model_type"] = model_type_of(model);
   }
-  return {{"own", own}, {"other", nullptr}, {"start", nullptr}, {"new_tokens", Json::array()}, {"chat_template", nullptr}};
+  return {{"own", own},
+          {"other", nullptr},
+          {"start", nullptr},
+          {"new_tokens", Json::array()},
+          {"chat_template", nullptr}};
 }
 
 TokenizerEntry find_or_build_tokenizer(const Config& config, const ModelFolders& folders,

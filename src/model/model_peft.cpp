@@ -5,8 +5,8 @@
 
 #include "src/adapter/folding.h"
 #include "src/config/settings.h"
-#include "src/model/base_loading.h"
 #include "src/model/adapter_defaults.h"
+#include "src/model/base_loading.h"
 #include "src/model/model.h"
 #include "src/support/error.h"
 
@@ -83,8 +83,11 @@ PeftExport Model::peft_export() const {
   std::vector<std::string> modules = adapter_.targets.adapted_modules();
   const NamedTensors whole = tables_.whole_tables();
   config.trainable_token_indices = whole.empty() ? tables_.token_indices() : TokenIndices();
-  // Whole tables need no tying in PEFT, but training on from them must not untie a model that is served only tied.
-  if (!whole.empty()) config.ensure_weight_tying &= served_only_tied(spec_) && tables_.stay_tied() && !Targets(config).saves("model");
+  // Whole tables need no tying in PEFT, but training on from them must not untie a model that is served only
+  // tied.
+  if (!whole.empty())
+    config.ensure_weight_tying &=
+        served_only_tied(spec_) && tables_.stay_tied() && !Targets(config).saves("model");
   for (const auto& entry : whole) {
     const std::string& module = entry.first;
     std::erase(modules, module);

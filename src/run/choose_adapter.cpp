@@ -93,12 +93,12 @@ ChosenAdapter read_own_adapter(const Config& given, const RunFolder& folder, con
   chosen.config.adapter.autocast_adapter_dtype = autocast;
   chosen.config.adapter.init_from = path;
   read_folder(chosen, path, peft);
-  chosen.record = {
-      .settings = settings,
-      .snapshot = peft.record.is_object() ? peft.record.value("commit", "") : "",
-      .first_reading = !peft.record.is_object() || peft.record.value("first_reading", false),
-      .text = adapter.files ? KeptText{.tokenizer = read_tokenizer_files(path), .date = adapter.origin.date}
-                            : migrate_tokenizer(path, settings.at("data.chat_template").is_string())};
+  RunRecord& record = chosen.record.emplace();
+  record.settings = settings;
+  record.snapshot = peft.record.is_object() ? peft.record.value("commit", "") : "";
+  record.first_reading = !peft.record.is_object() || peft.record.value("first_reading", false);
+  record.text = adapter.files ? KeptText{.tokenizer = read_tokenizer_files(path), .date = adapter.origin.date}
+                              : migrate_tokenizer(path, settings.at("data.chat_template").is_string());
   return chosen;
 }
 
@@ -115,10 +115,12 @@ bool names_another_adapter(const Config& given, const Json& settings, const Fing
   return !fs::exists(folder / kWeightsFile) || hash_file(folder / kWeightsFile) != fingerprint->second;
 }
 
-// Whether a run had a starting adapter decides how its tables are tied, so clearing the key must not change that.
+// Whether a run had a starting adapter decides how its tables are tied, so clearing the key must not change
+// that.
 void keep_init_from(Config& config, const Json& settings) {
   const Json recorded = settings.value(kInitFrom, Json());
-  if (!config.adapter.init_from && recorded.is_string()) config.adapter.init_from = recorded.get<std::string>();
+  if (!config.adapter.init_from && recorded.is_string())
+    config.adapter.init_from = recorded.get<std::string>();
 }
 
 // The tokenizer and template that a run's config.yaml names are those of its own adapter.

@@ -88,13 +88,13 @@ def _write_model(folder, config, weights):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _write_llama(folder):
+def write_llama(folder):
     mlp = {"gate": (24, 16), "up": (24, 16), "down": (16, 24)}
     shapes = _AROUND_THE_MLP | {f"{_LAYER}.mlp.{name}_proj.weight": shape for name, shape in mlp.items()}
     _write_model(folder, {"model_type": "llama"} | _DECODER, _weights(shapes))
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder):
     """Id N is the word "wN", after the special tokens."""
     words = SPECIAL_TOKENS + [f"w{index}" for index in range(len(SPECIAL_TOKENS), VOCABULARY)]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
@@ -125,7 +125,7 @@ def _write_tokenised(folder, seq2seq=False):
 
 
 def _nf4(folder):
-    _write_llama(folder / "model")
+    write_llama(folder / "model")
     return _write_tokenised(folder) | {
         "model.storage": "nf4",
         "adapter.target_modules": ["q_proj", "v_proj", "down_proj"],
@@ -135,8 +135,8 @@ def _nf4(folder):
 
 
 def _chat(folder):
-    _write_llama(folder / "model")
-    _write_tokenizer(folder / "model")
+    write_llama(folder / "model")
+    write_tokenizer(folder / "model")
     (folder / "template.jinja").write_text(TRAINED_TEMPLATE)
 
     def words(seed, count):
