@@ -38,7 +38,7 @@ class BaseSource {
   // model_fingerprint of the original folder. It reads up to 1 GiB: one rank is enough.
   std::string fingerprint() const;
 
-  // For a run that Upcast 0.1 began: reads the folder as that did, and refuses no more than it did.
+  // For a run that began in checkpoint version 1: reads the folder as it was read then, and refuses no more.
   void keep_first_reading();
   bool as_first_read() const { return as_first_read_; }
 

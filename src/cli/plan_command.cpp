@@ -5,9 +5,11 @@
 #include <charconv>
 
 #include "src/cli/commands.h"
+#include "src/config/settings.h"
 #include "src/data/prepare.h"
 #include "src/model/adapter_defaults.h"
 #include "src/model/families.h"
+#include "src/run/run_folder.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/train/engine.h"
@@ -78,14 +80,22 @@ int64_t gathered_per_walk(const Model& model, const std::vector<int64_t>& sizes)
 
 int plan_command(dist::Job& job, const Arguments& arguments) {
   Config config = load_config(arguments.target, arguments.overrides);
+  const Json recorded = read_run_folder(job, config.output).settings;
+  if (!recorded.is_null()) {
+    // The other keys are those of the run, but this one may be planned for other hardware.
+    const Compute compute = config.precision.compute;
+    config = with_recorded_settings(config, recorded, (config.output / kConfigFile).string());
+    if (!arguments.options.empty()) config.precision.compute = compute;
+  } else if (config.adapter.init_from) {
+    adopt_init_from(config);
+  }
   require_key(config, "model.path");
-  if (config.adapter.init_from) adopt_init_from(config);
   const Hardware hardware = hardware_for(job, config, arguments);
   if (job.rank() != 0) return kExitFinished;
 
   const BaseSource source = BaseSource::from_config(resolve_model(config, ModelFiles::kConfigOnly).model);
   const ModelSpec spec = read_model_spec(source.config());
-  if (!config.adapter.init_from) default_adapter_for(spec, config);
+  if (recorded.is_null() && !config.adapter.init_from) default_adapter_for(spec, config);
   Vocabulary vocabulary{spec.vocabulary};
   for (size_t i = 0; i < config.model.new_tokens.size(); ++i) vocabulary.fresh.push_back(vocabulary.rows++);
   const Model model(source, config.model.storage, config.adapter, vocabulary);

@@ -8,6 +8,7 @@
 #include "src/config/config.h"
 #include "src/data/prepare.h"
 #include "src/data/store_summary.h"
+#include "src/run/set_up.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 
@@ -30,11 +31,20 @@ void print_store(std::string_view key, const StoreRef& store, bool with_records)
              summary.samples(colour));
 }
 
-void prepare(const Config& config) {
+// `start` is what `upcast train` would go on from, so that this fills the cache with what that needs.
+void prepare(const ChosenAdapter& start) {
+  const Config& config = start.config;
   require_key(config, "data.train");
-  const ModelFolders folders = resolve_model(config);
-  const PreparedData data =
-      find_or_build_data(config, folders, read_model_facts(folders.model), DataParts::kTrainAndEval);
+  const ModelFolders folders = fetch_base(start);
+  ModelFacts facts = read_model_facts(folders.model);
+  KeptText kept;
+  if (start.record) {
+    facts.embedding_rows = start.record->vocabulary.rows;
+    kept = start.record->text;
+    if (asks_for_new_template(start, config.set_at.contains("data.chat_template")))
+      kept.new_template = config.data.chat_template;
+  }
+  const PreparedData data = find_or_build_data(config, folders, facts, DataParts::kTrainAndEval, kept);
 
   fmt::print("model: {}\n", folders.model.string());
   if (data.tokenizer.size > 0) {
@@ -49,7 +59,11 @@ void prepare(const Config& config) {
 }  // namespace
 
 int prepare_command(dist::Job& job, const Arguments& arguments) {
-  if (job.rank() == 0) prepare(load_config(arguments.target, arguments.overrides));
+  const Config given = load_config(arguments.target, arguments.overrides);
+  const RunFolder folder = read_run_folder(job, given.output);
+  const ChosenAdapter start =
+      folder.newest_step ? choose_start(job, given, folder) : ChosenAdapter{.config = given};
+  if (job.rank() == 0) prepare(start);
   job.barrier();
   return kExitFinished;
 }

@@ -10,7 +10,8 @@ namespace upcast {
 // only where transformers would overlook it is written where transformers looks. Nothing is refused here.
 Json settled_config(Json config);
 
-// `config` without the values that Upcast 0.1 overlooked, so that a run which it began keeps its model.
+// `config` without the values that were overlooked when checkpoints had version 1, so that such a run keeps
+// its model.
 Json config_as_first_read(Json config);
 
 }  // namespace upcast

@@ -1,5 +1,5 @@
 // A folder can state what its family has no place for. transformers then computes another model without a
-// word, so Upcast refuses the folder. Runs that Upcast 0.1 began go on as they were.
+// word, so Upcast refuses the folder. Runs that began in checkpoint version 1 go on as they were.
 #pragma once
 
 #include "src/base/layout.h"

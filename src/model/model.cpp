@@ -88,7 +88,8 @@ void Model::check_mergeable() const {
 
 std::vector<WeightEdit> Model::merge_edits(MergeOptions& options) const {
   check_mergeable();
-  // Only a run that Upcast 0.1 began gets this far with either fault, and its merge must not inherit them.
+  // Only a run that began in checkpoint version 1 gets this far with either fault, and its merge must not
+  // inherit them.
   refuse_mixed_windows(spec_, layout_.source().config());
   std::ranges::move(stray_tensors(spec_, layout_), std::back_inserter(options.dropped));
   std::vector<WeightEdit> edits;

@@ -44,18 +44,6 @@ Config model_to_fetch(const ChosenAdapter& chosen) {
   return config;
 }
 
-ModelFolders fetch_base(const Config& config) {
-  const fs::path saved = saved_base_folder(config.output);
-  try {
-    return resolve_model(config);
-  } catch (const InputError& error) {
-    if (!has_saved_base(saved)) throw;
-    info("Using the copy of the base in {}, because {}", saved.string(), error.what());
-    const fs::path tokenizer = tokenizer_location(config);
-    return {saved, fs::exists(tokenizer) ? tokenizer : saved};
-  }
-}
-
 BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec& spec) {
   const dist::Job::LongWork patience(job, "hashing the model's files");
   const std::optional<std::string> mine =
@@ -77,10 +65,24 @@ std::string template_text(std::string text) {
 
 }  // namespace
 
+ModelFolders fetch_base(const ChosenAdapter& chosen) {
+  const Config config = model_to_fetch(chosen);
+  require_key(config, "model.path");
+  const fs::path saved = saved_base_folder(config.output);
+  try {
+    return resolve_model(config);
+  } catch (const InputError& error) {
+    if (!has_saved_base(saved)) throw;
+    info("Using the copy of the base in {}, because {}", saved.string(), error.what());
+    const fs::path tokenizer = tokenizer_location(config);
+    return {saved, fs::exists(tokenizer) ? tokenizer : saved};
+  }
+}
+
 OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen) {
   require_key(chosen.config, "model.path");
-  const ModelFolders folders = ModelFolders::deserialize(from_rank_zero(
-      job, "fetching the model", [&] { return fetch_base(model_to_fetch(chosen)).serialize(); }));
+  const ModelFolders folders = ModelFolders::deserialize(
+      from_rank_zero(job, "fetching the model", [&] { return fetch_base(chosen).serialize(); }));
   const bool is_saved = folders.model == saved_base_folder(chosen.config.output);
   BaseSource source =
       is_saved ? BaseSource::from_saved(folders.model) : BaseSource::from_folder(folders.model);

@@ -1,5 +1,5 @@
-// The steps from a chosen adapter to a model that can run. Each command composes those that it needs. All are
-// collective, and none loads a frozen weight.
+// The steps from a chosen adapter to a model that can run. Each command composes those that it needs. Those
+// that take a job or a platform are collective, and none loads a frozen weight.
 #pragma once
 
 #include "src/config/settings.h"
@@ -17,7 +17,9 @@ struct OpenedBase {
   std::string snapshot;  // RunRecord::snapshot
 };
 
-// Fetches the model, at the commit that the run recorded, and hashes it.
+// Not collective. The model, at the commit that the run recorded, or else the run's saved base.
+ModelFolders fetch_base(const ChosenAdapter& chosen);
+// Fetches it on rank 0, and hashes it.
 OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen);
 
 // Throws InputError if the adapter was trained on another model, unless checkpoint.allow_changes has
