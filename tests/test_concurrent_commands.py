@@ -15,7 +15,7 @@ MERGES = {"merge.after_training": True}
 
 
 def with_slow_scoring(job):
-    write_jsonl(job.settings["data.eval"], counting(1, 6000))
+    write_jsonl(job.settings["data.eval"], counting(1, 3000))
     return job
 
 
@@ -95,6 +95,13 @@ def test_a_time_limit_that_no_merge_fits_does_not_requeue_for_ever(tmp_path):
     assert "merge was stopped" in job.run(status=75).stderr
     job.run()
     assert step_of(job.merged) == 1
+
+
+def test_each_launch_gets_past_its_first_evaluation(tmp_path):
+    job = make_job(tmp_path, {"train.max_steps": 2, "train.time_limit": "0.001s"})
+    for status in 75, 75, 0:
+        job.run(status=status)
+    assert list(job.eval_losses()) == [0, 2]
 
 
 def test_a_launch_first_removes_what_a_dead_job_left(tmp_path):

@@ -103,14 +103,24 @@ def coarse_job(make_job, tiny_model, tmp_path):
 
 
 def test_a_merge_takes_the_rounding_that_keeps_the_gain(coarse_job):
-    """The head has most of the gain, and unbiased rounding of the projections' small deltas would drown it."""
-    job = coarse_job
-    job.settings |= {
+    """The head has the gain, and unbiased rounding of the projections' useless deltas would drown it."""
+    import torch
+    from harness.models import edit_tensors
+
+    def make_deltas_random(tensors):
+        torch.manual_seed(0)
+        for name, tensor in tensors.items():
+            if "lora_B" in name:
+                tensor.normal_(0, 60)
+
+    coarse_job.settings |= {
         "model.storage": "nf4",
         "adapter.modules_to_save": ["lm_head"],
-        "adapter.lora_alpha": 0.5,
+        "adapter.lora_alpha": 0.01,
     }
-    job.run(ranks=None)
+    coarse_job.run(ranks=None)
+    edit_tensors(coarse_job.adapter, make_deltas_random)
+    job = coarse_job.variant("random", {"adapter.init_from": coarse_job.adapter})
     assert "Trying merge.rounding=nearest" in job.run("merge", {"merge.dtype": "nf4"}, ranks=2).stderr
     report = json.loads((job.merged / "merge_report.json").read_text())
     assert report["rounding"] == "nearest"

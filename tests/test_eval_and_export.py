@@ -32,7 +32,7 @@ def trained(make_job, tiny_model):
 
 
 def test_run_folder_holds_what_is_documented(trained):
-    assert list(trained.eval_losses()) == trained.checkpoint_steps() == [4, 8, 10]
+    assert list(trained.eval_losses()) == [0, *trained.checkpoint_steps()] == [0, 4, 8, 10]
     shards = {file.name for file in trained.checkpoint(10).iterdir()}
     assert shards == {"manifest.json", "rank-00000.h5", "rank-00001.h5"}
     for name in ("tokens", "tokens_per_second", "peak_memory_bytes", "gathered_bytes", "loss_scale"):
@@ -141,7 +141,7 @@ def test_early_stopping_keeps_the_best_checkpoint_across_a_resume(make_job):
     settings |= {"train.early_stopping": 3, "checkpoint.keep": 1}
     job = make_job(settings=settings, records=make_examples(8))
     job.run(ranks=2)
-    losses = job.eval_losses()
+    losses = {step: loss for step, loss in job.eval_losses().items() if step > 0}
     best = min(losses, key=losses.get)
     assert job.summary()["steps"] == best + 3 * 2 < 60
     assert job.summary()["finished"]

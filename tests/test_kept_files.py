@@ -44,7 +44,21 @@ def test_a_starting_adapter_does_not_stand_in_for_deleted_checkpoints(job):
     second = job.variant("second", {"adapter.init_from": job.adapter})
     second.run()
     second.delete_checkpoints()
+    second.settings["adapter.init_from"] = shutil.move(job.adapter, job.folder / "moved")
     assert second.loss() == pytest.approx(second.eval_losses()[8], rel=1e-6)
+
+
+def test_an_adapter_that_was_edited_does_not_pass_for_the_result(job):
+    job.delete_checkpoints()
+    config = job.adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 1}))
+    assert "adapter.init_from" in job.run("eval", status=2).stderr
+    assert "step" not in job.run("eval", {"adapter.init_from": job.adapter}).json()
+
+
+def test_a_starting_adapter_may_lie_in_the_output(job):
+    second = job.variant("second")
+    second.run("train", {"adapter.init_from": shutil.copytree(job.adapter, second.output / "start")})
 
 
 def test_the_adapter_is_the_result_when_only_older_checkpoints_are_left(job):
@@ -109,6 +123,7 @@ def test_a_first_run_refuses_a_file_of_the_users(tmp_path, name):
 def test_a_replaced_adapter_is_kept_under_its_steps_name(job):
     final = adapter_values(job.adapter)
     job.in_folder("export", {"checkpoint.from": 4})
+    job.run()  # with nothing to train
     assert step_of(job.adapter) == 4
     assert adapter_values(job.output / "adapter-step-00000008") == final
     for overrides in {}, {"checkpoint.from": 4}, {}:
@@ -156,7 +171,9 @@ def test_the_default_cache_is_the_users_alone(tmp_path, was_open):
 def test_no_output_says_where_the_run_lay(tmp_path):
     home = tmp_path / "home/someone"
     job = make_job(home, {"merge.after_training": True, "data.template_kwargs": {"who": "Secret"}}, chat=True)
-    job.run(env={"HOME": home})
+    config = job.settings["model.path"] / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"run_name": "outputs/someone/sft"}))
+    job.run(env={"HOME": home, "USER": "someone"})
     for text in texts_in(job.adapter) + texts_in(job.merged):
         assert b"someone" not in text
         assert b"Secret" not in text

@@ -37,7 +37,7 @@ def examples_with_bad_row(line=None):
 )
 def test_bad_base_weight(make_job, tiny_model, tmp_path, family, module, value, compute):
     model = spoiled(tiny_model(family), tmp_path, f"{module}.weight", value, index=0)
-    job = make_job(model, {"precision.compute": compute}, adapter=False)
+    job = make_job(model, {"precision.compute": compute, "data.eval": None}, adapter=False)
     assert_nan_report(job.run(status=3, ranks=2), "forward", "train.jsonl", None, module, "largest")
     assert not job.adapter.exists()
 
@@ -54,6 +54,7 @@ def test_nan_in_a_loaded_adapter(make_job, tiny_model, start_adapter, tmp_path):
     module = "model.layers.1.self_attn.o_proj"
     key = f"base_model.model.{module}.lora_A.weight"
     job = make_job(adapter=spoiled(start_adapter(tiny_model("llama")), tmp_path, key, math.nan))
+    job.settings["data.eval"] = None  # whose pass at step 0 would meet it first
     assert_nan_report(job.run(status=3), "forward", "train.jsonl", None, module, "adapter.init_from")
     for verb in ("export", "merge"):
         assert module in job.run(verb, status=3, ranks=None).stderr

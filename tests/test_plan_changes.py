@@ -218,8 +218,24 @@ def test_a_relaunch_continues_its_branch(tmp_path, where):
         assert f"Resuming from step {start} " in job.run("train", {"train.stop_after_steps": stop}).stderr
     assert job.column("step") == list(range(1, 13))
     assert job.column("loss")[:5] == first.column("loss")[:5]
-    assert job.run("eval").json()["step"] == 12
+    job.in_folder("train", {"train.max_steps": 13, ALLOW: ["train"]})
+    assert job.run("eval").json()["step"] == 13
     assert adapter_values(job.output / "adapter-step-00000012") == adapter_values(first.adapter)
+
+
+def test_the_command_line_goes_back_anew_for_another_try(tmp_path):
+    job = make_job(tmp_path, {ALLOW: ["train", "data"]})
+    job.run()
+    other = write_jsonl(tmp_path / "other.jsonl", counting(7, 10))
+    tries = [
+        {},
+        {"train.stop_after_steps": 4},
+        {"train.max_steps": 9},
+        {"train.max_steps": 9, "data.train": other},
+    ]
+    for overrides in tries:
+        assert "Resuming from step 2 " in job.run("train", {"checkpoint.from": 2} | overrides).stderr
+    assert "Resuming from step 9 " in job.run("train", {"checkpoint.from": 2} | tries[-1]).stderr
 
 
 def test_going_back_keeps_metrics_and_checkpoints_in_step(tmp_path):

@@ -49,7 +49,7 @@ def test_a_browser_finds_curves_and_tables_and_no_element_made_of_the_users_text
     page = subprocess.run([*command, url], capture_output=True, text=True, timeout=TIMEOUT_SECONDS).stdout
     assert "<h1>&lt;img src=x&gt;&amp;amp;</h1>" in page
     assert not re.search(r"<(img|script|link|iframe)\b", page)
-    assert page.count("<polyline") == 6
+    assert page.count("<polyline") == 7
     assert re.findall("<h2>(.*?)</h2>", page) == ["Curves", "Precision", "Merge", "Config"]
 
 

@@ -209,15 +209,29 @@ def test_an_adapter_knows_its_base_in_any_precision(tmp_path):
 
 
 def test_an_adapter_of_a_base_fits_its_nf4_copy_and_no_others(make_job, tiny_model):
-    from harness.quantised import write_quantised
+    from harness.quantised import Nf4, write_quantised
 
     sizes = {"hidden_size": 64, "intermediate_size": 128}
     job = make_job(tiny_model("llama", "bf16", **sizes), {"train.max_steps": 1}, adapter=False)
     job.run(ranks=None)
     user = job.variant("user", {"adapter.init_from": job.adapter})
     for seed, status in (0, 0), (1, 2):
-        copy = write_quantised(tiny_model("llama", "bf16", seed=seed, **sizes), job.folder / str(seed), "nf4")
+        copy = write_quantised(tiny_model("llama", "bf16", seed=seed, **sizes), job.folder / str(seed), Nf4())
         user.run("eval", {"model.path": copy}, status=status, ranks=2)
+    job.run("merge", {"merge.dtype": "nf4", "data.eval": None}, ranks=None)
+    user.run("eval", {"model.path": job.merged}, status=2, ranks=None)
+
+
+def test_configs_are_compared_by_what_they_compute(tmp_path):
+    job = make_job(tmp_path)
+    job.run()
+    half = copy_of_model(job, "half", lambda tensors: {k: v.astype("float16") for k, v in tensors.items()})
+    config = json.loads((half / "config.json").read_text())
+    theta = config.pop("rope_theta")
+    for value, status in (theta, 0), (2 * theta, 2):
+        respelt = {"rope_parameters": {"rope_type": "default", "rope_theta": value}, "eos_token_id": [1, 5]}
+        (half / "config.json").write_text(json.dumps(config | respelt))
+        job.run("eval", {"model.path": half}, status=status)
 
 
 def test_every_byte_of_a_large_base_counts(tmp_path):

@@ -37,22 +37,6 @@ std::string hash_weights(dist::Job& job, const TensorSource& source) {
   return fmt::format("{:016x}", sum);
 }
 
-std::map<std::string, std::string> hash_settings(const Json& config) {
-  std::map<std::string, std::string> hashes;
-  for (const auto& [key, value] : config.items()) {
-    const bool describes_files = key.starts_with('_') || key.ends_with("dtype") ||
-                                 key.ends_with("_token_id") || key.ends_with("_version") ||
-                                 key == "quantization_config" || key == "use_cache" || key == "auto_map" ||
-                                 key == "architectures";
-    if (describes_files) continue;
-    // 1e4 is 10000, and an object's keys are sorted.
-    const nlohmann::json plain =
-        value.is_number() ? nlohmann::json(value.get<double>()) : nlohmann::json(value);
-    hashes[key] = hash_hex(plain.dump());
-  }
-  return hashes;
-}
-
 // Some of the tables and norms, which quantised models keep in 16 bits, and some of the smaller projections.
 // Experts are left out, because their names depend on how they were saved.
 std::vector<const Weight*> weights_to_sample(const BaseLayout& layout) {
@@ -151,7 +135,7 @@ BaseIdentity identify_base(dist::Job& job, const BaseLayout& layout, std::string
     for (const TensorInfo& tensor : source.tensors().tensors())
       formats.add(tensor.name).add(dtype_name(tensor.dtype));
     identity.formats = formats.hex();
-    identity.settings = hash_settings(source.stored_config());
+
     for (const Weight* weight : weights_to_sample(layout))
       identity.samples[weight->request.name] = sample_of(layout, *weight);
   }

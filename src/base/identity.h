@@ -15,8 +15,8 @@ struct BaseIdentity {
   std::string sampled;  // BaseSource::fingerprint(): the config, and pieces of every tensor
   std::string weights;  // a hash of every byte of every tensor
   std::string formats;  // a hash of the tensors' names and dtypes
-  std::map<std::string, std::string>
-      settings;  // a hash of each value in config.json that precision leaves alone
+  // What else must agree between two precisions of a model, by name. The caller of identify_base fills it in.
+  std::map<std::string, std::string> settings;
 
   struct Sample {
     bool quantised = false;

@@ -23,7 +23,7 @@ void require_something_to_write(const ChosenAdapter& chosen, std::string_view ve
     throw InputError("there is no adapter to {}: {} holds no checkpoint, and adapter.init_from is not set",
                      verb, chosen.config.output.string());
   }
-  if (chosen.progress.diverged && chosen.config.checkpoint.from.kind == CheckpointChoice::Kind::unset) {
+  if (chosen.progress.diverged) {
     throw NumericalError(
         "the run diverged, so step {} is not its result. To {} a step all the same, name it in "
         "checkpoint.from",
@@ -66,7 +66,7 @@ Trained trained_adapter(const ChosenAdapter& chosen, const OpenedBase& base, con
           base,
           built,
           data.tokenizer.files,
-          chosen.record ? chosen.record->settings : Json(),
+          chosen.record ? &*chosen.record : nullptr,
           origin,
           chosen.eval_loss,
           chosen.asker};
@@ -128,10 +128,10 @@ int merge_command(dist::Job& job, const Arguments& arguments) {
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
 
   // The STOP file and a time limit in the config are meant for training.
-  Config limits = config;
-  if (!config.on_command_line("train.time_limit")) limits.train.time_limit.reset();
-  merge_adapter(platform, trained_adapter(chosen, base, built, data), data.eval,
-                [&] { return stop_reason(limits, /*watches_output=*/false); });
+
+  merge_adapter(platform, trained_adapter(chosen, base, built, data), data.eval, [&] {
+    return stop_reason(config, /*watches_output=*/false, config.on_command_line("train.time_limit"));
+  });
   report_outputs(job, config);
   return kExitFinished;
 }

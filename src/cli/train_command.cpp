@@ -87,8 +87,7 @@ bool begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& sta
             remove_own_file(config.output, kSummaryFile);
             write_own_file(config.output, kConfigFile, config_yaml(config));
             if (!start.checkpoint) return "";
-            go_back_to(config.output, start.checkpoint->folder(), start.progress.step,
-                       branch_name(config.checkpoint.from));
+            go_back_to(config.output, start.checkpoint->folder(), start.progress.step, branch_name(config));
             const std::optional<Progress::Score>& best = start.progress.best_evaluation;
             return best && (best->step == start.progress.step ||
                             fs::exists(checkpoint_folder(config.output, best->step)))
@@ -114,16 +113,16 @@ void merge_after_training(const Platform& platform, const Trained& trained, cons
                           bool idle) {
   dist::Job& job = platform.job;
   const fs::path stopped_once = notes_folder(trained.config.output) / "merge-was-stopped";
-  Config limits = trained.config;
-  if (idle && !on_rank_zero(job, [&] { return fs::exists(stopped_once) ? "yes" : ""; }).empty())
-    limits.train.time_limit.reset();
+  const bool is_timed =
+      !idle || on_rank_zero(job, [&] { return fs::exists(stopped_once) ? "yes" : ""; }).empty();
   try {
-    merge_adapter(platform, trained, data.eval, [&] { return stop_reason(limits, job.rank() == 0); });
+    merge_adapter(platform, trained, data.eval,
+                  [&] { return stop_reason(trained.config, job.rank() == 0, is_timed); });
   } catch (const StoppedError&) {
     on_rank_zero(job, [&] {
       make_folders(stopped_once.parent_path());
       write_file(stopped_once, "");
-      remove_stop_file(limits);
+      remove_stop_file(trained.config);
       return "";
     });
     throw;
@@ -131,34 +130,53 @@ void merge_after_training(const Platform& platform, const Trained& trained, cons
   if (job.rank() == 0) fs::remove(stopped_once);
 }
 
-// `last` is of the step that the model is at.
-void publish_result(const Platform& platform, Trained last, const Outcome& outcome, const PreparedData& data,
-                    bool idle) {
-  const Config& config = last.config;
+struct Owed {
+  bool adapter = false;
+  bool merge = false;
+};
+
+// Once a run has written its outputs, the user may have put other steps in their place, and those stay.
+Owed outputs_owed(dist::Job& job, const Config& config, const Outcome& outcome, const RunFolder& folder,
+                  bool idle) {
   const Progress& progress = outcome.progress;
   const int64_t step = progress.result_step(config);
   const bool finished = outcome.ending == Ending::finished;
   if (outcome.ending == Ending::interrupted ||
       (finished && progress.diverged && !progress.has_sound_step(step)))
-    return;
+    return {};
+  const bool were_written = idle && folder.summary.value("finished", Json()) == true &&
+                            folder.summary.value("result_step", Json(progress.step)) == step;
+  const auto is_there = [&](const fs::path& output) {
+    return were_written && on_rank_zero(job, [&] { return read_output(output) ? "yes" : "no"; }) == "yes";
+  };
+  return {!is_there(config.export_adapter.output),
+          finished && config.merge.after_training && !(folder.merges && is_there(config.merge.output))};
+}
 
-  const Parameters& parameters = last.built.model->parameters();
-  last.origin.step = step;
-  last.eval_loss = progress.eval_loss();
+// `trained` comes with the step that the model is at.
+void publish_result(const Platform& platform, Trained trained, const Progress& progress, Owed owed,
+                    const PreparedData& data, bool idle) {
+  if (!owed.adapter && !owed.merge) return;
+  const Config& config = trained.config;
+  const Parameters& parameters = trained.built.model->parameters();
+  const int64_t step = progress.result_step(config);
+  trained.origin.step = step;
+  trained.eval_loss = progress.eval_loss();
+  RunRecord record;
   if (step != progress.step) {
     const auto checkpoint =
         open_checkpoint(platform.job, config.output, {CheckpointChoice::Kind::step, step}, OnDamage::fail);
     set_parameters(platform, parameters, *checkpoint, read_share(platform.job, *checkpoint));
     Json unused;
-    const RunRecord record = read_record(*checkpoint, unused);
+    record = read_record(*checkpoint, unused);
     // It has a template of its own only if that was changed since.
-    if (record.text.tokenizer && !record.text.rewrite) last.tokenizer = *record.text.tokenizer;
-    last.settings = record.settings;
-    last.eval_loss = progress.best_evaluation->loss;
+    if (record.text.tokenizer && !record.text.rewrite) trained.tokenizer = *record.text.tokenizer;
+    trained.record = &record;
+    trained.eval_loss = progress.best_evaluation->loss;
   }
-  last.origin.values = hash_parameters(parameters);
-  export_adapter(platform.job, last);
-  if (finished && config.merge.after_training) merge_after_training(platform, last, data, idle);
+  trained.origin.values = hash_parameters(parameters);
+  if (owed.adapter) export_adapter(platform.job, trained);
+  if (owed.merge) merge_after_training(platform, trained, data, idle);
 }
 
 // The curves help most when a run has failed.
@@ -210,8 +228,8 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   record.vocabulary = built.vocabulary;
 
   // Whatever would refuse the outputs at the end refuses now.
-  const Trained last{
-      config, base, built, data.tokenizer.files, record.settings, {.date = data.date}, {}, Asker::training};
+  const Trained last{config, base,           built, data.tokenizer.files, &record, {.date = data.date},
+                     {},     Asker::training};
   from_rank_zero(job, "checking the outputs", [&] {
     check_export(last);
     if (config.merge.after_training) check_merge(last);
@@ -238,8 +256,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
     info("There is nothing to train");
     if (job.rank() == 0 && (folder.settings.is_null() || folder.result_is_best != result_is_best(config)))
       write_own_file(config.output, kConfigFile, config_yaml(config));
-  } else if (const bool has_best = begin_launch(job, config, start);
-             !has_best && !progress.stopped_early(config)) {
+  } else if (!begin_launch(job, config, start)) {
     training.progress.best_evaluation.reset();  // a step that is gone cannot be the result
     training.progress.evaluations_since_best = 0;
   }
@@ -249,7 +266,8 @@ int train_command(dist::Job& job, const Arguments& arguments) {
 
   reporting_failure(job, config, [&] {
     if (!idle) outcome = train_and_summarise(platform, training, lease);
-    publish_result(platform, last, outcome, data, idle);
+    publish_result(platform, last, outcome.progress, outputs_owed(job, config, outcome, folder, idle), data,
+                   idle);
   });
   from_rank_zero(job, "writing the report", [&] {
     write_summary(config, outcome, /*outputs_written=*/true);

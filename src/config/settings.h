@@ -22,6 +22,8 @@ bool change_allowed(const std::vector<std::string>& allow_changes, std::string_v
 struct Change {
   std::string key;
   std::string how;  // "was 0, now 1"
+
+  bool is_length() const { return key == "train.max_steps" || key == "train.epochs"; }
 };
 
 // The result-changing keys that differ. Locations are not compared; contents are, by their fingerprints.

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "src/data/python.h"
-#include "src/data/tokenizer_entry.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
 #include "src/support/hash.h"
@@ -64,15 +63,19 @@ Json describe_settings(const DataConfig& data, const ModelFacts& facts) {
 }  // namespace
 
 CacheRequest::CacheRequest(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-                           const Files& tokenizer, const std::string& date)
+                           const TokenizerEntry& tokenizer, const std::string& date)
     : cache_(config.cache_dir),
       model_(folders.model),
       tokenizer_(tokenizer),
       settings_(describe_settings(config.data, facts)) {
-  tokenizer_.erase("generation_config.json");
+  tokenizer_.files.erase("generation_config.json");
   if (!date.empty()) settings_["date"] = date;
-  tokenizer_hash_ =
-      Hasher().add(python_package_hash()).add(hash_files(tokenizer_)).add(model_type_of(model_)).hex();
+  const Files& files = tokenizer_.files;
+  tokenizer_hash_ = Hasher()
+                        .add(python_package_hash())
+                        .add(hash_files(files))
+                        .add(files.empty() ? "" : model_type_of(model_))
+                        .hex();
 }
 
 StoreRequest CacheRequest::store(const std::string& key, const std::vector<std::string>& patterns,

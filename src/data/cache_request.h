@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "src/data/prepare.h"
+#include "src/data/tokenizer_entry.h"
 #include "src/support/json.h"
 
 namespace upcast {
@@ -24,7 +24,7 @@ class CacheRequest {
  public:
   // The data is tokenised with the very files that an adapter and a merge get: PreparedTokenizer::files.
   CacheRequest(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-               const Files& tokenizer, const std::string& date);
+               const TokenizerEntry& tokenizer, const std::string& date);
 
   // `patterns` are files, globs or hf:// addresses.
   StoreRequest store(const std::string& key, const std::vector<std::string>& patterns,
@@ -36,7 +36,7 @@ class CacheRequest {
  private:
   std::filesystem::path cache_;
   std::filesystem::path model_;
-  Files tokenizer_;
+  TokenizerEntry tokenizer_;
   Json settings_;
   std::string tokenizer_hash_;
 };

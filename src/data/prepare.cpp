@@ -128,7 +128,7 @@ PreparedData find_or_build_data(const Config& config, const ModelFolders& folder
               : kept.date.empty()               ? local_date(std::time(nullptr))
                                                 : kept.date;
 
-  const CacheRequest cache(config, folders, facts, tokenizer.files, data.date);
+  const CacheRequest cache(config, folders, facts, tokenizer, data.date);
   std::vector<StoreRequest> stores;  // training reads the first, and evaluation the last
   if (wants_train || (wants_eval && eval.fraction)) {
     require_key(config, "data.train");

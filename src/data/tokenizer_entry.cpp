@@ -96,12 +96,14 @@ Files read_tokenizer_files(const fs::path& folder) {
   return files;
 }
 
-Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const Files& files) {
+Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const TokenizerEntry& tokenizer) {
   Json own;
-  if (!files.empty()) {
-    const fs::path folder = cache / "tokenizers" / ("files-" + hash_files(files));
-    for (const auto& [name, contents] : files) {
-      if (fs::exists(folder / name)) continue;
+  if (!tokenizer.files.empty()) {
+    const fs::path folder =
+        (tokenizer.entry.empty() ? cache / "tokenizers" / hash_files(tokenizer.files) : tokenizer.entry) /
+        "files";
+    for (const auto& [name, contents] : tokenizer.files) {
+      if (!tokenizer.entry.empty() || fs::exists(folder / name)) continue;
       make_folders((folder / name).parent_path());
       write_file_atomically(folder / name, contents);
     }
@@ -119,7 +121,7 @@ TokenizerEntry find_or_build_tokenizer(const Config& config, const ModelFolders&
                                        const KeptText& kept) {
   if (kept.tokenizer && !kept.new_template && !kept.rewrite) return {*kept.tokenizer};
 
-  Json request = kept.tokenizer ? describe_kept_tokenizer(config.cache_dir, folders.model, *kept.tokenizer)
+  Json request = kept.tokenizer ? describe_kept_tokenizer(config.cache_dir, folders.model, {*kept.tokenizer})
                                 : describe_configured_tokenizer(config, folders);
   const bool has_tokenizer = !request.at("own").is_null() || !request.at("other").is_null();
   const std::optional<std::string> generation = inherited_generation_config(folders, kept);

@@ -18,8 +18,9 @@ TokenizerEntry find_or_build_tokenizer(const Config& config, const ModelFolders&
 // The tokenizer and generation config in an adapter's folder. Empty if it has no tokenizer.
 Files read_tokenizer_files(const fs::path& folder);
 
-// Puts `files` in the cache, and describes them to the Python package as a tokenizer to use as it is.
-Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const Files& files);
+// Describes it to the Python package as a tokenizer to use as it is. Files without an entry are put in the
+// cache.
+Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const TokenizerEntry& tokenizer);
 
 // transformers chooses a tokenizer's class by this, unless its files name one. Empty without a config.json.
 std::string model_type_of(const fs::path& folder);

@@ -1,12 +1,44 @@
 #include "src/formats/private_paths.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cctype>
 #include <cstdlib>
 
 #include "src/support/error.h"
 
 namespace upcast {
 namespace {
+
+struct Identity {
+  std::vector<fs::path> homes = {"/home", "/Users", "/root"};
+  std::vector<std::string> names;
+};
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+Identity current_identity() {
+  Identity identity;
+  const auto add_home = [&](const char* home) {
+    if (home && fs::path(home).is_absolute() && fs::path(home).has_relative_path())
+      identity.homes.emplace_back(home);
+  };
+  const auto add_name = [&](const char* name) {
+    if (name && *name) identity.names.push_back(lower_case(name));
+  };
+  add_home(std::getenv("HOME"));
+  for (const char* variable : {"USER", "LOGNAME", "SUDO_USER"}) add_name(std::getenv(variable));
+  if (const passwd* account = getpwuid(getuid())) {
+    add_home(account->pw_dir);
+    add_name(account->pw_name);
+  }
+  return identity;
+}
 
 bool ends_with_any(std::string_view text, std::initializer_list<std::string_view> ends) {
   return std::ranges::any_of(ends, [&](std::string_view end) { return text.ends_with(end); });
@@ -22,13 +54,9 @@ bool is_path(std::string_view text) {
     if (text.starts_with(start)) return true;
   }
   if (text.starts_with('/') && text.find('/', 2) != std::string_view::npos) return true;
-  if (text.find(":\\") == 1) return true;
-  const char* home = std::getenv("HOME");
-  if (home != nullptr && std::string_view(home).size() > 1 && text.find(home) != std::string_view::npos)
-    return true;
-  return std::ranges::any_of(
-      std::initializer_list<std::string_view>{"/home/", "/Users/", "\\Users\\", "/root/"},
-      [&](std::string_view part) { return text.find(part) != std::string_view::npos; });
+  if (text.find(":\\") == 1 || text.find("\\Users\\") != std::string_view::npos) return true;
+  // A word without a slash may be a model's type, even if it is the user's name too.
+  return text.find('/') != std::string_view::npos && gives_away_user(std::string(text));
 }
 
 // Under a key that names a place, a relative path gives as much away.
@@ -53,6 +81,29 @@ Json parse_as_python_does(const std::string& text, const fs::path& file) {
 }
 
 }  // namespace
+
+// A name of one or two letters is part of too many words, so it counts only where it stands apart.
+std::string without_user_names(std::string text) {
+  const Identity identity = current_identity();
+  for (const std::string& name : identity.names) {
+    for (size_t at = 0; (at = lower_case(text).find(name, at)) != std::string::npos; ++at) {
+      const auto is_letter = [&](size_t i) {
+        return i < text.size() && std::isalpha(static_cast<unsigned char>(text[i]));
+      };
+      if (name.size() > 2 || !(is_letter(at - 1) || is_letter(at + name.size())))
+        text.replace(at, name.size(), "*");
+    }
+  }
+  return text;
+}
+
+bool gives_away_user(const std::string& path) {
+  const auto holds_home = [&](const fs::path& home) {
+    return (path + "/").find((home / "").string()) != std::string::npos ||
+           (path.starts_with('/') && is_within(path, home));
+  };
+  return without_user_names(path) != path || std::ranges::any_of(current_identity().homes, holds_home);
+}
 
 Json without_private_paths(const Json& settings) {
   if (!settings.is_structured()) return settings;

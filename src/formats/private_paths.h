@@ -6,6 +6,11 @@
 
 namespace upcast {
 
+// Whether `path` has a home folder in it, or the name of the user who runs this.
+bool gives_away_user(const std::string& path);
+// With `*` in place of that name.
+std::string without_user_names(std::string text);
+
 // `settings` without the members, at any depth, that hold a path on someone's machine. Tokens, templates and
 // stop strings stay, whatever they look like.
 Json without_private_paths(const Json& settings);

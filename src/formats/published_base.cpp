@@ -1,59 +1,14 @@
 #include "src/formats/published_base.h"
 
-#include <pwd.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
-#include <cstdlib>
 #include <vector>
 
+#include "src/formats/private_paths.h"
 #include "src/support/files.h"
 
 namespace upcast {
 namespace {
-
-struct Identity {
-  std::vector<fs::path> homes = {"/home", "/Users"};
-  std::vector<std::string> names;
-};
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
-Identity current_identity() {
-  Identity identity;
-  const auto add_home = [&](const char* home) {
-    if (home && fs::path(home).is_absolute() && fs::path(home).has_relative_path())
-      identity.homes.emplace_back(home);
-  };
-  const auto add_name = [&](const char* name) {
-    if (name && *name) identity.names.push_back(lower_case(name));
-  };
-  add_home(std::getenv("HOME"));
-  for (const char* variable : {"USER", "LOGNAME", "SUDO_USER"}) add_name(std::getenv(variable));
-  if (const passwd* account = getpwuid(getuid())) {
-    add_home(account->pw_dir);
-    add_name(account->pw_name);
-  }
-  return identity;
-}
-
-// A name of one or two letters is part of too many words, so it counts only where it stands apart.
-std::string without_names(std::string text, const Identity& identity) {
-  for (const std::string& name : identity.names) {
-    for (size_t at = 0; (at = lower_case(text).find(name, at)) != std::string::npos; ++at) {
-      const auto is_letter = [&](size_t i) {
-        return i < text.size() && std::isalpha(static_cast<unsigned char>(text[i]));
-      };
-      if (name.size() > 2 || !(is_letter(at - 1) || is_letter(at + name.size())))
-        text.replace(at, name.size(), "*");
-    }
-  }
-  return text;
-}
 
 bool fits_hub(const std::string& text) {
   return !text.empty() && std::ranges::all_of(text, [](unsigned char c) {
@@ -111,13 +66,8 @@ PublishedBase publish_base(const std::string& model, const std::string& revision
     if (auto snapshot = as_snapshot(spelling)) return *snapshot;
   }
 
-  const Identity identity = current_identity();
-  const bool in_a_home = std::ranges::any_of(identity.homes, [&](const fs::path& home) {
-    // A link in the home folder may lead out of it, and then only the spelling shows where it lies.
-    return is_within(folder, home) || folder.string().starts_with((home.lexically_normal() / "").string());
-  });
-  if (!in_a_home && without_names(folder, identity) == folder.string()) return {path, folder};
-  return {folder_name, without_names(folder.filename(), identity), "",
+  if (!gives_away_user(folder)) return {path, folder};
+  return {folder_name, without_user_names(folder.filename()), "",
           std::distance(folder.begin(), folder.end()) - 1, sample_weights(folder)};
 }
 

@@ -97,6 +97,11 @@ MergeSums MergeReport::overall() const {
   return sums;
 }
 
+bool MergeReport::clamping_lost_the_delta() const {
+  const MergeSums sums = overall();
+  return sums.clamped > 0 && sums.kept() < kPoorShare;
+}
+
 std::string MergeReport::wider_dtype() const {
   const bool narrow = std::ranges::any_of(tensors, [](const TensorReport& tensor) {
     return tensor.format == "nf4" || tensor.format.starts_with("fp8");

@@ -51,7 +51,8 @@ struct MergeReport {
   std::optional<MergeLosses> losses;
 
   MergeSums overall() const;
-  std::string wider_dtype() const;  // the merge.dtype to use if this one loses too much
+  bool clamping_lost_the_delta() const;  // a tenth of it or more
+  std::string wider_dtype() const;       // the merge.dtype to use if this one loses too much
   std::vector<std::string> warnings() const;
   Json json() const;
 };

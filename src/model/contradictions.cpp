@@ -99,9 +99,9 @@ void check_files(const BaseSource& source, const Settings& settings) {
   if (fs::exists(source.folder() / "adapter_config.json")) {
     throw InputError(
         "{} holds adapter_config.json beside config.json, so transformers would apply that adapter when it "
-        "loads the model. Move the adapter's files to a folder of their own, and give that as "
-        "adapter.init_from "
-        "to train on from it",
+        "loads the model. Give model.path a local folder without the adapter's files. To train on from the "
+        "adapter, "
+        "put them in a folder of their own, and give that as adapter.init_from",
         source.folder().string());
   }
   if (settings.has("configuration_files")) settings.refuse("configuration_files", "only config.json is read");

@@ -184,15 +184,15 @@ std::string html_report(const fs::path& output, const std::vector<ReportedOutput
 
   const Json summary =
       fs::exists(output / "summary.json") ? read_json(output / "summary.json") : Json::object();
-  html += figures(summary) + curves_section(output / kMetricsFileName);
-  if (summary.contains("precision")) html += "<h2>Precision</h2>\n" + table(rows_of(summary, "precision"));
   std::vector<Json> rows;
   std::string merges;
   for (const auto& [folder, contents, merge_report] : outputs) {
-    rows.push_back({{"folder", folder}, {"holds", contents}});
+    rows.push_back({{"output", folder}, {"holds", contents}});
     if (fs::exists(merge_report)) merges += merge_section(folder, read_json(merge_report, int64_t{1} << 30));
   }
-  if (!rows.empty()) html += "<h2>Outputs</h2>\n" + table(rows) + merges;
+  html += figures(summary) + table(rows) + curves_section(output / kMetricsFileName);
+  if (summary.contains("precision")) html += "<h2>Precision</h2>\n" + table(rows_of(summary, "precision"));
+  html += merges;
   if (fs::exists(output / "config.yaml")) {
     html +=
         fmt::format("<h2>Config</h2>\n<pre>{}</pre>\n", escaped(read_file(output / "config.yaml", 1 << 26)));

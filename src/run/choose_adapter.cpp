@@ -95,6 +95,7 @@ ChosenAdapter read_own_adapter(const Config& given, const RunFolder& folder, con
   read_folder(chosen, path, peft);
   RunRecord& record = chosen.record.emplace();
   record.settings = settings;
+  if (peft.record.contains("started_from")) record.fingerprints[kInitFrom] = peft.record["started_from"];
   record.snapshot = peft.record.is_object() ? peft.record.value("commit", "") : "";
   record.first_reading = !peft.record.is_object() || peft.record.value("first_reading", false);
   record.text = adapter.files ? KeptText{.tokenizer = read_tokenizer_files(path), .date = adapter.origin.date}
@@ -134,7 +135,10 @@ Config without_the_runs_tokenizer(Config config) {
 
 void refuse_to_start_again(const Config& config) {
   for (const Output& output : outputs_of(config.output)) {
-    if (!output.origin.step) continue;
+    const fs::path folder = real_path(output.folder);
+    const bool is_in_the_way = std::ranges::any_of(
+        written_by_training(config), [&](const fs::path& path) { return real_path(path) == folder; });
+    if (!output.origin.step || !is_in_the_way) continue;
     throw InputError(
         "{} has no checkpoint to resume from, but {} holds {}, and a new run would take its place. Choose "
         "another output{}",
@@ -149,9 +153,13 @@ void refuse_to_start_again(const Config& config) {
 // try.
 bool continues_branch(const Config& given, const ChosenAdapter& newest) {
   const Json& saved = newest.record->settings;
-  return std::ranges::all_of(
-      changed_settings(saved, result_settings(with_recorded_settings(given, saved, newest.location))),
-      [](const Change& change) { return change.key == "train.max_steps" || change.key == "train.epochs"; });
+  const Json now = result_settings(with_recorded_settings(given, saved, newest.location));
+  // Left in a job file, the setting outlasts the launch that went back, so the job may be extended or moved.
+  if (!given.on_command_line("checkpoint.from"))
+    return std::ranges::all_of(changed_settings(saved, now), &Change::is_length);
+  const auto stop = given.train.stop_after_steps;
+  return changed_settings(saved, now).empty() && saved.at("data.train") == now.at("data.train") &&
+         !(stop && *stop < newest.progress.step);
 }
 
 // No run has started in the output. If that is only because the command looks in the wrong place, whatever
@@ -172,7 +180,7 @@ void refuse_if_run_is_elsewhere(const Config& given) {
 ChosenAdapter choose_without_run(const Config& given, const RunFolder& folder) {
   if (!folder.has_started) {
     refuse_if_run_is_elsewhere(given);
-  } else if (!given.on_command_line(kInitFrom)) {
+  } else if (folder.has_trained && !given.on_command_line(kInitFrom)) {
     throw InputError(
         "the run in {} has no checkpoint and no adapter. If it is training, wait for its first checkpoint",
         given.output.string());
@@ -188,8 +196,12 @@ ChosenAdapter read_result(dist::Job& job, const Config& given, const RunFolder& 
                           fs::path& own_adapter) {
   // In a job file, checkpoint.from says where training went back to.
   const bool is_start = is_on_branch(given, folder) && !given.on_command_line("checkpoint.from");
-  if (given.checkpoint.from.kind != Kind::unset && !is_start)
-    return read_checkpoint(job, given.output, given.checkpoint.from, OnDamage::fail);
+  const Kind kind = given.checkpoint.from.kind;
+  if (kind != Kind::unset && !is_start && (kind != Kind::latest || folder.newest_step)) {
+    ChosenAdapter named = read_checkpoint(job, given.output, given.checkpoint.from, OnDamage::fail);
+    named.progress.diverged = false;  // the user may have any step
+    return named;
+  }
 
   const bool is_named =
       given.set_at.contains("checkpoint.result") && given.checkpoint.result != RunResult::automatic;
@@ -197,6 +209,13 @@ ChosenAdapter read_result(dist::Job& job, const Config& given, const RunFolder& 
       is_named || folder.settings.is_null() ? result_is_best(given) : folder.result_is_best;
   own_adapter = on_rank_zero(job, [&] {
     const std::optional<Output> adapter = adapter_in_place_of_checkpoints(given.output, wants_best);
+    const Json best = folder.summary.is_object() ? folder.summary.value("best_step", Json()) : Json();
+    if (adapter && is_named && wants_best && best != adapter->origin.step.value()) {
+      throw InputError(
+          "checkpoint.result is best, but {} has neither a checkpoint nor an adapter of its best step. "
+          "checkpoint.result=last takes {}",
+          given.output.string(), describe(*adapter, std::nullopt));
+    }
     return adapter ? adapter->folder.string() : "";
   });
   ChosenAdapter chosen;
@@ -216,7 +235,7 @@ ChosenAdapter read_result(dist::Job& job, const Config& given, const RunFolder& 
 }  // namespace
 
 bool is_on_branch(const Config& given, const RunFolder& folder) {
-  return folder.newest_step && !folder.branch.empty() && folder.branch == branch_name(given.checkpoint.from);
+  return folder.newest_step && !folder.branch.empty() && folder.branch == branch_name(given);
 }
 
 ChosenAdapter choose_start(dist::Job& job, const Config& given, const RunFolder& folder) {
@@ -224,8 +243,7 @@ ChosenAdapter choose_start(dist::Job& job, const Config& given, const RunFolder&
   if (is_on_branch(given, folder)) {
     chosen = read_checkpoint(job, given.output, {}, OnDamage::fall_back);
     if (continues_branch(given, chosen)) {
-      info("The run has gone back to checkpoint.from={} already, so it goes on from its newest checkpoint",
-           folder.branch);
+      info("The run has gone back to this checkpoint.from already, so it goes on from its newest checkpoint");
     } else {
       chosen = {};
     }
@@ -261,12 +279,21 @@ ChosenAdapter choose_trained(dist::Job& job, const Config& given, const RunFolde
   ChosenAdapter chosen = read_result(job, given, folder, own_adapter);
   if (!chosen.checkpoint && own_adapter.empty()) return choose_without_run(given, folder);
 
-  const Json settings = chosen.record               ? chosen.record->settings
-                        : folder.settings.is_null() ? Json::object()
-                                                    : folder.settings;
-  if (names_another_adapter(given, settings, chosen.record ? chosen.record->fingerprints : Fingerprints())) {
+  Json settings = folder.settings.is_null() ? Json::object() : folder.settings;
+  Fingerprints fingerprints;
+  if (chosen.record) {
+    settings = chosen.record->settings;
+    fingerprints = chosen.record->fingerprints;
+  } else if (given.adapter.init_from) {
+    const Json record = read_peft_config(own_adapter).record;
+    if (record.contains("started_from")) fingerprints[kInitFrom] = record["started_from"];
+  }
+  if (names_another_adapter(given, settings, fingerprints)) {
     const std::string named = given.adapter.init_from->string();
-    if (given.on_command_line("checkpoint.from") || settings.value(kInitFrom, Json()) == named) {
+    const Json recorded = settings.value(kInitFrom, Json());
+    const bool may_have_moved =
+        recorded.is_string() && !fingerprints.contains(kInitFrom) && !given.on_command_line(kInitFrom);
+    if (given.on_command_line("checkpoint.from") || recorded == named || may_have_moved) {
       throw InputError(
           "the run in {} did not start from the adapter that is now in {}, so it is unclear which to use. "
           "For "

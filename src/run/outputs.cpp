@@ -47,9 +47,14 @@ std::string link_name(const fs::path& folder, const Origin& origin) {
   return Hasher().add(real_path(folder).string()).add(origin.values).hex();
 }
 
+// OUTPUT/adapter, OUTPUT/merged, and those that were kept beside them. They move with the run.
 bool lies_in(const fs::path& run, const fs::path& folder) {
-  return real_path(folder).parent_path() == real_path(run) ||
-         real_path(run / "adapter") == real_path(folder) || real_path(run / "merged") == real_path(folder);
+  const fs::path real = real_path(folder);
+  return std::ranges::any_of(std::array{"adapter", "merged"}, [&](const char* name) {
+    const std::string own = real_path(run / name).string();
+    return real == own || real.string().starts_with(own + "-step-") ||
+           real.string().starts_with(own + "-start");
+  });
 }
 
 bool belongs_to(const fs::path& run, const Output& output) {
@@ -87,8 +92,7 @@ bool Output::is_whole() const {
   return std::ranges::all_of(files.value_or(Fingerprints()), [&](const auto& file) {
     const fs::path path = folder / file.first;
     if (path.filename() == "README.md") return true;
-    return fs::is_regular_file(path) &&
-           (path.extension() != ".safetensors" || hash_file(path) == file.second);
+    return fs::is_regular_file(path) && hash_file(path) == file.second;
   });
 }
 
@@ -212,8 +216,11 @@ bool OutputWriter::decide() const {
   const std::string held = contents_of(kind, old->origin);
 
   const bool same_training = old->origin.same_training(origin_);
-  if (same_training && !old->is_whole()) return true;
-  if (same_training && (asker == Asker::training || (old->origin.recipe == origin_.recipe && !overwrite))) {
+  // A merge of an adapter from elsewhere is no run's result, and is replaced only on request.
+  const bool is_repeated =
+      old->origin.recipe == origin_.recipe && (origin_.step || kind == OutputKind::adapter);
+  if (same_training && is_repeated && asker != Asker::training && !old->is_whole()) return true;
+  if (same_training && (asker == Asker::training || (is_repeated && !overwrite))) {
     const bool otherwise =
         kind == OutputKind::merge && !old->origin.recipe.empty() && old->origin.recipe != origin_.recipe;
     info("{} already holds {}{}", folder.string(), held,
@@ -233,9 +240,9 @@ bool OutputWriter::decide() const {
     throw InputError(
         "merge.output: {} holds {}{}. Set merge.overwrite=true to replace it, or choose another folder",
         folder.string(), held,
-        same_training ? ", made with other settings"
-        : is_own      ? ""
-                      : " of another run");
+        same_training && old->origin.recipe != origin_.recipe ? ", made with other settings"
+        : is_own                                              ? ""
+                                                              : " of another run");
   }
   return true;
 }

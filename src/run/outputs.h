@@ -32,7 +32,7 @@ struct Output {
 
   // Whether it holds those files and no others.
   bool is_untouched() const;
-  // Whether it still holds what it says: no file is missing, and no weight has changed.
+  // Whether it still holds what it says: no file but the card is missing or has changed.
   bool is_whole() const;
 };
 

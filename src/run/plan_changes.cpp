@@ -11,10 +11,6 @@
 namespace upcast {
 namespace {
 
-bool is_length(const Change& change) {
-  return change.key == "train.max_steps" || change.key == "train.epochs";
-}
-
 // Whether the same files give other tokens under it.
 bool shapes_tokens(const Change& change) {
   return change.key.starts_with("data.") && change.key != "data.shuffle" && change.key != "data.train";
@@ -98,7 +94,7 @@ void refuse_without_effect(const Config& config, const Progress& progress, const
         "or `upcast merge` in checkpoint.from",
         total, location);
   }
-  if (std::ranges::all_of(changes, is_length)) return;
+  if (std::ranges::all_of(changes, &Change::is_length)) return;
   std::vector<std::string> keys = {"train.max_steps"};
   for (const Change& change : changes) {
     if (change.key != keys.front()) keys.push_back(change.key);

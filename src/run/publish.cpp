@@ -122,7 +122,11 @@ void export_adapter(dist::Job& job, const Trained& trained) {
     if (trained.base.source.as_first_read()) contents.record["first_reading"] = true;
     if (trained.origin.step) contents.record["step"] = contents.card["steps"] = *trained.origin.step;
     if (trained.eval_loss) contents.card["eval_loss"] = *trained.eval_loss;
-    if (trained.settings.is_object()) contents.card.update(trained.settings);
+    if (const RunRecord* record = trained.record) {
+      contents.card.update(record->settings);
+      const auto start = record->fingerprints.find("adapter.init_from");
+      if (start != record->fingerprints.end()) contents.record["started_from"] = start->second;
+    }
 
     const fs::path folder = writer.stage();
     write_files(folder, trained.tokenizer);
@@ -191,6 +195,13 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
     }
   }
   from_rank_zero(job, "writing the merged model", [&] {
+    if (is_default && !report.losses && report.clamping_lost_the_delta()) {
+      throw InputError(
+          "the merged values do not fit the format's range, so only {:.1f}% of the adapter's delta would be "
+          "kept, and "
+          "nothing was written. Use merge.dtype={}",
+          100 * report.overall().kept(), report.wider_dtype());
+    }
     write_file(folder / kMergeReportFile, json_text(report.json()));
     writer->commit();
     print_merge_report(report);

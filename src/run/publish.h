@@ -11,8 +11,8 @@ struct Trained {
   const OpenedBase& base;
   const BuiltModel& built;
   Files tokenizer;
-  Json settings;  // result_settings() of its training; null for an adapter that was trained elsewhere
-  Origin origin;  // without its recipe
+  const RunRecord* record;  // of its training; null for an adapter that was trained elsewhere
+  Origin origin;            // without its recipe
   std::optional<double> eval_loss;
   Asker asker;
 };

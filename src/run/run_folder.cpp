@@ -6,7 +6,6 @@
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
 #include "src/config/settings.h"
-#include "src/config/yaml.h"
 #include "src/report/metrics_file.h"
 #include "src/run/migrate.h"
 #include "src/support/error.h"
@@ -18,6 +17,8 @@ namespace upcast {
 namespace {
 
 constexpr std::array kRunFiles = {kConfigFile, kMetricsFileName, kSummaryFile, kReportFile, kTraceFile};
+
+constexpr std::string_view kInJobFile = "file ";
 
 fs::path written_folder(const fs::path& output) {
   return notes_folder(output) / "written";
@@ -60,6 +61,17 @@ void remove_receipts(const fs::path& output, const std::string& name, const fs::
 
 }  // namespace
 
+static void to_json(Json& json, const RunFolder& folder) {
+  json = Json::array({folder.has_started, folder.has_trained, folder.newest_step.value_or(-1),
+                      folder.settings, folder.config_is_as_written, folder.result, folder.result_is_best,
+                      folder.merges, folder.summary, folder.branch});
+}
+
+static void from_json(const Json& json, RunFolder& folder) {
+  const std::optional<int64_t> step = json[2] < 0 ? std::nullopt : std::optional(json[2].get<int64_t>());
+  folder = {json[0], json[1], step, json[3], json[4], json[5], json[6], json[7], json[8], json[9]};
+}
+
 fs::path notes_folder(const fs::path& output) {
   return output / ".record";
 }
@@ -73,12 +85,17 @@ RunFolder look_at_run_folder(const fs::path& output) {
   if (const auto listed = list_checkpoints(output); !listed.empty()) folder.newest_step = listed.back().step;
   const bool has_config = has_run_config(output);
   folder.has_started = has_config || folder.newest_step || fs::exists(written_folder(output));
+  folder.has_trained = folder.newest_step.has_value();
+  if (folder.has_started && !folder.has_trained)
+    for_each_metric(output / kMetricsFileName,
+                    [&](const Json& record) { folder.has_trained |= record.contains("loss"); });
   if (has_config) {
     const Config config = load_config(output.string(), {});
     folder.settings = result_settings(config);
     folder.config_is_as_written = is_as_written(output, kConfigFile);
     folder.result = config.checkpoint.result;
     folder.result_is_best = result_is_best(config);
+    folder.merges = config.merge.after_training;
   }
   if (folder.has_started) {
     // A training job may remove it at any moment, and one that is not JSON is not Upcast's.
@@ -91,17 +108,8 @@ RunFolder look_at_run_folder(const fs::path& output) {
 }
 
 RunFolder read_run_folder(dist::Job& job, const fs::path& output) {
-  const Json all = Json::parse(on_rank_zero(job, [&] {
-    const RunFolder seen = look_at_run_folder(output);
-    return Json::array({seen.has_started, seen.newest_step.value_or(-1), seen.settings,
-                        seen.config_is_as_written, seen.result, seen.result_is_best, seen.summary,
-                        seen.branch})
-        .dump();
-  }));
-  return {all[0], all[1] < 0 ? std::nullopt : std::optional(all[1].get<int64_t>()),
-          all[2], all[3],
-          all[4], all[5],
-          all[6], all[7]};
+  return Json::parse(on_rank_zero(job, [&] { return Json(look_at_run_folder(output)).dump(); }))
+      .get<RunFolder>();
 }
 
 std::vector<fs::path> written_by_training(const Config& config) {
@@ -140,11 +148,12 @@ void remove_own_file(const fs::path& output, const std::string& name) {
   remove_receipts(output, name, {});
 }
 
-std::string branch_name(const CheckpointChoice& from) {
-  using Kind = CheckpointChoice::Kind;
-  if (from.kind == Kind::step) return std::to_string(from.step);
-  if (from.kind == Kind::path) return yaml_text(from.path.string());
-  return from.kind == Kind::best ? "best" : "";
+std::string branch_name(const Config& config) {
+  if (const auto kind = config.checkpoint.from.kind;
+      kind == CheckpointChoice::Kind::unset || kind == CheckpointChoice::Kind::latest)
+    return "";
+  return fmt::format("{}{}", config.on_command_line("checkpoint.from") ? "command " : kInJobFile,
+                     command_settings(config).at("checkpoint.from").dump());
 }
 
 bool is_own_checkpoint(const fs::path& output, const fs::path& checkpoint) {
@@ -177,10 +186,11 @@ void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step
   const MetricsFile cut_back(metrics, step);
 
   make_folders(notes_folder(output));
-  if (branch.empty()) {
-    fs::remove(branch_file(output));
-  } else {
+  if (!branch.empty()) {
     write_file_atomically(branch_file(output), branch + "\n");
+  } else if (!look_at_run_folder(output).branch.starts_with(kInJobFile)) {
+    fs::remove(
+        branch_file(output));  // that command is over, while a job file may be launched again at any time
   }
 }
 

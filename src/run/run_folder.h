@@ -20,13 +20,15 @@ fs::path saved_base_folder(const fs::path& output);
 
 struct RunFolder {
   bool has_started = false;                 // whether `train` has ever got as far as writing there
+  bool has_trained = false;                 // whether it has made an update
   std::optional<int64_t> newest_step;       // of its checkpoints
   Json settings;                            // result_settings() of its config.yaml; null without one
   bool config_is_as_written = false;        // so a train command has accepted those settings
   RunResult result = RunResult::automatic;  // checkpoint.result there
   bool result_is_best = false;
-  Json summary;        // null without one
-  std::string branch;  // the checkpoint.from that its newest checkpoints descend from; may be empty
+  bool merges = false;  // merge.after_training there
+  Json summary;         // null without one
+  std::string branch;   // the checkpoint.from that its newest checkpoints descend from; may be empty
 };
 
 RunFolder look_at_run_folder(const fs::path& output);
@@ -42,8 +44,9 @@ void require_room_for_run(const fs::path& output);
 void write_own_file(const fs::path& output, const std::string& name, std::string_view text);
 void remove_own_file(const fs::path& output, const std::string& name);
 
-// checkpoint.from as RunFolder::branch has it: empty unless it goes back to some checkpoint.
-std::string branch_name(const CheckpointChoice& from);
+// checkpoint.from as RunFolder::branch has it, with where it was given. Empty unless it names some
+// checkpoint.
+std::string branch_name(const Config& config);
 bool is_own_checkpoint(const fs::path& output, const fs::path& checkpoint);
 
 // Makes the folder's history end at `checkpoint`, of step `step`: other checkpoints that do not lead up to it

@@ -5,6 +5,7 @@
 #include "src/base/save_base.h"
 #include "src/checkpoint/together.h"
 #include "src/model/families.h"
+#include "src/model/spec_hashes.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -51,8 +52,16 @@ BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec&
   require_agreement(job, "model", mine);
   std::string sampled = job.broadcast(mine.value_or(""));
   if (source.saved()) return identify_base(job, BaseLayout(source, Storage::automatic), std::move(sampled));
-  return identify_base(job, Model(source, Storage::automatic, no_adapter(), {spec.vocabulary}).layout(),
-                       std::move(sampled));
+  const Model plain(source, Storage::automatic, no_adapter(), {spec.vocabulary});
+  BaseIdentity identity = identify_base(job, plain.layout(), std::move(sampled));
+  identity.settings = spec_hashes(spec);
+  // A quantised merge is within rounding of the base that it was made from, and is another model all the
+  // same.
+  identity.settings["merged"] = on_rank_zero(job, [&]() -> std::string {
+    const std::optional<Output> merge = read_output(source.folder());
+    return merge ? "with " + merge->origin.values : "";
+  });
+  return identity;
 }
 
 // As Python reads a template: without a byte-order mark, and with one kind of line ending.

@@ -27,10 +27,10 @@ void catch_stop_signals() {
   for (const int signal : {SIGUSR1, SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
 }
 
-std::optional<std::string> stop_reason(const Config& config, bool watches_output) {
+std::optional<std::string> stop_reason(const Config& config, bool watches_output, bool watches_time) {
   if (const int signal = caught_signal)
     return signal == SIGUSR1 ? "SIGUSR1" : signal == SIGTERM ? "SIGTERM" : "SIGINT";
-  if (config.train.time_limit &&
+  if (watches_time && config.train.time_limit &&
       std::chrono::steady_clock::now() - process_start >= *config.train.time_limit) {
     return "train.time_limit";
   }

@@ -14,7 +14,7 @@ namespace upcast {
 void catch_stop_signals();
 
 // Why this rank wants to stop, if it does. Only the rank that watches the output looks for the file.
-std::optional<std::string> stop_reason(const Config& config, bool watches_output);
+std::optional<std::string> stop_reason(const Config& config, bool watches_output, bool watches_time = true);
 
 // So that the same command goes on.
 void remove_stop_file(const Config& config);

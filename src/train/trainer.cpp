@@ -75,6 +75,7 @@ class Trainer {
   Clock::time_point last_saved_ = Clock::now();
   bool save_due_ = false;  // by the clock
   bool interrupted_ = false;
+  bool ignores_time_limit_ = false;
   // Of this process's updates, for the summary:
   int64_t tokens_ = 0;
   double seconds_ = 0;
@@ -102,7 +103,9 @@ Trainer::Trainer(const Platform& platform, const Training& training, const Outpu
     optimizer_.restore(*training.resumed);
     if (scaler_.enabled() && progress_.scaler) scaler_.restore(*progress_.scaler);
   }
-  engine_.should_stop = [this] { return stop_reason(config_, job_.rank() == 0).has_value(); };
+  engine_.should_stop = [this] {
+    return stop_reason(config_, job_.rank() == 0, !ignores_time_limit_).has_value();
+  };
   engine_.should_save = [this] { return Clock::now() - last_saved_ >= config_.checkpoint.every; };
   if (job_.rank() == 0) log_.emplace(config_.output, progress_.step, curve_.total_steps);
   if (config_.train.trace) trace_.emplace(job_, *platform.world);
@@ -248,7 +251,11 @@ void Trainer::update() {
 
 // Of the parameters as they are, which are those of `step`.
 std::optional<Progress::Score> Trainer::score(int64_t step) {
+  // An evaluation cannot go on where it stopped. Unless a launch gets past its first, the job may requeue for
+  // ever.
+  ignores_time_limit_ = tokens_ == 0;
   const auto evaluation = evaluate(engine_, *eval_, config_.train.global_batch_size, step > 0);
+  ignores_time_limit_ = false;
   interrupted_ = !evaluation;
   if (!evaluation) return std::nullopt;
   return Progress::Score{step, evaluation->loss, evaluation->accuracy};

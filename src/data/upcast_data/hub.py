@@ -18,13 +18,19 @@ from . import InputError
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+# A run that was prepared without these goes on offline.
+_NOT_FOR_TRAINING = ("adapter_config.json", "hf_quant_config.json")
 
 
 def fetch_model(key: str, repo: str, revision: str, files: list[str], weights: bool) -> str:
     """The snapshot's folder, holding those of `files` that exist. `key` is the setting that named it."""
     with _explained(f"{key}: '{repo}'", revision):
         wanted = files + ([_WEIGHTS, _INDEX] if weights else [])
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted))
+        try:
+            folder = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted))
+        except errors.IncompleteSnapshotError:
+            wanted = [name for name in wanted if name not in _NOT_FOR_TRAINING]
+            folder = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted))
         if not weights or (folder / _WEIGHTS).is_file():
             return str(folder)
         if not (folder / _INDEX).is_file():

@@ -194,6 +194,7 @@ class TextTokenizer:
                 f"{self._pieces.name} has {len(proto.pieces)} pieces, but tokenizer.json, with {self.size} "
                 f"tokens, is the one in use. To use {self._pieces.name}, set model.tokenizer to that file."
             )
+            del self._files[self._pieces.name]  # a reader that prefers it would get tokens that never trained
 
     def _add_declared_tokens(self, defaults: dict[str, str]) -> None:
         settings = self._settings
