@@ -91,12 +91,12 @@ def add_own_files(job):
 
 def test_a_run_with_nothing_to_train_rewrites_nothing(job):
     add_own_files(job)
-    job.in_folder("merge")  # the report now shows the edited config
     before = snapshot(job.output)
     job.run()
     job.in_folder("train")
-    job.run("export")
     assert snapshot(job.output) == before
+    job.run("export")
+    assert (job.adapter / "README.md").read_text() == "my card"
 
 
 def test_extending_a_run_keeps_the_users_files(job):

@@ -28,9 +28,9 @@ class History:
 
     def train(self, overrides=None):
         refused = self.lost_checkpoints and self.outputs()
-        self.job.run("train", overrides, status=2 if refused else 0)
+        was_idle = "nothing to train" in self.job.run("train", overrides, status=2 if refused else 0).stderr
         self.lost_checkpoints = bool(refused)
-        if not refused and self.job.summary()["finished"]:
+        if not refused and not was_idle and self.job.summary()["finished"]:
             self.assert_is_result(self.job.adapter)
             if self.job.settings["merge.after_training"]:
                 self.assert_is_result(self.job.merged)

@@ -234,6 +234,29 @@ def test_configs_are_compared_by_what_they_compute(tmp_path):
         job.run("eval", {"model.path": half}, status=status)
 
 
+def test_a_run_stays_with_its_commit_when_the_branch_moves(tmp_path):
+    job = make_job(tmp_path)
+    whole = job.variant("whole")
+    whole.run()
+    repository = tmp_path / "hf/hub/models--acme--tiny"
+    first, second = "1" * 40, "2" * 40
+    shutil.copytree(job.settings["model.path"], repository / "snapshots" / first)
+    other = copy_of_model(job, "other", lambda tensors: {name: 2 * value for name, value in tensors.items()})
+    shutil.copytree(other, repository / "snapshots" / second)
+    (repository / "refs").mkdir()
+    job.settings["model.path"] = "acme/tiny"
+    for commit, stop in (first, 4), (second, 8):
+        (repository / "refs/main").write_text(commit)
+        job.run(
+            "train",
+            {"train.stop_after_steps": stop},
+            env={"HF_HUB_CACHE": tmp_path / "hf/hub", "HF_HUB_OFFLINE": 1},
+        )
+    assert job.column("loss") == whole.column("loss")
+    config = json.loads((job.adapter / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("acme/tiny", first)
+
+
 def test_every_byte_of_a_large_base_counts(tmp_path):
     """A tensor that the model does not use takes the file over 1 GiB, and is a hole in it."""
     job = make_job(tmp_path, {"data.eval": None})

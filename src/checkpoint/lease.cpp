@@ -133,7 +133,9 @@ std::optional<Claim> clean_up(std::vector<fs::path> leftovers, const fs::path& l
   std::error_code ignored;
   // A claim is itself written under another name first, and before its job holds the lease.
   for (const fs::path& claim : starting_with(lease.parent_path() / ("." + lease.filename().string()))) {
-    if (fs::file_time_type::clock::now() - fs::last_write_time(claim, ignored) > patience)
+    const Claim writer = Claim::read(claim);
+    const bool has_ended = writer.pid > 0 && writer.space == process_space() && writer.process_has_ended();
+    if (has_ended || fs::file_time_type::clock::now() - fs::last_write_time(claim, ignored) > patience)
       leftovers.push_back(claim);
   }
   for (const fs::path& path : leftovers) fs::remove_all(path, ignored);

@@ -34,4 +34,8 @@ std::string on_rank_zero(dist::Job& job, const std::function<std::string()>& wor
   return together(job, [&] { return job.rank() == 0 ? work() : ""; }).front();
 }
 
+bool rank_zero_finds(dist::Job& job, const std::function<bool()>& question) {
+  return on_rank_zero(job, [&] { return question() ? "yes" : "no"; }) == "yes";
+}
+
 }  // namespace upcast

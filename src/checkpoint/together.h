@@ -16,4 +16,7 @@ std::vector<std::string> together(dist::Job& job, const std::function<std::strin
 // The same, for work that only rank 0 does.
 std::string on_rank_zero(dist::Job& job, const std::function<std::string()>& work);
 
+// Collective: what rank 0 sees, where hosts may see a shared file system differently.
+bool rank_zero_finds(dist::Job& job, const std::function<bool()>& question);
+
 }  // namespace upcast

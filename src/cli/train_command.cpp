@@ -5,12 +5,11 @@
 #include "src/cli/shared_config.h"
 #include "src/model/adapter_defaults.h"
 #include "src/run/ending.h"
+#include "src/run/owed_outputs.h"
 #include "src/run/plan_changes.h"
-#include "src/run/publish.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
-#include "src/train/parameter_values.h"
 #include "src/train/stop_request.h"
 
 namespace upcast {
@@ -81,19 +80,23 @@ bool is_idle(const Training& training, const RunFolder& folder) {
          summary_is_of(folder, training.config, progress);
 }
 
-// From here on the folder is that of a run under way. Returns whether it has the best step's checkpoint.
-bool begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& start) {
-  return !from_rank_zero(job, "preparing the output", [&] {
-            remove_own_file(config.output, kSummaryFile);
-            write_own_file(config.output, kConfigFile, config_yaml(config));
-            if (!start.checkpoint) return "";
-            go_back_to(config.output, start.checkpoint->folder(), start.progress.step, branch_name(config));
-            const std::optional<Progress::Score>& best = start.progress.best_evaluation;
-            return best && (best->step == start.progress.step ||
-                            fs::exists(checkpoint_folder(config.output, best->step)))
-                       ? "yes"
-                       : "";
-          }).empty();
+// From here on the folder is that of a run under way.
+void begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& start, Progress& progress) {
+  from_rank_zero(job, "preparing the output", [&] {
+    remove_own_file(config.output, kSummaryFile);
+    write_own_file(config.output, kConfigFile, config_yaml(config));
+    if (start.checkpoint)
+      go_back_to(config.output, start.checkpoint->folder(), progress.step, branch_name(config));
+    return "";
+  });
+  const std::optional<Progress::Score>& best = progress.best_evaluation;
+  if (!best || best->step == progress.step ||
+      rank_zero_finds(job, [&] { return fs::exists(checkpoint_folder(config.output, best->step)); }))
+    return;
+  info("The checkpoint of the best step, {}, is not in this run, so the search for the best starts again",
+       best->step);
+  progress.best_evaluation.reset();
+  progress.evaluations_since_best = 0;
 }
 
 Outcome train_and_summarise(const Platform& platform, const Training& training, const OutputLease& lease) {
@@ -107,87 +110,22 @@ Outcome train_and_summarise(const Platform& platform, const Training& training, 
   return outcome;
 }
 
-// A merge cannot go on where it stopped. So once one has met train.time_limit, a launch that has nothing else
-// to do lets it take longer, or the job could requeue for ever.
-void merge_after_training(const Platform& platform, const Trained& trained, const PreparedData& data,
-                          bool idle) {
-  dist::Job& job = platform.job;
-  const fs::path stopped_once = notes_folder(trained.config.output) / "merge-was-stopped";
-  const bool is_timed =
-      !idle || on_rank_zero(job, [&] { return fs::exists(stopped_once) ? "yes" : ""; }).empty();
-  try {
-    merge_adapter(platform, trained, data.eval,
-                  [&] { return stop_reason(trained.config, job.rank() == 0, is_timed); });
-  } catch (const StoppedError&) {
-    on_rank_zero(job, [&] {
-      make_folders(stopped_once.parent_path());
-      write_file(stopped_once, "");
-      remove_stop_file(trained.config);
-      return "";
-    });
-    throw;
-  }
-  if (job.rank() == 0) fs::remove(stopped_once);
-}
-
-struct Owed {
-  bool adapter = false;
-  bool merge = false;
-};
-
-// Once a run has written its outputs, the user may have put other steps in their place, and those stay.
-Owed outputs_owed(dist::Job& job, const Config& config, const Outcome& outcome, const RunFolder& folder,
-                  bool idle) {
-  const Progress& progress = outcome.progress;
-  const int64_t step = progress.result_step(config);
-  const bool finished = outcome.ending == Ending::finished;
-  if (outcome.ending == Ending::interrupted ||
-      (finished && progress.diverged && !progress.has_sound_step(step)))
-    return {};
-  const bool were_written = idle && folder.summary.value("finished", Json()) == true &&
-                            folder.summary.value("result_step", Json(progress.step)) == step;
-  const auto is_there = [&](const fs::path& output) {
-    return were_written && on_rank_zero(job, [&] { return read_output(output) ? "yes" : "no"; }) == "yes";
-  };
-  return {!is_there(config.export_adapter.output),
-          finished && config.merge.after_training && !(folder.merges && is_there(config.merge.output))};
-}
-
-// `trained` comes with the step that the model is at.
-void publish_result(const Platform& platform, Trained trained, const Progress& progress, Owed owed,
-                    const PreparedData& data, bool idle) {
-  if (!owed.adapter && !owed.merge) return;
-  const Config& config = trained.config;
-  const Parameters& parameters = trained.built.model->parameters();
-  const int64_t step = progress.result_step(config);
-  trained.origin.step = step;
-  trained.eval_loss = progress.eval_loss();
-  RunRecord record;
-  if (step != progress.step) {
-    const auto checkpoint =
-        open_checkpoint(platform.job, config.output, {CheckpointChoice::Kind::step, step}, OnDamage::fail);
-    set_parameters(platform, parameters, *checkpoint, read_share(platform.job, *checkpoint));
-    Json unused;
-    record = read_record(*checkpoint, unused);
-    // It has a template of its own only if that was changed since.
-    if (record.text.tokenizer && !record.text.rewrite) trained.tokenizer = *record.text.tokenizer;
-    trained.record = &record;
-    trained.eval_loss = progress.best_evaluation->loss;
-  }
-  trained.origin.values = hash_parameters(parameters);
-  if (owed.adapter) export_adapter(platform.job, trained);
-  if (owed.merge) merge_after_training(platform, trained, data, idle);
-}
-
-// The curves help most when a run has failed.
-template <class Work>
-void reporting_failure(dist::Job& job, const Config& config, const Work& work) {
-  try {
-    work();
-  } catch (const NumericalError&) {
-    if (job.rank() == 0) write_report(config.output);
-    throw;
-  }
+// `wrote` is whether this launch has changed anything that the report shows.
+int finish_launch(dist::Job& job, const Config& config, const Outcome& outcome, bool wrote) {
+  const bool interrupted = outcome.ending == Ending::interrupted;
+  from_rank_zero(job, "writing the report", [&] {
+    write_summary(config, outcome, /*outputs_written=*/true);
+    const fs::path report = config.output / kReportFile;
+    if (wrote || !fs::exists(report) ||
+        fs::last_write_time(report) < fs::last_write_time(config.output / kSummaryFile))
+      write_report(config.output);
+    print_stale_outputs(config.output);
+    if (!outcome.has_diverged()) print_ending(config, outcome);
+    remove_stop_file(config);
+    return "";
+  });
+  if (outcome.has_diverged()) throw_diverged(outcome.progress);
+  return interrupted ? kExitRunAgain : kExitFinished;
 }
 
 }  // namespace
@@ -212,10 +150,9 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   const PreparedData data = read_data(job, config, start, base, DataParts::kTrainAndEval, new_template);
 
   RunRecord record = new_record(job, config, start, base, data);
-  const bool is_own =
-      start.checkpoint && !on_rank_zero(job, [&] {
-                             return is_own_checkpoint(config.output, start.checkpoint->folder()) ? "yes" : "";
-                           }).empty();
+  const bool is_own = start.checkpoint && rank_zero_finds(job, [&] {
+                        return is_own_checkpoint(config.output, start.checkpoint->folder());
+                      });
   Progress progress{.examples = TokenStore(*data.train).size()};
   if (start.checkpoint) {
     const Json accepted = is_own && folder.config_is_as_written ? folder.settings : Json();
@@ -228,8 +165,13 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   record.vocabulary = built.vocabulary;
 
   // Whatever would refuse the outputs at the end refuses now.
-  const Trained last{config, base,           built, data.tokenizer.files, &record, {.date = data.date},
-                     {},     Asker::training};
+  const Trained last{.config = config,
+                     .base = base,
+                     .built = built,
+                     .tokenizer = data.tokenizer.files,
+                     .record = &record,
+                     .origin = {.date = data.date},
+                     .asker = Asker::training};
   from_rank_zero(job, "checking the outputs", [&] {
     check_export(last);
     if (config.merge.after_training) check_merge(last);
@@ -256,30 +198,23 @@ int train_command(dist::Job& job, const Arguments& arguments) {
     info("There is nothing to train");
     if (job.rank() == 0 && (folder.settings.is_null() || folder.result_is_best != result_is_best(config)))
       write_own_file(config.output, kConfigFile, config_yaml(config));
-  } else if (!begin_launch(job, config, start)) {
-    training.progress.best_evaluation.reset();  // a step that is gone cannot be the result
-    training.progress.evaluations_since_best = 0;
+  } else {
+    begin_launch(job, config, start, training.progress);
+    if (config.checkpoint.save_base.value_or(built.model->layout().changes_bits()))
+      save_base(job, platform.device(), *platform.kernels, built.model->layout(),
+                saved_base_folder(config.output), base.identity);
   }
-  if (!idle && config.checkpoint.save_base.value_or(built.model->layout().changes_bits()))
-    save_base(job, platform.device(), *platform.kernels, built.model->layout(),
-              saved_base_folder(config.output), base.identity);
 
-  reporting_failure(job, config, [&] {
+  OwedOutputs owed;
+  try {
     if (!idle) outcome = train_and_summarise(platform, training, lease);
-    publish_result(platform, last, outcome.progress, outputs_owed(job, config, outcome, folder, idle), data,
-                   idle);
-  });
-  from_rank_zero(job, "writing the report", [&] {
-    write_summary(config, outcome, /*outputs_written=*/true);
-    write_report(config.output);
-    print_stale_outputs(config.output);
-    return "";
-  });
-  const bool interrupted = outcome.ending == Ending::interrupted;
-  if (job.rank() == 0 && !interrupted) remove_stop_file(config);
-  print_ending(config, outcome);
-  if (job.rank() == 0) remove_stop_file(config);
-  return interrupted ? kExitRunAgain : kExitFinished;
+    owed = outputs_owed(job, config, outcome, folder, idle);
+    write_owed_outputs(platform, last, outcome.progress, owed, data, idle);
+  } catch (const NumericalError&) {
+    if (job.rank() == 0) write_report(config.output);  // the curves help most when a run has failed
+    throw;
+  }
+  return finish_launch(job, config, outcome, !idle || owed.adapter || owed.merge);
 }
 
 }  // namespace upcast

@@ -49,7 +49,7 @@ bool summary_is_of(const RunFolder& folder, const Config& config, const Progress
 
 void write_summary(const Config& config, const Outcome& outcome, bool outputs_written) {
   const Progress& progress = outcome.progress;
-  const bool diverged = outcome.ending == Ending::finished && progress.diverged;
+  const bool diverged = outcome.has_diverged();
   Json summary = {{"finished", outcome.ending == Ending::finished && outputs_written && !diverged},
                   {"diverged", diverged},
                   {"steps", progress.step},
@@ -109,7 +109,7 @@ void print_ending(const Config& config, const Outcome& outcome) {
          progress.step, total, stop_reason(config, true).value_or("a request to another rank"));
     return;
   }
-  if (outcome.ending == Ending::finished && progress.diverged) throw_diverged(progress);
+
   print_comparison(config, progress);
   if (outcome.ending == Ending::paused) {
     info("Stopped at step {} of {} for train.stop_after_steps, with a checkpoint", progress.step, total);

@@ -19,11 +19,10 @@ void write_report(const fs::path& output);
 // Names each output that no longer holds the run's result.
 void print_stale_outputs(const fs::path& output);
 
-// How the run ended, and how its result compares with its start and its best step. Throws NumericalError if
-// it diverged, on any rank.
+// How the run ended, and how its result compares with its start and its best step.
 void print_ending(const Config& config, const Outcome& outcome);
 
-// The error for a run that diverged.
+// In its place, on every rank, for a run that diverged.
 [[noreturn]] void throw_diverged(const Progress& progress);
 
 }  // namespace upcast

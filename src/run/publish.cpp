@@ -145,14 +145,14 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
   std::optional<OutputWriter> writer;  // on rank 0
   {
     const dist::Job::LongWork patience(job, "checking the merge's folder");
-    const std::string needed = on_rank_zero(job, [&] {
+    const bool needed = rank_zero_finds(job, [&] {
       check_merge(trained);
       writer.emplace(request_for(trained, OutputKind::merge), origin_for(trained, OutputKind::merge), [&] {
         if (const std::optional<std::string> reason = stop_reason()) throw_stopped(*reason);
       });
-      return writer->is_needed() ? "yes" : "";
+      return writer->is_needed();
     });
-    if (needed.empty()) return;
+    if (!needed) return;
   }
 
   const Model& model = *trained.built.model;

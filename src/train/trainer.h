@@ -32,6 +32,8 @@ struct Outcome {
   Progress progress;
   Json figures;       // of this launch, for the summary: its hardware, plan and speed
   std::string trace;  // on rank 0, with train.trace
+
+  bool has_diverged() const { return ending == Ending::finished && progress.diverged; }
 };
 
 // Collective. It always ends with a committed checkpoint.
