@@ -129,7 +129,7 @@ def test_the_clock_calls_for_checkpoints_too(tmp_path):
 
 
 def test_a_save_reads_no_earlier_checkpoint(tmp_path):
-    """So the number that are kept costs nothing. A manifest's time of last access shows whether it was read."""
+    """So the number that are kept costs nothing. A manifest's access time shows whether it was read."""
     job = make_job(tmp_path, {"checkpoint.keep": 3, "train.eval_every": 1, "checkpoint.every_steps": 1})
     job.run("train", {"train.stop_after_steps": 4})
     manifests = [job.checkpoint(step) / "manifest.json" for step in (3, 4)]

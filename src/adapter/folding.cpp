@@ -114,8 +114,7 @@ void unfold_scales(const fs::path& folder, const PeftConfig& config, NamedTensor
     const auto misfit = [&] {
       return InputError(
           "the weights in {} were changed, and no longer fit the note {} in their metadata. Load the adapter "
-          "in "
-          "PEFT and call save_pretrained, which drops the note",
+          "in PEFT and call save_pretrained, which drops the note",
           folder.string(), brief(entry));
     };
     if (!entry.is_array() || entry.size() != 4 || !entry[0].is_string() || !entry[1].is_number_unsigned() ||

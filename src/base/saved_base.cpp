@@ -45,8 +45,7 @@ void SavedBase::read_range(size_t index, int64_t offset, std::span<std::byte> ou
   if (!entries_[index].loaded_format.empty()) {
     throw InputError(
         "{} holds {} only as it was trained against, in {}. Another model.storage, or merge.base=original, "
-        "needs "
-        "the original model: set model.path to it.",
+        "needs the original model: set model.path to it.",
         location(), tensors_[index].name, entries_[index].loaded_format);
   }
   read_loaded(tensors_[index].name, offset, out);

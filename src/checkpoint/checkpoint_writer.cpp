@@ -210,8 +210,7 @@ void CheckpointWriter::save(const CheckpointState& state, const std::vector<Save
     if (hashes[rank] == hashes[0]) continue;
     throw SystemError(
         "at step {} the replica of rank {} differs from that of rank 0, which points to faulty hardware. "
-        "Nothing "
-        "was saved; run the command again to go on from the last checkpoint",
+        "Nothing was saved; run the command again to go on from the last checkpoint",
         state.step, rank);
   }
 

@@ -110,8 +110,7 @@ int dispatch(dist::Job& job, const std::vector<std::string>& words) {
 void run_job(const std::vector<std::string>& words) {
   constexpr std::string_view kOutOfMemory =
       "Try train.recompute=true, a lower train.micro_batch_tokens, more ranks or a narrower model.storage; "
-      "`upcast plan` "
-      "shows what takes the memory";
+      "`upcast plan` shows what takes the memory";
   if (!words.empty() && (words[0] == "train" || words[0] == "merge")) catch_stop_signals();
   dist::Job job;
   set_log_rank(job.rank());

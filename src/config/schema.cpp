@@ -183,8 +183,7 @@ std::vector<Key> precision_keys(PrecisionConfig& precision) {
   return {
       {"precision.compute", result, one_of(precision.compute),
        "The type of matrix products. auto: bf16 on Ampere and later, fp16 on older GPUs, and the fastest "
-       "native "
-       "type on a CPU."},
+       "native type on a CPU."},
       {"precision.loss_scale.initial", result, number(scale.initial, positive),
        "The first loss scale, with fp16."},
       {"precision.loss_scale.growth_interval", result, integer(scale.growth_interval, 1),
@@ -352,12 +351,10 @@ std::vector<Key> schema(Config& config) {
   std::vector<Key> keys = {
       {"output", neutral, fields::path(config.output),
        "The run's folder. Default: runs/NAME under the working directory, where NAME is the config file's "
-       "stem, "
-       "or run."},
+       "stem, or run."},
       {"cache_dir", neutral, fields::path(config.cache_dir),
        "Where token stores are kept. Default: $UPCAST_CACHE, or else upcast in the user's cache folder; "
-       "there "
-       "only the user can read them."},
+       "there only the user can read them."},
   };
   for (const auto& section :
        {model_keys(config.model), adapter_keys(config.adapter), precision_keys(config.precision),

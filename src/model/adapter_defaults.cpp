@@ -23,8 +23,7 @@ void default_adapter_for(const ModelSpec& spec, Config& config) {
   if (adapted && !saved && adapter.use_dora) {
     throw InputError(
         "adapter.use_dora would train Gemma's embedding and head apart, and vLLM and llama.cpp read Gemma "
-        "only "
-        "with the two tied. Move them from adapter.target_modules to adapter.modules_to_save, or set "
+        "only with the two tied. Move them from adapter.target_modules to adapter.modules_to_save, or set "
         "adapter.ensure_weight_tying=false");
   }
   adapter.ensure_weight_tying |= saved || adapted;

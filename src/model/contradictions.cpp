@@ -100,8 +100,7 @@ void check_files(const BaseSource& source, const Settings& settings) {
     throw InputError(
         "{} holds adapter_config.json beside config.json, so transformers would apply that adapter when it "
         "loads the model. Give model.path a local folder without the adapter's files. To train on from the "
-        "adapter, "
-        "put them in a folder of their own, and give that as adapter.init_from",
+        "adapter, put them in a folder of their own, and give that as adapter.init_from",
         source.folder().string());
   }
   if (settings.has("configuration_files")) settings.refuse("configuration_files", "only config.json is read");
@@ -167,8 +166,7 @@ void refuse_stray_tensors(const ModelSpec& spec, const BaseLayout& layout) {
   if (stray.empty() || source.as_first_read()) return;
   throw InputError(
       "{} holds the tensor {}{}, which its config.json leaves out of the model. Correct {}, or save the "
-      "model "
-      "again without what it does not use.",
+      "model again without what it does not use.",
       source.folder().string(), brief(stray.front()),
       stray.size() > 1 ? fmt::format(" and {} more", stray.size() - 1) : "",
       keys_deciding_presence(source.config(), stray.front()));

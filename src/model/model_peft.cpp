@@ -129,8 +129,7 @@ void Model::check_unused(const StartingTensors& tensors) const {
     const auto differs = [&, &name = key] {
       return InputError(
           "the adapter in {} holds {}, a frozen weight that differs from this model's. Save the model that "
-          "it "
-          "was trained on, and use that as model.path",
+          "it was trained on, and use that as model.path",
           tensors.folder().string(), name);
     };
     const auto table = std::ranges::find_if(tables_.all(), [&](const Table& candidate) {

@@ -37,10 +37,8 @@ void TokenTables::add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& opt
       std::ranges::any_of(tables_, [&](const Table& table) { return table.saved || adapted(table); })) {
     throw InputError(
         "adapter.type={} trains Gemma's embedding and head apart, and vLLM and llama.cpp read a merged Gemma "
-        "only "
-        "with the two tied. Use adapter.type=lora, or leave both tables out. For a merge that only "
-        "transformers "
-        "is to load, export the adapter and merge it as adapter.init_from",
+        "only with the two tied. Use adapter.type=lora, or leave both tables out. For a merge that only "
+        "transformers is to load, export the adapter and merge it as adapter.init_from",
         choice_name(config.type));
   }
   for (const Table& table : tables_) {

@@ -296,8 +296,7 @@ ChosenAdapter choose_trained(dist::Job& job, const Config& given, const RunFolde
     if (given.on_command_line("checkpoint.from") || recorded == named || may_have_moved) {
       throw InputError(
           "the run in {} did not start from the adapter that is now in {}, so it is unclear which to use. "
-          "For "
-          "the run's, add adapter.init_from= and for the other, choose another output",
+          "For the run's, add adapter.init_from= and for the other, choose another output",
           given.output.string(), named);
     }
     info("Using the adapter in {}, and not the run in {}, which did not start from it", named,

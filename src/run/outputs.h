@@ -18,7 +18,7 @@ enum class OutputKind { adapter, merge };
 struct Origin {
   std::optional<int64_t> step;  // none for an adapter that was trained elsewhere
   std::string values;           // hash_parameters(), which tells apart the same step of two branches
-  std::string recipe;           // a hash of all else that decides the files
+  std::string recipe;           // a hash of the base, the tokenizer and the settings that decide the files
   std::string date;             // PreparedData::date
 
   bool same_training(const Origin& other) const;

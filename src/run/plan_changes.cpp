@@ -90,8 +90,7 @@ void refuse_without_effect(const Config& config, const Progress& progress, const
   if (total < progress.step) {
     throw InputError(
         "the run would end at step {}, and {} is past that. To use an earlier step, give it to `upcast "
-        "export` "
-        "or `upcast merge` in checkpoint.from",
+        "export` or `upcast merge` in checkpoint.from",
         total, location);
   }
   if (std::ranges::all_of(changes, &Change::is_length)) return;

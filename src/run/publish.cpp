@@ -26,7 +26,7 @@ Origin origin_for(const Trained& trained, OutputKind kind) {
   recipe.add(choice_name(config.model.storage));
   if (kind == OutputKind::merge) {
     recipe.add(choice_name(config.merge.dtype)).add(choice_name(config.merge.base));
-    recipe.add(choice_name(config.merge.rounding)).add(config.train.seed);
+    recipe.add(choice_name(config.merge.rounding));
   }
   Origin origin = trained.origin;
   origin.recipe = recipe.hex();
@@ -189,8 +189,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
     if (report.losses->lost_the_gain()) {
       throw InputError(
           "the merge would keep only {:.1f}% of the adapter's gain in loss, or {:.1f}% when rounded to "
-          "nearest, so "
-          "it was not written. Use merge.dtype={}",
+          "nearest, so it was not written. Use merge.dtype={}",
           100 * first, 100 * *report.losses->gain_kept(), job.broadcast(report.wider_dtype()));
     }
   }
@@ -198,8 +197,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
     if (is_default && !report.losses && report.clamping_lost_the_delta()) {
       throw InputError(
           "the merged values do not fit the format's range, so only {:.1f}% of the adapter's delta would be "
-          "kept, and "
-          "nothing was written. Use merge.dtype={}",
+          "kept, and nothing was written. Use merge.dtype={}",
           100 * report.overall().kept(), report.wider_dtype());
     }
     write_file(folder / kMergeReportFile, json_text(report.json()));

@@ -119,8 +119,7 @@ void require_trained_base(const ChosenAdapter& chosen, const OpenedBase& base) {
   keys.emplace_back("model.path");
   throw InputError(
       "model.path: the contents of {} are not those that {} was trained on, in this precision or another. "
-      "Use "
-      "that model, or go on with 'checkpoint.allow_changes=[{}]'",
+      "Use that model, or go on with 'checkpoint.allow_changes=[{}]'",
       config.model.path, chosen.location, fmt::join(keys, ", "));
 }
 

@@ -121,8 +121,7 @@ void refuse_frozen_renumbering(const Config& config, const BaseSource& source, c
   throw InputError(
       "model.tokenizer renumbers or replaces {} token(s) whose rows are frozen (ids {}), so those rows would "
       "stand for the wrong tokens. Keep the old tokens at their ids and append the new ones, or train the "
-      "rows "
-      "of both tables: adapter.modules_to_save=[{}, {}], or list the ids for each in "
+      "rows of both tables: adapter.modules_to_save=[{}, {}], or list the ids for each in "
       "adapter.trainable_token_indices",
       frozen.size(), listing({frozen.begin(), frozen.end()}), leaf_name(spec.decoder.embedding), spec.head);
 }
