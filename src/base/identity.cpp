@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/accumulate.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <atomic>

@@ -199,6 +199,7 @@ OutputLease::OutputLease(dist::Job& job, const fs::path& output, const std::vect
     std::vector<fs::path> leftovers = starting_with(checkpoints_folder(output) / ".step-");
     std::ranges::move(starting_with(output / ".probe-"), std::back_inserter(leftovers));
     std::vector<std::vector<fs::path>> partials;
+    partials.reserve(written.size());
     for (const fs::path& path : written) partials.push_back(partials_of(real_path(path)));
     const fs::path lease = lease_of_output(output);
     refuse(clean_up(leftovers, lease, patience));

@@ -118,7 +118,7 @@ void forget_default_folders(Assignments& assignments) {
 std::optional<fs::path> run_named_by(const fs::path& target) {
   std::error_code ignored;
   if (fs::is_directory(target, ignored)) return target;
-  const fs::path folder = fs::absolute(target).parent_path();
+  fs::path folder = fs::absolute(target).parent_path();
   const bool has_started =
       fs::exists(folder / "metrics.jsonl", ignored) || fs::exists(folder / "checkpoints", ignored);
   if (target.filename() == "config.yaml" && has_started && has_run_config(folder)) return folder;

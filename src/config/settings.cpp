@@ -94,7 +94,7 @@ Config with_recorded_settings(const Config& config, const Json& saved, std::stri
   if (given.precision.compute == Compute::automatic) given.named.erase("precision.compute");
   const std::vector<Key> keys = schema(given);
   const bool other_type = given.named.contains("adapter.type") &&
-                          choice_name(given.adapter.type) != value_or_null(saved, "adapter.type");
+                          Json(choice_name(given.adapter.type)) != value_or_null(saved, "adapter.type");
   Assignments assignments;
   for (const Key& key : keys) {
     if (key.is_recorded() && !given.named.contains(key.name)) {

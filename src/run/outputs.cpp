@@ -172,7 +172,7 @@ bool is_stale(const Output& output, const std::optional<Origin>& result) {
 }
 
 std::string describe(const Output& output, const std::optional<Origin>& result) {
-  const std::string contents = contents_of(output.kind, output.origin);
+  std::string contents = contents_of(output.kind, output.origin);
   if (!result || !output.origin.step) return contents;
   if (output.origin.same_training(*result)) return contents + ", the run's result";
   return fmt::format("{}{}, {}the run's result is step {}", contents,

@@ -223,7 +223,7 @@ TEST(Config, ARunFolderCanMove) {
 std::vector<std::string> changes_from(const Json& saved, const Config& config) {
   std::vector<std::string> lines;
   for (const auto& [key, how] : changed_settings(saved, result_settings(config)))
-    lines.push_back(key + ": " + how);
+    lines.push_back(fmt::format("{}: {}", key, how));
   return lines;
 }
 
