@@ -10,7 +10,7 @@ import yaml
 from harness.launch import run, write_jsonl
 from harness.small_runs import ALLOW, TEMPLATE, make_job, remedy, step_of, unlike_counting
 
-ENDS_IN_W5 = TEMPLATE.replace("</s>", "<over>")
+ENDS_IN_NEW_TOKEN = TEMPLATE.replace("</s>", "<over>")
 
 
 @pytest.fixture
@@ -18,13 +18,13 @@ def chat(tmp_path):
     """The job file has neither the template nor the token that ends its turns."""
     job = make_job(tmp_path, chat=True)
     job.template = tmp_path / "template.jinja"
-    job.template.write_text(ENDS_IN_W5)
+    job.template.write_text(ENDS_IN_NEW_TOKEN)
     job.once = {"data.chat_template": job.template, "model.new_tokens": ["<over>"]}
     return job
 
 
 def assert_ships_what_trained(folder):
-    assert (folder / "chat_template.jinja").read_text() == ENDS_IN_W5
+    assert (folder / "chat_template.jinja").read_text() == ENDS_IN_NEW_TOKEN
     assert "<over>" in (folder / "tokenizer.json").read_text()
     assert 32 in json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
 
@@ -64,6 +64,8 @@ def test_a_run_outlives_the_adapter_that_brought_its_tokens(chat):
 def test_another_template_must_be_allowed(chat):
     chat.run("train", chat.once | {"train.stop_after_steps": 4})
     other = chat.folder / "other.jinja"
+    other.write_text("\ufeff" + ENDS_IN_NEW_TOKEN + "\r\n")  # the same, as another editor saves it
+    chat.run("eval", {"data.chat_template": other})
     other.write_text(TEMPLATE)
     for verb in "merge", "train":
         words = remedy(chat.run(verb, {"data.chat_template": other}, status=2).stderr)

@@ -1,6 +1,7 @@
 #include "src/run/set_up.h"
 
 #include <algorithm>
+#include <regex>
 
 #include "src/base/save_base.h"
 #include "src/checkpoint/together.h"
@@ -64,11 +65,12 @@ BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec&
   return identity;
 }
 
-// As Python reads a template: without a byte-order mark, and with one kind of line ending.
+// As Jinja reads a template: without a byte-order mark or a final newline, and with one kind of line ending.
 std::string template_text(std::string text) {
   constexpr std::string_view kMark = "\xEF\xBB\xBF";
   if (text.starts_with(kMark)) text.erase(0, kMark.size());
-  std::erase(text, '\r');
+  text = std::regex_replace(text, std::regex("\r\n?"), "\n");
+  if (text.ends_with('\n')) text.pop_back();
   return text;
 }
 
