@@ -250,3 +250,12 @@ def test_going_back_keeps_metrics_and_checkpoints_in_step(tmp_path):
     assert job.column("step") == list(range(1, 9))
     job.run("train", {"checkpoint.from": abandoned, "train.stop_after_steps": 6})
     assert (job.checkpoint_steps(), job.column("loss")) == ([6], history)
+
+
+def test_a_branch_without_its_best_checkpoint_ends_cleanly(tmp_path):
+    first = make_job(tmp_path, {"train.max_steps": 30, "train.eval_every": 2})
+    write_jsonl(first.settings["data.eval"], unlike_counting(1, 6))
+    first.run()
+    assert first.summary()["best_step"] < 30
+    branch = first.variant("branch", {"checkpoint.from": first.checkpoint(30)})
+    assert "The result is step 30" in branch.run().stderr

@@ -28,13 +28,15 @@ void print_comparison(const Config& config, const Progress& progress) {
                                                      : "no better",
                         first->loss);
   }
-  const Progress::Score& best = progress.best_evaluation.value();
-  if (best.step == result->step) {
-    info("{}. It is the best step", line);
-  } else {
-    info("{}. It is worse than the best step, {}, with {:.4f}: checkpoint.result=best takes that one", line,
-         best.step, best.loss);
+  // There is no best step if a branch began without that checkpoint.
+  if (const auto& best = progress.best_evaluation; best && best->step == result->step) {
+    line += ". It is the best step";
+  } else if (best) {
+    line += fmt::format(
+        ". It is worse than the best step, {}, with {:.4f}: checkpoint.result=best takes that one",
+        best->step, best->loss);
   }
+  info("{}", line);
 }
 
 }  // namespace
