@@ -37,13 +37,9 @@ void prepare(const ChosenAdapter& start) {
   require_key(config, "data.train");
   const ModelFolders folders = fetch_base(start);
   ModelFacts facts = read_model_facts(folders.model);
-  KeptText kept;
-  if (start.record) {
-    facts.embedding_rows = start.record->vocabulary.rows;
-    kept = start.record->text;
-    if (asks_for_new_template(start, config.set_at.contains("data.chat_template")))
-      kept.new_template = config.data.chat_template;
-  }
+  if (start.record) facts.embedding_rows = start.record->vocabulary.rows;
+  const KeptText kept =
+      kept_text(start, asks_for_new_template(start, config.set_at.contains("data.chat_template")));
   const PreparedData data = find_or_build_data(config, folders, facts, DataParts::kTrainAndEval, kept);
 
   fmt::print("model: {}\n", folders.model.string());

@@ -208,7 +208,8 @@ ChosenAdapter read_result(dist::Job& job, const Config& given, const RunFolder& 
   const bool wants_best =
       is_named || folder.settings.is_null() ? result_is_best(given) : folder.result_is_best;
   own_adapter = on_rank_zero(job, [&] {
-    const std::optional<Output> adapter = adapter_in_place_of_checkpoints(given.output, wants_best);
+    const std::optional<Output> adapter =
+        adapter_in_place_of_checkpoints(given.output, look_at_run_folder(given.output), wants_best);
     const Json best = folder.summary.is_object() ? folder.summary.value("best_step", Json()) : Json();
     if (adapter && is_named && wants_best && best != adapter->origin.step.value()) {
       throw InputError(

@@ -11,14 +11,17 @@
 namespace upcast {
 namespace {
 
-const std::optional<Progress::Score>& score_of_result(const Config& config, const Progress& progress) {
-  return progress.result_step(config) == progress.step ? progress.latest_evaluation
-                                                       : progress.best_evaluation;
+// The evaluation of the result's step, if it has one.
+std::optional<Progress::Score> score_of_result(const Config& config, const Progress& progress) {
+  const int64_t step = progress.result_step(config);
+  const std::optional<Progress::Score>& score =
+      step == progress.step ? progress.latest_evaluation : progress.best_evaluation;
+  return score && score->step == step ? score : std::nullopt;
 }
 
 void print_comparison(const Config& config, const Progress& progress) {
-  const std::optional<Progress::Score>& result = score_of_result(config, progress);
-  if (!result || result->step != progress.result_step(config) || result->step == 0) return;
+  const std::optional<Progress::Score> result = score_of_result(config, progress);
+  if (!result || result->step == 0) return;
   std::string line =
       fmt::format("The result is step {}, with the evaluation loss {:.4f}", result->step, result->loss);
   if (const auto& first = progress.first_evaluation) {
@@ -66,9 +69,7 @@ void write_summary(const Config& config, const Outcome& outcome, bool outputs_wr
   }
   if (const auto& best = progress.best_evaluation)
     summary.update({{"best_eval_loss", best->loss}, {"best_step", best->step}});
-  if (const auto& result = score_of_result(config, progress);
-      result && result->step == progress.result_step(config))
-    summary["result_eval_loss"] = result->loss;
+  if (const auto result = score_of_result(config, progress)) summary["result_eval_loss"] = result->loss;
   summary["tokens"] = progress.tokens;
   summary["overflow_retries"] = progress.overflow_retries;
   for (const auto& [key, value] : outcome.figures.items()) {

@@ -31,7 +31,7 @@ std::string first_day(const fs::path& run) {
 }
 
 // The adapter has the tokenizer that trained, if the run ever wrote one. Otherwise the config has to name it.
-KeptText kept_text(const CheckpointState& state, const fs::path& folder, const fs::path& run) {
+KeptText recover_text(const CheckpointState& state, const fs::path& folder, const fs::path& run) {
   KeptText text;
   if (const Json given = state.settings.value("data.chat_template", Json()); read_output(run / "adapter")) {
     text = migrate_tokenizer(run / "adapter", given.is_string());
@@ -56,7 +56,7 @@ RunRecord migrate_checkpoint(const CheckpointState& state, const fs::path& folde
       .base = {.sampled = state.fingerprints.at("model.path")},
       .first_reading = true,
       .vocabulary = {progress.at("vocabulary_rows"), progress.at("fresh_rows").get<std::vector<int64_t>>()},
-      .text = kept_text(state, folder, run)};
+      .text = recover_text(state, folder, run)};
   record.fingerprints.erase("model.path");
   if (record.settings.at("precision.compute") == "auto")
     record.settings["precision.compute"] = resolved_compute(state, run);

@@ -6,7 +6,6 @@
 
 #include "src/checkpoint/manifest.h"
 #include "src/run/migrate.h"
-#include "src/run/run_folder.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -134,8 +133,8 @@ std::vector<Output> outputs_of(const fs::path& run) {
   return outputs;
 }
 
-std::optional<Output> adapter_in_place_of_checkpoints(const fs::path& run, bool wants_best) {
-  const RunFolder folder = look_at_run_folder(run);
+std::optional<Output> adapter_in_place_of_checkpoints(const fs::path& run, const RunFolder& folder,
+                                                      bool wants_best) {
   const int64_t ended_at =
       folder.summary.is_object() ? folder.summary.value(wants_best ? "best_step" : "steps", int64_t{-1}) : -1;
   if (folder.newest_step && (ended_at < 0 || fs::exists(checkpoint_folder(run, ended_at))))
@@ -150,8 +149,9 @@ std::optional<Output> adapter_in_place_of_checkpoints(const fs::path& run, bool 
 }
 
 std::optional<Origin> result_of(const fs::path& run) {
-  const bool wants_best = look_at_run_folder(run).result_is_best;
-  if (const auto adapter = adapter_in_place_of_checkpoints(run, wants_best)) return adapter->origin;
+  const RunFolder folder = look_at_run_folder(run);
+  const bool wants_best = folder.result_is_best;
+  if (const auto adapter = adapter_in_place_of_checkpoints(run, folder, wants_best)) return adapter->origin;
   const std::vector<ListedCheckpoint> listed = list_checkpoints(run);
   if (listed.empty()) return std::nullopt;
   Origin origin{listed.back().step};

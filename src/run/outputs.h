@@ -6,6 +6,7 @@
 
 #include "src/checkpoint/checkpoint.h"
 #include "src/checkpoint/lease.h"
+#include "src/run/run_folder.h"
 
 namespace upcast {
 
@@ -45,7 +46,8 @@ std::vector<Output> outputs_of(const fs::path& run);
 // What eval, merge and export take by default, as far as that can be told without verifying anything.
 std::optional<Origin> result_of(const fs::path& run);
 // The run's adapter, where that stands in for checkpoints that were deleted.
-std::optional<Output> adapter_in_place_of_checkpoints(const fs::path& run, bool wants_best);
+std::optional<Output> adapter_in_place_of_checkpoints(const fs::path& run, const RunFolder& folder,
+                                                      bool wants_best);
 
 // Whether it is of another step or branch than the result, and was not kept under its own step's name.
 bool is_stale(const Output& output, const std::optional<Origin>& result);

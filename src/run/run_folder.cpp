@@ -28,6 +28,12 @@ fs::path branch_file(const fs::path& output) {
   return notes_folder(output) / "branch";
 }
 
+std::string read_branch(const fs::path& output) {
+  std::string branch;
+  std::getline(std::ifstream(branch_file(output)), branch);
+  return branch;
+}
+
 // An empty file that vouches for one text of one file. It is made before that text is written, so no kill
 // leaves a file of Upcast's without one.
 fs::path receipt(const fs::path& output, const std::string& name, const std::string& hash) {
@@ -103,7 +109,7 @@ RunFolder look_at_run_folder(const fs::path& output) {
         Json::parse(std::ifstream(output / kSummaryFile), nullptr, /*allow_exceptions=*/false);
     if (summary.is_object()) folder.summary = summary;
   }
-  std::getline(std::ifstream(branch_file(output)), folder.branch);
+  folder.branch = read_branch(output);
   return folder;
 }
 
@@ -188,9 +194,9 @@ void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step
   make_folders(notes_folder(output));
   if (!branch.empty()) {
     write_file_atomically(branch_file(output), branch + "\n");
-  } else if (!look_at_run_folder(output).branch.starts_with(kInJobFile)) {
-    fs::remove(
-        branch_file(output));  // that command is over, while a job file may be launched again at any time
+  } else if (!read_branch(output).starts_with(kInJobFile)) {
+    // That command is over, while a job file may be launched again at any time.
+    fs::remove(branch_file(output));
   }
 }
 

@@ -147,6 +147,12 @@ bool asks_for_new_template(const ChosenAdapter& chosen, bool counts) {
   return false;
 }
 
+KeptText kept_text(const ChosenAdapter& chosen, bool new_template) {
+  KeptText kept = chosen.record ? chosen.record->text : KeptText();
+  if (new_template) kept.new_template = chosen.config.data.chat_template;
+  return kept;
+}
+
 void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen) {
   const std::string& location = chosen.config.model.tokenizer;
   if (!chosen.record || !chosen.record->text.tokenizer || !chosen.config.set_at.contains("model.tokenizer") ||
@@ -172,13 +178,11 @@ void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen) {
 PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, DataParts parts, bool new_template) {
   return PreparedData::deserialize(from_rank_zero(job, "preparing the data", [&] {
-    KeptText kept = chosen.record ? chosen.record->text : KeptText();
-    if (new_template) kept.new_template = config.data.chat_template;
     ModelFacts facts = read_model_facts(base.folders.model);
     facts.embedding_rows = chosen.checkpoint ? chosen.record->vocabulary.rows
                                              : rows_at_start(base.spec, config.adapter,
                                                              chosen.tensors ? &*chosen.tensors : nullptr);
-    return prepare_data(config, base.folders, facts, parts, kept).serialize();
+    return prepare_data(config, base.folders, facts, parts, kept_text(chosen, new_template)).serialize();
   }));
 }
 

@@ -30,6 +30,10 @@ void require_trained_base(const ChosenAdapter& chosen, const OpenedBase& base);
 // names another file: one that the run was started with stands for the template that the run has kept.
 bool asks_for_new_template(const ChosenAdapter& chosen, bool counts);
 
+// What the run has kept, if there is a run, with data.chat_template in place of its template if
+// `new_template`.
+KeptText kept_text(const ChosenAdapter& chosen, bool new_template);
+
 // Throws InputError if model.tokenizer names another vocabulary than the run's.
 void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen);
 
