@@ -1,12 +1,11 @@
 """Ids are transformers' ids, and exactly the answers and their end tokens are supervised."""
 
-import copy
 import functools
 
 import pytest
 from harness.launch import ROOT
 from harness.requirements import require_hub_model, require_module
-from harness.text import CHAT_MODEL, InputError, build, hub_tokenizer
+from harness.text import CHAT_MODEL, InputError, build, dialogue, hub_tokenizer, with_template
 from tokenizers import Tokenizer, processors
 
 END = "<|im_end|>"
@@ -39,10 +38,6 @@ TEMPLATES = {
         "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% endif %}",
         "",
     ),
-    # Like DeepSeek-R1's: the generation prompt opens a block that finished turns lack.
-    "longer_prompt": each_turn(
-        OPEN + "{{ m.content }}" + CLOSE, PROMPT + "{{ '<think>' if add_generation_prompt }}"
-    ),
 }
 
 
@@ -53,12 +48,6 @@ def reference(name=CHAT_MODEL):
     )
 
 
-def with_template(source):
-    tokenizer = copy.copy(hub_tokenizer())
-    tokenizer.set_template(source)
-    return tokenizer
-
-
 def with_start_token(template=None):
     """Puts <|im_start|> before every text, as Llama's tokenizer does with its own."""
     tokenizer = with_template(template)
@@ -67,11 +56,6 @@ def with_start_token(template=None):
         "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
     return tokenizer
-
-
-def dialogue(*words, system=None):
-    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(words)]
-    return [{"role": "system", "content": system}, *turns] if system else turns
 
 
 def chat(messages, template=None, tools=None, **variables):
@@ -150,13 +134,6 @@ def test_the_shipped_template_for_base_models():
     assert chat(dialogue("a", "One", "b", "Two"), template).supervised() == [f" One{END}", f" Two{END}"]
 
 
-def test_what_a_template_lacks_is_reported():
-    template = each_turn("{{ m.role + ':\n' + m.content + '\n' if m.role != 'system' }}", "")
-    built = chat(dialogue("a", "b", system="Be brief."), template)
-    assert "without an end token" in built.notes
-    assert "system turns that the chat template leaves out" in built.notes
-
-
 @pytest.mark.parametrize("template", [None, "marked"])
 def test_a_conversational_prompt_and_turns_of_weight_zero_are_context(template):
     tokenizer = with_template(TEMPLATES[template]) if template else None
@@ -227,7 +204,7 @@ def test_windows_predict_every_token_of_a_long_text_once(start_token):
 def test_overlong_examples_are_counted():
     short, long = " a", " word" * 20
     records = [{"prompt": p, "completion": c} for p, c in [(short, short), (short, long), (long, short)]]
-    truncated = build(records, max_length=8)
+    truncated = build(records, max_length=8, overlong="truncate")
     assert [len(example.ids) for example in truncated.examples] == [3, 8]
     assert truncated.counts == {"truncated": 1, "dropped_answer_cut": 1}
     assert build(records, max_length=8, overlong="drop").counts == {"dropped_overlong": 2}
@@ -251,17 +228,17 @@ def test_without_a_template_instructions_work_and_dialogues_ask_for_one():
         build([{"messages": dialogue("a", "b")}], tokenizer)
 
 
-def test_t5_pairs_are_cut_as_transformers_cuts_them():
+def test_a_cut_t5_source_keeps_its_end_token_and_a_cut_target_gets_none():
     name, source, target = (
         "google-t5/t5-small",
         "translate English to German: The house is old.",
         "Das Haus ist alt.",
     )
-    settings = {"tokenizer": hub_tokenizer(name), "encoder_decoder": True}
+    settings = {"tokenizer": hub_tokenizer(name), "encoder_decoder": True, "overlong": "truncate"}
     records = [{"prompt": source, "completion": target}, {"instruction": source, "output": target}]
     for limit, target_limit in [(99, 99), (6, 3)]:
         ids = reference(name)(source, truncation=True, max_length=limit)["input_ids"]
-        labels = reference(name)(text_target=target, truncation=True, max_length=target_limit)["input_ids"]
+        labels = reference(name)(text_target=target)["input_ids"][:target_limit]
         built = build(records, max_length=limit, max_target_length=target_limit, **settings)
         assert [(example.ids, example.labels) for example in built.examples] == [(ids, labels)] * 2
     with pytest.raises(InputError, match="plain text"):

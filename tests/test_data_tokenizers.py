@@ -19,7 +19,7 @@ TEXTS = [
 
 
 def ids(tokenizer, text):
-    before, after = tokenizer.frame()
+    before, after = tokenizer.frame
     return before + tokenizer.encode([text])[0].ids + after
 
 
@@ -126,7 +126,7 @@ def test_sentencepiece_classes(tmp_path, settings):
     source = write_pieces(tmp_path / "source", ["<new>"], **settings)
     tokenizer = load_tokenizer(source)
     assert_matches_transformers(tokenizer, source)
-    tokenizer.add_tokens(["Zürichsee"])
+    tokenizer.add_token("Zürichsee", special=False)
     assert_saves(tokenizer, tmp_path / "saved")
 
 
@@ -157,8 +157,9 @@ def test_a_bare_model_takes_the_settings_of_the_models_own_tokenizer(tmp_path):
 def test_new_tokens_and_a_new_template_are_saved(tmp_path, name):
     tokenizer = load_tokenizer(require_hub_model(name, weights=False))
     size = tokenizer.size
-    tokenizer.add_tokens(["<new>", "Zürichsee"])
-    tokenizer.set_template("{{ eos_token }}")
+    tokenizer.add_token("<new>", special=True)
+    tokenizer.add_token("Zürichsee", special=False)
+    tokenizer.set_templates({"default": "{{ eos_token }}"})
     reference = assert_saves(tokenizer, tmp_path / "saved")
     assert reference.convert_tokens_to_ids(["<new>", "Zürichsee"]) == [size, size + 1]
     assert reference.chat_template == "{{ eos_token }}"

@@ -10,8 +10,8 @@
 #include "src/config/reference.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
+#include "src/support/signals.h"
 #include "src/support/suggest.h"
-#include "src/train/stop_request.h"
 
 namespace upcast {
 namespace {
@@ -111,7 +111,8 @@ void run_job(const std::vector<std::string>& words) {
   constexpr std::string_view kOutOfMemory =
       "Try train.recompute=true, a lower train.micro_batch_tokens, more ranks or a narrower model.storage; "
       "`upcast plan` shows what takes the memory";
-  if (!words.empty() && (words[0] == "train" || words[0] == "merge")) catch_stop_signals();
+  if (!words.empty() && (words[0] == "train" || words[0] == "merge" || words[0] == "prepare"))
+    catch_stop_signals();
   dist::Job job;
   set_log_rank(job.rank());
   try {

@@ -100,11 +100,9 @@ int plan_command(dist::Job& job, const Arguments& arguments) {
   for (size_t i = 0; i < config.model.new_tokens.size(); ++i) vocabulary.fresh.push_back(vocabulary.rows++);
   const Model model(source, config.model.storage, config.adapter, vocabulary);
 
-  if (spec.position_rows > 0) {
-    config.data.max_length = std::min(config.data.max_length, spec.position_rows - spec.position_offset);
-  }
-  const int64_t length = config.data.max_length +
-                         (spec.encoder ? config.data.max_target_length.value_or(config.data.max_length) : 0);
+  int64_t length = config.data.max_length.value_or(DataConfig::kUsualLength);
+  if (spec.position_rows > 0) length = std::min(length, spec.position_rows - spec.position_offset);
+  if (spec.encoder) length += config.data.max_target_length.value_or(length);
   const int64_t examples = (config.train.global_batch_size + hardware.ranks - 1) / hardware.ranks;
   const MemoryModel memory(model, config, hardware,
                            {.longest_example = length, .rank_tokens = examples * length});

@@ -40,7 +40,7 @@ void prepare(const ChosenAdapter& start) {
   if (start.record) facts.embedding_rows = start.record->vocabulary.rows;
   const KeptText kept =
       kept_text(start, asks_for_new_template(start, config.set_at.contains("data.chat_template")));
-  const PreparedData data = find_or_build_data(config, folders, facts, DataParts::kTrainAndEval, kept);
+  const PreparedData data = find_or_build_data(config, folders, facts, {.kept = kept});
 
   fmt::print("model: {}\n", folders.model.string());
   if (data.tokenizer.size > 0) {
@@ -49,6 +49,9 @@ void prepare(const ChosenAdapter& start) {
   }
   print_store("data.train", *data.train, true);
   if (data.eval) print_store("data.eval", *data.eval, !config.data.eval.fraction);
+  if (data.eval && !config.data.eval.fraction) {
+    if (const auto overlap = overlap_remark(*data.train, *data.eval)) fmt::print("data.eval: {}\n", *overlap);
+  }
   std::fflush(stdout);
 }
 

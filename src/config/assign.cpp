@@ -97,7 +97,12 @@ void check_adapter(const AdapterConfig& adapter, Checker& check) {
 }
 
 void check_run(const Config& config, const std::vector<Key>& keys, Checker& check) {
-  check.refuse_if(has_repeats(config.model.new_tokens), "model.new_tokens", "lists a token twice.");
+  std::set<std::string> tokens;
+  const auto is_repeated = [&](const NewToken& entry) { return !tokens.insert(entry.token).second; };
+  check.refuse_if(std::ranges::any_of(config.model.new_tokens, is_repeated), "model.new_tokens",
+                  "lists a token twice.");
+  check.refuse_if(std::ranges::any_of(config.model.special_tokens, is_repeated), "model.special_tokens",
+                  "lists a token twice, or one of model.new_tokens.");
   const LossScaleConfig& scale = config.precision.loss_scale;
   check.refuse_if(scale.initial < scale.minimum, "precision.loss_scale.initial",
                   fmt::format("is {}, below precision.loss_scale.minimum, {}.", scale.initial, scale.minimum),

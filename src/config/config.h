@@ -22,7 +22,9 @@ enum class TrainedBias { none, all, adapted_only };  // the last is PEFT's lora_
 enum class LoraInit { uniform, gaussian };           // PEFT's true and "gaussian"
 enum class Compute { automatic, fp32, bf16, fp16, fp8 };
 enum class TrainOn { completion, all };
-enum class Overlong { truncate, drop, error };
+enum class Overlong { automatic, truncate, drop, error };
+enum class TextUnit { automatic, line, paragraph, file };
+enum class DataFormat { automatic, jsonl, json, csv, tsv, parquet, text, txt, md };
 enum class OptimizerName { adamw, adamw_8bit };
 enum class Schedule { cosine, linear, constant };
 enum class DeviceChoice { automatic, cpu, cuda };
@@ -35,12 +37,21 @@ enum class MergeRounding { automatic, nearest, stochastic };
 template <class Enum>
 std::string_view choice_name(Enum value);
 
+// A token to add. Its rows start as those of the text `like`, unless that is empty.
+struct NewToken {
+  std::string token;
+  std::string like;
+};
+
 struct ModelConfig {
   std::string path;  // an absolute path, or else a Hub id; empty if not given (see require_key)
   std::string revision = "main";
   std::string tokenizer;  // likewise; empty: that of `path`
   Storage storage = Storage::automatic;
-  std::vector<std::string> new_tokens;
+  std::vector<NewToken> new_tokens;
+  std::vector<NewToken> special_tokens;
+  std::string eos_token;  // empty: the tokenizer's
+  std::string pad_token;
   UntrainedRows untrained_rows = UntrainedRows::repair;
 };
 
@@ -113,15 +124,21 @@ struct EvalData {
 };
 
 struct DataConfig {
+  // Under `max_length: auto`, the length of a plain text's windows.
+  static constexpr int64_t kUsualLength = 2048;
+
   std::vector<std::string> train;  // absolute paths or globs, not expanded; hf:// addresses are kept as given
   EvalData eval;
+  DataFormat format = DataFormat::automatic;
+  TextUnit text_unit = TextUnit::automatic;
   std::map<std::string, std::string> columns;  // our field: the file's
+  std::vector<std::string> ignore;
   std::optional<std::filesystem::path> chat_template;
   std::string template_kwargs = "{}";  // a JSON object, as text
   TrainOn train_on = TrainOn::completion;
-  int64_t max_length = 2048;
+  std::optional<int64_t> max_length;         // unset: auto
   std::optional<int64_t> max_target_length;  // unset: max_length
-  Overlong overlong = Overlong::truncate;
+  Overlong overlong = Overlong::automatic;
   bool shuffle = true;
 };
 

@@ -124,6 +124,18 @@ Json typed(const Given& given) {
   return node.kind == Kind::map ? Json(std::move(members)) : Json(std::move(items));
 }
 
+std::optional<NewToken> new_token(const Given& given) {
+  NewToken entry{given.node.text};
+  if (given.node.kind == Kind::map) {
+    for (const YamlNode& item : given.node.items) {
+      if (item.key != "token" && item.key != "like") return std::nullopt;
+      if (!assign(item.key == "token" ? entry.token : entry.like, Given{item, given.base}.text()))
+        return std::nullopt;
+    }
+  }
+  return entry.token.empty() ? std::nullopt : std::optional(entry);
+}
+
 void check_regex(const std::string& pattern) {
   // The compiler of regular expressions recurses.
   if (pattern.size() > 2000) throw InputError("a regular expression may have at most 2000 characters");
@@ -264,6 +276,23 @@ Field duration(std::optional<milliseconds>& value) {
 Field text(std::string& value) {
   return {"text", [&] { return Json(value); },
           [&](const Given& given) { return assign(value, given.text()); }};
+}
+
+Field optional_text(std::string& value) {
+  Field field = text(value);
+  field.get = [&] { return value.empty() ? Json() : Json(value); };
+  return field;
+}
+
+Field tokens(std::vector<NewToken>& value) {
+  return {"a list of tokens, each a text or {token: TEXT, like: TEXT}",
+          [&] {
+            Json list = Json::array();
+            for (const auto& [token, like] : value)
+              list.push_back(like.empty() ? Json(token) : Json{{"token", token}, {"like", like}});
+            return list;
+          },
+          [&](const Given& given) { return assign_list(value, given, new_token); }};
 }
 
 Field texts(std::vector<std::string>& value) {

@@ -55,6 +55,8 @@ Field duration(std::chrono::milliseconds& value);
 Field duration(std::optional<std::chrono::milliseconds>& value);
 
 Field text(std::string& value);
+Field optional_text(std::string& value);  // null when empty
+Field tokens(std::vector<NewToken>& value);
 Field texts(std::vector<std::string>& value);
 Field name_set(std::vector<std::string>& value);  // sorted, without repeats
 Field text_map(std::map<std::string, std::string>& value);

@@ -22,7 +22,9 @@ const std::vector<std::string>& words_of() {
       Words<LoraInit>{{"true", "gaussian"}},
       Words<Compute>{{"auto", "fp32", "bf16", "fp16", "fp8"}},
       Words<TrainOn>{{"completion", "all"}},
-      Words<Overlong>{{"truncate", "drop", "error"}},
+      Words<Overlong>{{"auto", "truncate", "drop", "error"}},
+      Words<TextUnit>{{"auto", "line", "paragraph", "file"}},
+      Words<DataFormat>{{"auto", "jsonl", "json", "csv", "tsv", "parquet", "text", "txt", "md"}},
       Words<OptimizerName>{{"adamw", "adamw_8bit"}},
       Words<Schedule>{{"cosine", "linear", "constant"}},
       Words<DeviceChoice>{{"auto", "cpu", "cuda"}},
@@ -54,9 +56,16 @@ std::vector<Key> model_keys(ModelConfig& model) {
        "Default: model.path. It may have more tokens than the model has rows."},
       {"model.storage", result, one_of(model.storage),
        "How the frozen base is held in memory. auto: as it is on disk."},
-      {"model.new_tokens", result, texts(model.new_tokens), "Tokens to add to the vocabulary."},
+      {"model.new_tokens", result, tokens(model.new_tokens),
+       "Tokens to add to the vocabulary. With like, a token's rows start as those of that text."},
+      {"model.special_tokens", result, tokens(model.special_tokens),
+       "The same for special tokens, which decoding can skip."},
+      {"model.eos_token", result, optional_text(model.eos_token),
+       "The end token, in training and in every output. Default: the tokenizer's."},
+      {"model.pad_token", result, optional_text(model.pad_token),
+       "The padding token of every output. Default: the tokenizer's."},
       {"model.untrained_rows", result, one_of(model.untrained_rows),
-       "What to do about near-zero embedding rows that the training data uses."},
+       "What to do about rows that the training data uses, and that are near zero or equal to other rows."},
   };
 }
 
@@ -198,18 +207,27 @@ std::vector<Key> data_keys(DataConfig& data) {
       {"data.train", location, files(data.train), "The training data. Required for training."},
       {"data.eval", location, files_or_fraction(data.eval),
        "The evaluation data, or the share of data.train to hold out. A run keeps its share."},
+      {"data.format", result, one_of(data.format),
+       "The format of files whose ending does not say, .txt among them. txt is text, and md is text with one "
+       "record to a file."},
+      {"data.text_unit", result, one_of(data.text_unit),
+       "What one record of a text file is. auto: a line, or a whole .md file. Under auto, wrapped prose is "
+       "refused."},
       {"data.columns", result, text_map(data.columns),
-       "Upcast's field names and the file's, such as {prompt: source, completion: target}."},
+       "Upcast's field names and the file's, such as {question: source, answer: target}."},
+      {"data.ignore", result, name_set(data.ignore), "Fields to leave out on purpose."},
       {"data.chat_template", location, path(data.chat_template),
        "A Jinja file. Default: the tokenizer's template."},
       {"data.template_kwargs", result, json_object(data.template_kwargs), "Variables for the chat template."},
       {"data.train_on", result, one_of(data.train_on),
        "completion supervises answers, assistant turns and all of a plain text."},
-      {"data.max_length", result, integer(data.max_length, 1), "The most tokens in one example."},
+      {"data.max_length", result, count(data.max_length, "auto"),
+       "The most tokens in one example. auto: the model's context, and windows of 2048 for plain text."},
       {"data.max_target_length", result, count(data.max_target_length),
        "The same for an encoder-decoder's target. Default: max_length."},
       {"data.overlong", result, one_of(data.overlong),
-       "What to do with longer examples. They are always counted."},
+       "What to do with longer examples. auto truncates, but refuses data in which most answers would lose "
+       "their end."},
       {"data.shuffle", result, boolean(data.shuffle), "Shuffle each epoch. false keeps the files' order."},
   };
 }
@@ -325,6 +343,8 @@ template std::string_view choice_name(LoraInit);
 template std::string_view choice_name(Compute);
 template std::string_view choice_name(TrainOn);
 template std::string_view choice_name(Overlong);
+template std::string_view choice_name(TextUnit);
+template std::string_view choice_name(DataFormat);
 template std::string_view choice_name(OptimizerName);
 template std::string_view choice_name(Schedule);
 template std::string_view choice_name(DeviceChoice);

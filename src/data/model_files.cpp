@@ -1,6 +1,7 @@
 // The part of prepare.h that concerns the model's folder.
 #include "src/data/prepare.h"
 #include "src/data/python.h"
+#include "src/data/tokenizer_entry.h"
 #include "src/formats/model_config.h"
 #include "src/formats/model_folder.h"
 #include "src/support/error.h"
@@ -24,12 +25,13 @@ fs::path locate(const char* key, const std::string& name, const std::string& rev
     if (!fs::exists(name)) throw InputError("{}: {} does not exist.", key, name);
     return name;
   }
-  return run_python({{"task", "fetch_model"},
-                     {"key", key},
-                     {"id", name},
-                     {"revision", revision},
-                     {"files", hub_patterns(files)},
-                     {"weights", weights}})
+  return Python()
+      .run({{"task", "fetch_model"},
+            {"key", key},
+            {"id", name},
+            {"revision", revision},
+            {"files", hub_patterns(files)},
+            {"weights", weights}})
       .get<std::string>();
 }
 
@@ -56,8 +58,7 @@ ModelFolders ModelFolders::deserialize(const std::string& text) {
 
 std::string tokenizer_location(const Config& config) {
   const std::optional<fs::path>& adapter = config.adapter.init_from;
-  const bool from_adapter =
-      config.model.tokenizer.empty() && adapter && fs::exists(*adapter / "tokenizer.json");
+  const bool from_adapter = config.model.tokenizer.empty() && adapter && has_tokenizer(*adapter);
   return from_adapter ? adapter->string() : config.model.tokenizer;
 }
 
@@ -89,10 +90,10 @@ ModelFacts read_model_facts(const fs::path& model_folder) {
   const Json type = config.value("model_type", Json());
   ModelFacts facts{.encoder_decoder = type == "t5",
                    .embedding_rows = positive_setting(config, "vocab_size", model_folder)};
-  const char* positions = type == "gpt2"  ? "n_positions"
-                          : type == "opt" ? "max_position_embeddings"
-                                          : nullptr;
-  if (positions) facts.position_limit = positive_setting(config, positions, model_folder);
+  const char* positions = type == "gpt2" ? "n_positions" : "max_position_embeddings";
+  facts.learned_positions = type == "gpt2" || type == "opt";
+  if (facts.learned_positions || (!facts.encoder_decoder && config.contains(positions)))
+    facts.context = positive_setting(config, positions, model_folder);
   return facts;
 }
 

@@ -5,24 +5,28 @@
 #include <algorithm>
 #include <numeric>
 
-#include "src/data/cache_request.h"
+#include "src/data/cache.h"
+#include "src/data/generation_config.h"
+#include "src/data/store_entry.h"
 #include "src/data/store_summary.h"
 #include "src/data/tokenizer_entry.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
+#include "src/support/hash.h"
 #include "src/support/log.h"
 
 namespace upcast {
 namespace {
 
-PreparedTokenizer read_tokenizer(const fs::path& entry, int64_t rows) {
-  const Json facts = read_entry_facts(entry);
+PreparedTokenizer measured_tokenizer(const Json& facts, int64_t rows) {
+  if (!facts.contains("size")) return {};
   for (const Json& note : facts.at("notes")) warn("{}", note.get<std::string>());
-  PreparedTokenizer tokenizer{.folder = entry / "files", .size = facts.at("size").get<int64_t>()};
+  PreparedTokenizer tokenizer{.size = facts.at("size").get<int64_t>()};
   facts.at("start_size").get_to(tokenizer.start_size);
   facts.at("base_size").get_to(tokenizer.base_size);
   facts.at("given_size").get_to(tokenizer.given_size);
   facts.at("renumbered_ids").get_to(tokenizer.renumbered_ids);
+  facts.at("like").get_to(tokenizer.like);
   // A last token that stands for an image is no reason to grow a text model.
   if (facts.at("text_size") <= rows) tokenizer.size = std::min(tokenizer.size, rows);
   const int64_t first_new = std::min({facts.at("inherited_size").get<int64_t>(), rows, tokenizer.size});
@@ -39,24 +43,53 @@ bool prints_the_date(const Files& tokenizer) {
   });
 }
 
-// Token stores are the training data in another form. A cache_dir that the user chose may be meant for
-// sharing.
-void keep_default_cache_private(const Config& config) {
-  if (config.cache_dir != default_cache_dir(config.output)) return;
-  const bool is_new = !fs::exists(config.cache_dir);
-  const fs::path stores = config.cache_dir / "stores";
-  const auto restrict = [](const fs::path& folder) {
-    make_folders(folder);
-    constexpr fs::perms kOthers = fs::perms::group_all | fs::perms::others_all;
-    if ((fs::status(folder).permissions() & kOthers) == fs::perms::none) return;
-    std::error_code error;
-    fs::permissions(folder, kOthers, fs::perm_options::remove, error);
-    if (!error) return;
-    throw InputError("cannot keep other users out of the cache {}: {}. Name a cache of your own in cache_dir",
-                     folder.string(), error.message());
-  };
-  if (is_new || config.cache_dir.filename() == "upcast") restrict(config.cache_dir);
-  restrict(stores);
+struct FoundStores {
+  std::optional<StoreRef> train;
+  std::optional<StoreRef> eval;
+  std::string train_files;
+};
+
+FoundStores find_or_build_stores(Python& python, const StoreMaker& maker, const Config& config,
+                                 DataParts parts) {
+  if (parts == DataParts::kTokenizerOnly) return {};
+  const EvalData& eval = config.data.eval;
+  const std::vector<DataFile> eval_files = find_data_files(python, "data.eval", eval.files);
+  FoundStores stores;
+  if (parts == DataParts::kTrainAndEval || eval.fraction) {
+    require_key(config, "data.train");
+    const StoreEntry entry = maker.find_or_build(
+        "data.train", find_data_files(python, "data.train", config.data.train, eval_files), eval.fraction);
+    const StoreSummary summary(entry.path, entry.files);
+    if (parts == DataParts::kTrainAndEval) {
+      stores.train = summary.require_store("data.train", /*held_out=*/false);
+      stores.train_files = entry.files_hash;
+    }
+    if (eval.fraction) stores.eval = summary.require_store("data.eval", /*held_out=*/true);
+  }
+  if (!eval_files.empty()) {
+    const StoreEntry entry = maker.find_or_build("data.eval", eval_files, std::nullopt);
+    stores.eval = StoreSummary(entry.path, entry.files).require_store("data.eval", /*held_out=*/false);
+  }
+  return stores;
+}
+
+Json facts_of(const std::optional<StoreRef>& store) {
+  return store ? read_entry_facts(store->path.parent_path()) : Json::object();
+}
+
+bool needs_the_tokenizer(const std::optional<StoreRef>& store, int64_t rows) {
+  return store && (facts_of(store).at("has_text").get<bool>() || TokenStore(*store).largest_id() >= rows);
+}
+
+// A folder that shows the files as the outputs get them. `entry` has them, but for the generation config.
+fs::path folder_showing(const Files& files, const fs::path& entry, bool generation_is_new) {
+  if (!generation_is_new) return entry / "files";
+  const fs::path whole = entry.parent_path() / hash_files(files);
+  require_entry(whole, [&](const fs::path& folder) {
+    write_files(folder / "files", files);
+    return Json::object();
+  });
+  return whole / "files";
 }
 
 Json store_to_json(const std::optional<StoreRef>& store) {
@@ -87,6 +120,8 @@ std::string PreparedData::serialize() const {
                        {"base_size", tokenizer.base_size},
                        {"given_size", tokenizer.given_size},
                        {"renumbered_ids", tokenizer.renumbered_ids},
+                       {"like", tokenizer.like},
+                       {"stop_tokens", stop_tokens},
                        {"train", store_to_json(train)},
                        {"eval", store_to_json(eval)},
                        {"train_files", train_files},
@@ -105,54 +140,68 @@ PreparedData PreparedData::deserialize(const std::string& text) {
                         .start_size = fields.at("start_size").get<int64_t>(),
                         .base_size = fields.at("base_size").get<int64_t>(),
                         .given_size = fields.at("given_size").get<int64_t>(),
-                        .renumbered_ids = fields.at("renumbered_ids").get<std::vector<int64_t>>()},
+                        .renumbered_ids = fields.at("renumbered_ids").get<std::vector<int64_t>>(),
+                        .like = fields.at("like").get<std::map<int64_t, std::vector<int64_t>>>()},
           .train = store_from_json(fields.at("train")),
           .eval = store_from_json(fields.at("eval")),
           .train_files = fields.at("train_files"),
+          .stop_tokens = fields.at("stop_tokens").get<std::vector<int64_t>>(),
           .date = fields.at("date")};
 }
 
 PreparedData find_or_build_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-                                DataParts parts, const KeptText& kept) {
-  const EvalData& eval = config.data.eval;
-  const bool wants_train = parts == DataParts::kTrainAndEval;
-  const bool wants_eval = parts != DataParts::kTokenizerOnly && config.evaluates();
-
-  keep_default_cache_private(config);
-  const TokenizerEntry tokenizer = find_or_build_tokenizer(config, folders, kept);
+                                const DataRequest& request) {
+  const KeptText& kept = request.kept;
+  open_cache(config);
+  Python python(request.time_limit);
+  TokenizerRecipe recipe(config, folders, kept);
+  TokenizerFiles tokenizer = recipe.changes_anything()
+                                 ? recipe.read(recipe.find_or_build(python, config.cache_dir, /*load=*/true))
+                                 : recipe.source();
   PreparedData data;
-  if (!kept.tokenizer && !tokenizer.entry.empty())
-    data.tokenizer = read_tokenizer(tokenizer.entry, facts.embedding_rows);
-  data.tokenizer.files = tokenizer.files;
-  data.date = !prints_the_date(tokenizer.files) ? ""
-              : kept.date.empty()               ? local_date(std::time(nullptr))
-                                                : kept.date;
+  if (prints_the_date(tokenizer.files))
+    data.date = kept.date.empty() ? local_date(std::time(nullptr)) : kept.date;
 
-  const CacheRequest cache(config, folders, facts, tokenizer, data.date);
-  std::vector<StoreRequest> stores;  // training reads the first, and evaluation the last
-  if (wants_train || (wants_eval && eval.fraction)) {
-    require_key(config, "data.train");
-    stores.push_back(cache.store("data.train", config.data.train, eval.fraction));
-  }
-  if (wants_eval && !eval.fraction) stores.push_back(cache.store("data.eval", eval.files, std::nullopt));
-  cache.fill(stores);
+  const StoreMaker maker(python, config, facts, tokenizer, data.date);
+  const auto [train, eval, train_files] = find_or_build_stores(python, maker, config, request.parts);
+  data.train = train;
+  data.eval = eval;
+  data.train_files = train_files;
 
-  const auto checked = [&](const char* key, const StoreRequest& request, bool held_out) {
-    StoreRef store = StoreSummary(request.entry, request.files).require_store(key, held_out);
-    TokenStore(store).require_vocabulary(std::max(facts.embedding_rows, data.tokenizer.size));
-    return store;
-  };
-  if (wants_train) {
-    data.train = checked("data.train", stores.front(), false);
-    data.train_files = stores.front().files_hash;
+  // The outputs follow what was trained: its layout, and the tokens that ended its answers.
+  const Json trained = facts_of(train);
+  recipe.set_templates(trained.value("templates", Json::object()));
+  GenerationConfig generation(config, folders, kept);
+  const std::optional<std::string> inherited = generation.text();
+  generation.add_stop_tokens(trained.value("end_tokens", std::vector<int64_t>()));
+  fs::path entry;
+  if (!tokenizer.files.empty() && (!kept.tokenizer || recipe.changes_anything())) {
+    const int64_t rows = facts.embedding_rows;
+    entry = recipe.find_or_build(python, config.cache_dir,
+                                 needs_the_tokenizer(train, rows) || needs_the_tokenizer(eval, rows));
+    tokenizer = recipe.read(entry);
+    const Json made = read_entry_facts(entry);
+    if (!kept.tokenizer) data.tokenizer = measured_tokenizer(made, rows);
+    generation.add_stop_tokens(made.value("end_tokens", std::vector<int64_t>()));
+    if (made.contains("eos_token")) generation.set_end_token(made.at("eos_token").get<int64_t>());
+    if (made.contains("pad_token")) generation.set_pad_token(made.at("pad_token").get<int64_t>());
   }
-  if (wants_eval) data.eval = checked("data.eval", stores.back(), eval.fraction.has_value());
+  data.stop_tokens = generation.stop_tokens();
+  data.tokenizer.files = std::move(tokenizer.files);
+  if (!data.tokenizer.files.empty() && generation.text())
+    data.tokenizer.files[kGenerationFile] = *generation.text();
+  if (!kept.tokenizer && !entry.empty())
+    data.tokenizer.folder = folder_showing(data.tokenizer.files, entry, generation.text() != inherited);
+
+  for (const std::optional<StoreRef>& store : {train, eval}) {
+    if (store) TokenStore(*store).require_vocabulary(std::max(facts.embedding_rows, data.tokenizer.size));
+  }
   return data;
 }
 
 PreparedData prepare_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-                          DataParts parts, const KeptText& kept) {
-  PreparedData data = find_or_build_data(config, folders, facts, parts, kept);
+                          const DataRequest& request) {
+  PreparedData data = find_or_build_data(config, folders, facts, request);
   const auto report = [](const char* key, const StoreRef& store, bool with_remarks) {
     const StoreSummary summary(store);
     info("{}: {}", key, summary.totals(store));
@@ -162,6 +211,9 @@ PreparedData prepare_data(const Config& config, const ModelFolders& folders, con
   if (data.train) report("data.train", *data.train, true);
   // A held-out fraction comes from the same records as data.train.
   if (data.eval) report("data.eval", *data.eval, !data.train || !config.data.eval.fraction);
+  if (data.train && data.eval && !config.data.eval.fraction) {
+    if (const auto overlap = overlap_remark(*data.train, *data.eval)) warn("data.eval: {}", *overlap);
+  }
   return data;
 }
 

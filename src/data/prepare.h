@@ -4,9 +4,11 @@
 // Python starts only to reach the Hub or to fill the cache. Its complaints arrive as InputError.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <ctime>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,6 +29,7 @@ struct ModelFolders {
 
 enum class ModelFiles {
   kConfigOnly,  // config.json, for planning; `tokenizer` is left empty
+  kNoWeights,   // config and tokenizer
   kAll,         // config, safetensors and tokenizer
 };
 
@@ -43,19 +46,20 @@ std::string tokenizer_fingerprint(const std::string& location);
 // What preparing the data needs to know about the model.
 struct ModelFacts {
   bool encoder_decoder = false;
-  int64_t embedding_rows = 0;             // on disk, before any growth
-  std::optional<int64_t> position_limit;  // for learned positions; it caps data.max_length
+  int64_t embedding_rows = 0;      // on disk, before any growth
+  std::optional<int64_t> context;  // the most tokens that it was made for, if it has such a limit
+  bool learned_positions = false;  // then `context` also caps a data.max_length that the user sets
 };
 
 // Reads the facts from the folder's config.json.
 ModelFacts read_model_facts(const std::filesystem::path& model_folder);
 
 struct PreparedTokenizer {
-  // Exactly the files that belong beside an adapter or a merged model, with model.new_tokens and
-  // data.chat_template applied, and the stop tokens in generation_config.json. Empty if there is no
-  // tokenizer.
+  // Exactly the files that belong beside an adapter or a merged model: with the configured tokens, the chat
+  // template that was trained, and the stop tokens in generation_config.json. Empty if there is no tokenizer.
   Files files;
   // The rest is known only of a tokenizer that was made from the config, and not of one that a run has kept.
+  // The model's own, unchanged, is measured only if the data has text, or ids beyond the model's rows.
   std::filesystem::path folder;
   // The embedding rows that it needs, which may be fewer or more than the model has. 0 if there is none.
   int64_t size = 0;
@@ -68,14 +72,17 @@ struct PreparedTokenizer {
   // The ids that stand for other tokens than in the starting adapter's tokenizer or, without one, the
   // model's.
   std::vector<int64_t> renumbered_ids;
+  // For each token with `like`: the ids of that text, all of them below given_size.
+  std::map<int64_t, std::vector<int64_t>> like;
 };
 
 struct PreparedData {
   PreparedTokenizer tokenizer;
   std::optional<StoreRef> train;
-  std::optional<StoreRef> eval;  // absent without data.eval
-  std::string train_files;       // a hash of the files that `train` was made from
-  std::string date;              // YYYY-MM-DD, if the chat template prints the date
+  std::optional<StoreRef> eval;      // absent without data.eval
+  std::string train_files;           // a hash of the files that `train` was made from
+  std::vector<int64_t> stop_tokens;  // where the outputs' generation ends
+  std::string date;                  // YYYY-MM-DD, if the chat template prints the date
 
   std::string serialize() const;
   static PreparedData deserialize(const std::string& text);
@@ -95,13 +102,19 @@ struct KeptText {
 
 enum class DataParts { kTrainAndEval, kEvalOnly, kTokenizerOnly };
 
+struct DataRequest {
+  DataParts parts = DataParts::kTrainAndEval;
+  KeptText kept;
+  std::optional<std::chrono::milliseconds> time_limit;  // train.time_limit, for the command that obeys it
+};
+
 // Builds what the cache lacks, and checks that each store has a supervised token and no id beyond
 // max(embedding_rows, tokenizer.size).
 PreparedData find_or_build_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-                                DataParts parts, const KeptText& kept = {});
+                                const DataRequest& request);
 
 // The same, and reports each store's counts on stderr, with what was truncated or dropped.
 PreparedData prepare_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
-                          DataParts parts = DataParts::kTrainAndEval, const KeptText& kept = {});
+                          const DataRequest& request);
 
 }  // namespace upcast

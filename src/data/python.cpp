@@ -1,5 +1,6 @@
 #include "src/data/python.h"
 
+#include <poll.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -9,14 +10,17 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "src/support/error.h"
 #include "src/support/files.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
+#include "src/support/signals.h"
 
 namespace upcast {
 namespace {
@@ -59,8 +63,24 @@ std::vector<std::string> child_environment() {
   return variables;
 }
 
+// `status` is that of an interpreter that gave no reply.
+[[noreturn]] void throw_ended(int status) {
+  // Launchers signal a rank's children with it, and a shell around Python exits with 128 + the signal.
+  const int ended_by = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
+  if (ended_by == SIGUSR1 || ended_by == SIGTERM || ended_by == SIGINT)
+    throw StoppedError("a signal stopped the job while it fetched or prepared its files. Run it again.");
+  if (WIFSIGNALED(status)) {
+    throw SystemError("{} was ended by signal {} ({}) while it prepared the data.", find_interpreter(),
+                      WTERMSIG(status), strsignal(WTERMSIG(status)));
+  }
+  throw SystemError("{} stopped with status {} while it prepared the data.", find_interpreter(),
+                    WEXITSTATUS(status));
+}
+
+}  // namespace
+
 // A child whose stdin and stdout are one socket. It stops when our end closes, however this process ends.
-class Child {
+class Python::Child {
  public:
   explicit Child(std::vector<std::string> command) {
     std::array<int, 2> ends{};
@@ -95,30 +115,42 @@ class Child {
   }
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
-  ~Child() { close(socket_); }
+  ~Child() {
+    close(socket_);
+    if (pid_ != 0) wait();
+  }
 
-  // A child that has died shows in its status, so neither direction reports errors.
-  std::string exchange(std::string_view request) const {
+  // Returns the next line, or less if the child has died, which its status then explains. `check` is called
+  // while waiting, and may throw.
+  std::string exchange(std::string_view request, const std::function<void()>& check) const {
     while (!request.empty()) {
       const ssize_t sent = send(socket_, request.data(), request.size(), MSG_NOSIGNAL);
       if (sent < 0 && errno != EINTR) break;
       if (sent > 0) request.remove_prefix(sent);
     }
+    constexpr int kCheckEveryMs = 100;
     std::string reply;
     std::array<char, 4096> buffer{};
-    while (true) {
+    while (!reply.ends_with('\n')) {
+      check();
+      pollfd readable{.fd = socket_, .events = POLLIN};
+      if (poll(&readable, 1, kCheckEveryMs) <= 0) continue;
       const ssize_t received = read(socket_, buffer.data(), buffer.size());
       if (received > 0) {
         reply.append(buffer.data(), received);
       } else if (received == 0 || errno != EINTR) {
-        return reply;
+        break;
       }
     }
+    return reply;
   }
 
-  int wait() const {
+  void kill() const { ::kill(pid_, SIGKILL); }
+
+  int wait() {
     int status = 0;
     while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) continue;
+    pid_ = 0;
     return status;
   }
 
@@ -126,8 +158,6 @@ class Child {
   pid_t pid_ = 0;
   int socket_ = -1;
 };
-
-}  // namespace
 
 fs::path python_package() {
   const fs::path folder = program_folder();
@@ -148,32 +178,40 @@ std::string python_package_hash() {
   return hasher.hex();
 }
 
-Json run_python(const Json& request) {
+Python::Python(std::optional<std::chrono::milliseconds> time_limit) : time_limit_(time_limit) {}
+
+Python::~Python() = default;
+
+Json Python::run(const Json& request) {
   std::string line;
   try {
     line = request.dump() + "\n";
   } catch (const Json::type_error& error) {
     throw InputError("A path or a setting under model or data is not UTF-8 ({}). Rename it.", error.what());
   }
-  const std::string interpreter = find_interpreter();
-  const Child child({interpreter, "-X", "utf8", "-c", kBootstrap, python_package().parent_path()});
-  Json reply = Json::parse(child.exchange(line), nullptr, /*allow_exceptions=*/false);
-  const int status = child.wait();
-
-  // Launchers signal a rank's children with it. Once its handlers are set, Python exits with 128 + the
-  // signal.
-  const int ended_by = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
-  if (ended_by == SIGUSR1 || ended_by == SIGTERM || ended_by == SIGINT) {
-    throw StoppedError("a signal stopped the job while it fetched or prepared its files. Run it again.");
+  if (!child_) {
+    child_ = std::make_unique<Child>(std::vector<std::string>{find_interpreter(), "-X", "utf8", "-c",
+                                                              kBootstrap, python_package().parent_path()});
   }
-  if (WIFSIGNALED(status)) {
-    throw SystemError("{} was ended by signal {} ({}) while it prepared the data.", interpreter,
-                      WTERMSIG(status), strsignal(WTERMSIG(status)));
+  // Small data gets through whatever the limit, or a run with a short one could never take a step.
+  const auto patient_until = time_running() + std::chrono::seconds(5);
+  const auto check = [&] {
+    if (const auto signal = caught_stop_signal())
+      throw StoppedError("{} stopped the job while it fetched or prepared its files. Run it again.", *signal);
+    if (time_limit_ && time_running() >= *time_limit_ && time_running() >= patient_until) {
+      throw StoppedError(
+          "train.time_limit stopped the job while it prepared its data. `upcast prepare` does that work "
+          "beforehand, without a limit.");
+    }
+  };
+  Json reply;
+  try {
+    reply = Json::parse(child_->exchange(line, check), nullptr, /*allow_exceptions=*/false);
+  } catch (const StoppedError&) {
+    std::exchange(child_, nullptr)->kill();
+    throw;
   }
-  if (!reply.is_object()) {
-    throw SystemError("{} stopped with status {} while it prepared the data.", interpreter,
-                      WEXITSTATUS(status));
-  }
+  if (!reply.is_object()) throw_ended(std::exchange(child_, nullptr)->wait());
   if (!reply.contains("error")) return std::move(reply.at("result"));
   const auto message = reply.at("error").get<std::string>();
   if (reply.at("bad_input").get<bool>()) throw InputError("{}", message);

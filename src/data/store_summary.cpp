@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "src/data/cache.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -12,16 +13,18 @@ namespace {
 
 struct Outcome {
   const char* name;   // in facts.json
-  const char* words;  // {} is the length limit
+  const char* words;  // {0} is the length limit, and {1} that of a plain text
   bool loses_tokens = true;
 };
 
 constexpr std::array kOutcomes = {
-    Outcome{"truncated", "truncated to {}"},
-    Outcome{"split", "split into windows of {}", false},
-    Outcome{"dropped_overlong", "dropped for passing {}"},
-    Outcome{"dropped_answer_cut", "dropped because {} cuts off the whole answer"},
+    Outcome{"truncated", "truncated to {0}"},
+    Outcome{"split", "split into windows of {1}", false},
+    Outcome{"dropped_overlong", "dropped for passing {0}"},
+    Outcome{"dropped_answer_cut", "dropped because {0} cuts off the whole answer"},
     Outcome{"dropped_unsupervised", "dropped for having no answer to learn"},
+    Outcome{"dropped_marked", "dropped for being marked as not to be learned"},
+    Outcome{"unknown_characters", "with characters that the tokenizer lacks, whose labels are masked"},
     Outcome{"dropped_empty", "dropped for being empty"},
     Outcome{"kept_unsupervised", "kept although no label counts in the loss", false},
 };
@@ -87,7 +90,8 @@ std::vector<std::string> StoreSummary::remarks() const {
   for (const auto& [name, words, loses_tokens] : kOutcomes) {
     const auto found = facts_.at("counts").find(name);
     if (found == facts_.at("counts").end()) continue;
-    const std::string what = fmt::format(fmt::runtime(words), facts_.at("limit").get<std::string>());
+    const std::string what = fmt::format(fmt::runtime(words), facts_.at("limit").get<std::string>(),
+                                         facts_.at("window").get<std::string>());
     lines.push_back(fmt::format("{} of {} records {} (first at {})", grouped(found->at("count")),
                                 grouped(facts_.at("records")), what, place(found->at("first"))));
   }
@@ -122,13 +126,18 @@ std::string StoreSummary::place(const Json& source_and_position) const {
                       source_and_position.at(1).get<int64_t>());
 }
 
-Json read_entry_facts(const std::filesystem::path& entry) {
-  try {
-    return read_json(entry / "facts.json");
-  } catch (const InputError& error) {
-    throw InputError("The cache is damaged. Delete {} and it will be built again. {}", entry.string(),
-                     error.what());
-  }
+std::optional<std::string> overlap_remark(const StoreRef& train, const StoreRef& eval) {
+  std::vector<int64_t> trained = TokenStore(train).record_hashes();
+  std::ranges::sort(trained);
+  const auto is_trained = [&](int64_t hash) { return std::ranges::binary_search(trained, hash); };
+  const TokenStore store(eval);
+  const std::vector<int64_t> scored = store.record_hashes();
+  const auto first = std::ranges::find_if(scored, is_trained);
+  if (first == scored.end()) return std::nullopt;
+  return fmt::format(
+      "{} of {} examples overlap with data.train, where they are also trained on (first at {})",
+      grouped(std::ranges::count_if(scored, is_trained)), grouped(store.size()),
+      store.origin(first - scored.begin()));
 }
 
 std::string length_histogram(std::span<const int32_t> token_counts) {

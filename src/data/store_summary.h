@@ -2,6 +2,7 @@
 // the same story as a new one.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,8 +38,8 @@ class StoreSummary {
   Json facts_;
 };
 
-// The facts.json that every cache entry has.
-Json read_entry_facts(const std::filesystem::path& entry);
+// A sentence on the examples of `eval` whose records are in `train` too, if there are any.
+std::optional<std::string> overlap_remark(const StoreRef& train, const StoreRef& eval);
 
 // Examples by length, one line for each range.
 std::string length_histogram(std::span<const int32_t> token_counts);

@@ -36,7 +36,7 @@ auto reading(const StoreRef& ref, Read read) {
   try {
     return read();
   } catch (const InputError& error) {
-    throw InputError("The token store is damaged. Delete {} and it will be built again. {}",
+    throw InputError("The token store in {} is damaged. Run the command again, and it is rebuilt. {}",
                      ref.path.parent_path().string(), error.what());
   }
 }
@@ -86,6 +86,10 @@ std::string TokenStore::origin(int64_t index) const {
     return datasets_->file.dataset(name).read<int64_t>(index, 1)[0];
   };
   return record_place(ref_.sources.at(entry("sources")), entry("positions"));
+}
+
+std::vector<int64_t> TokenStore::record_hashes() const {
+  return reading(ref_, [&] { return datasets_->file.dataset("record_hashes").read<int64_t>(0, size()); });
 }
 
 std::vector<int32_t> TokenStore::used_ids() const {

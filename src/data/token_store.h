@@ -47,6 +47,9 @@ class TokenStore {
   // Where the example came from, as record_place() puts it.
   std::string origin(int64_t index) const;
 
+  // Per example, a hash of the record that it came from, which copies of that record share.
+  std::vector<int64_t> record_hashes() const;
+
   // The distinct ids that are looked up in the embedding, ascending. An encoder-decoder's targets count.
   std::vector<int32_t> used_ids() const;
   // The largest id or label.

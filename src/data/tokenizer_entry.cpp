@@ -1,91 +1,133 @@
 #include "src/data/tokenizer_entry.h"
 
-#include "src/data/python.h"
+#include "src/data/cache.h"
 #include "src/formats/model_folder.h"
 #include "src/formats/private_paths.h"
-#include "src/support/error.h"
 #include "src/support/hash.h"
-#include "src/support/log.h"
 
 namespace upcast {
 namespace {
 
-constexpr const char* kGenerationFile = "generation_config.json";
 constexpr int64_t kMaxFileBytes = int64_t{1} << 30;
+constexpr int64_t kMaxTemplateBytes = int64_t{1} << 20;
 
-// {"files": {standard name: path}, "model_type": ...}, or null if `place` holds no vocabulary.
-Json describe_tokenizer(const fs::path& place) {
-  Json files = Json::object();
+Json class_hints(const fs::path& folder) {
+  Json hints = Json::object();
+  if (!fs::exists(folder / "config.json")) return hints;
+  const Json config = read_model_config(folder);
+  for (const char* key : {"model_type", "tokenizer_class"}) {
+    if (config.value(key, Json()).is_string()) hints[key] = config.at(key);
+  }
+  return hints;
+}
+
+TokenizerFiles read_source(const fs::path& place) {
+  TokenizerFiles source{.model = class_hints(place), .place = place.string()};
   if (fs::is_regular_file(place)) {
-    files[place.extension() == ".json" ? "tokenizer.json" : "tokenizer.model"] = place.string();
-  } else if (fs::is_directory(place)) {
-    for (const fs::path& name : tokenizer_files(place)) files[name.string()] = (place / name).string();
+    source.files[place.extension() == ".json" ? "tokenizer.json" : "tokenizer.model"] =
+        read_file(place, kMaxFileBytes);
+  } else {
+    source.files = read_tokenizer_files(place);
+    source.files.erase(kGenerationFile);
   }
-  const bool has_vocabulary = files.contains("tokenizer.json") || files.contains("tokenizer.model") ||
-                              files.contains("spiece.model") ||
-                              (files.contains("vocab.json") && files.contains("merges.txt"));
-  return has_vocabulary ? Json{{"files", files}, {"model_type", model_type_of(place)}} : Json();
+  return source;
 }
 
-// The text of the generation config that a run starts from, if there is one. A starting adapter's has the
-// stop tokens of the template that it brings.
-std::optional<std::string> inherited_generation_config(const ModelFolders& folders, const KeptText& kept) {
-  if (kept.tokenizer && kept.tokenizer->contains(kGenerationFile)) return kept.tokenizer->at(kGenerationFile);
-  const bool from_adapter = fs::exists(folders.tokenizer / "adapter_config.json") &&
-                            fs::exists(folders.tokenizer / kGenerationFile);
-  const fs::path file = (from_adapter ? folders.tokenizer : folders.model) / kGenerationFile;
-  return fs::exists(file) ? std::optional(read_without_private_paths(file)) : std::nullopt;
+[[noreturn]] void refuse_without_tokenizer(std::string_view key, const fs::path& place) {
+  throw InputError(
+      "{}: {} holds no tokenizer (tokenizer.json, tokenizer.model, or vocab.json with merges.txt).", key,
+      place.string());
 }
 
-// What generate() reads for a model without a generation config.
-Json special_ids(const fs::path& model) {
-  Json settings = Json::object();
-  if (!fs::exists(model / "config.json")) return settings;
-  const Json config = read_model_config(model);
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (config.contains(key)) settings[key] = config.at(key);
+// By the key that asks for each.
+Json configured_changes(const ModelConfig& model) {
+  Json changes = Json::object();
+  for (const auto& [key, tokens] :
+       {std::pair{"model.new_tokens", &model.new_tokens}, {"model.special_tokens", &model.special_tokens}}) {
+    for (const auto& [token, like] : *tokens) changes[key].push_back({{"token", token}, {"like", like}});
   }
-  return settings;
-}
-
-Json describe_configured_tokenizer(const Config& config, const ModelFolders& folders) {
-  const bool separate = !folders.tokenizer.empty() && folders.tokenizer != folders.model;
-  Json request = {
-      {"own", describe_tokenizer(folders.model)},
-      {"other", separate ? describe_tokenizer(folders.tokenizer) : Json()},
-      {"start", config.adapter.init_from ? describe_tokenizer(*config.adapter.init_from) : Json()},
-      {"new_tokens", config.model.new_tokens},
-      {"chat_template", nullptr}};
-  if (request.at(separate ? "other" : "own").is_null() && (separate || !config.model.new_tokens.empty())) {
-    throw InputError(
-        "{}: {} holds no tokenizer (tokenizer.json, tokenizer.model, or vocab.json with merges.txt).",
-        separate ? "model.tokenizer" : "model.new_tokens",
-        (separate ? folders.tokenizer : folders.model).string());
-  }
-  return request;
-}
-
-std::string hash_request(Json request) {
-  const auto by_contents = [](Json& path) { path = hash_file(path.get<std::string>()); };
-  for (const char* side : {"own", "other", "start"}) {
-    if (request.at(side).is_null()) continue;
-    for (Json& path : request.at(side).at("files")) by_contents(path);
-  }
-  if (!request.at("chat_template").is_null()) by_contents(request.at("chat_template"));
-  return Hasher().add(python_package_hash()).add(request.dump()).hex();
+  if (!model.eos_token.empty()) changes["model.eos_token"] = model.eos_token;
+  if (!model.pad_token.empty()) changes["model.pad_token"] = model.pad_token;
+  return changes;
 }
 
 }  // namespace
 
-std::string model_type_of(const fs::path& folder) {
-  if (!fs::exists(folder / "config.json")) return "";
-  const Json type = read_model_config(folder).value("model_type", Json());
-  return type.is_string() ? type.get<std::string>() : "";
+std::string TokenizerFiles::hash() const {
+  return files.empty() ? "" : Hasher().add(hash_files(files)).add(model.dump()).hex();
+}
+
+Json TokenizerFiles::describe(const fs::path& folder) const {
+  if (files.empty()) return {};
+  write_files(folder, files);
+  return {{"folder", folder.string()}, {"model", model}, {"place", place}, {"hash", hash()}};
+}
+
+TokenizerRecipe::TokenizerRecipe(const Config& config, const ModelFolders& folders, const KeptText& kept) {
+  if (kept.tokenizer) {
+    own_ = {*kept.tokenizer, class_hints(folders.model), "the run"};
+    own_.files.erase(kGenerationFile);
+    if (kept.rewrite && !own_.files.empty()) changes_["find_stop"] = true;
+  } else {
+    own_ = read_source(folders.model);
+    if (!folders.tokenizer.empty() && folders.tokenizer != folders.model) {
+      other_ = read_source(folders.tokenizer);
+      if (other_.files.empty()) refuse_without_tokenizer("model.tokenizer", folders.tokenizer);
+    }
+    if (config.adapter.init_from) start_ = read_source(*config.adapter.init_from);
+    // Each will lie beside the model's config.json.
+    other_.model = start_.model = own_.model;
+    changes_ = configured_changes(config.model);
+  }
+  if (const auto& file = kept.tokenizer ? kept.new_template : config.data.chat_template) {
+    if (!fs::is_regular_file(*file))
+      throw InputError("data.chat_template: {} is not a file. It must name a Jinja file.", file->string());
+    const std::string bytes = read_file(*file, kMaxTemplateBytes);
+    changes_["data.chat_template"] = std::vector<uint8_t>(bytes.begin(), bytes.end());  // Python decodes them
+  }
+  if (own_.files.empty() && other_.files.empty() && !changes_.empty())
+    refuse_without_tokenizer(changes_.begin().key(), folders.model);
+}
+
+bool TokenizerRecipe::changes_anything() const {
+  return !changes_.empty() || !other_.files.empty();
+}
+
+void TokenizerRecipe::set_templates(const Json& templates) {
+  if (!templates.empty()) changes_["templates"] = templates;
+}
+
+fs::path TokenizerRecipe::find_or_build(Python& python, const fs::path& cache, bool load) const {
+  load = load || changes_anything();
+  Hasher hasher;
+  hasher.add(python_package_hash()).add(own_.hash()).add(other_.hash()).add(start_.hash());
+  fs::path entry = cache / "tokenizers" / hasher.add(changes_.dump()).add(int64_t{load}).hex();
+  require_entry(entry, [&](const fs::path& folder) {
+    const fs::path scratch = folder.parent_path();
+    return python.run({{"task", "build_tokenizer"},
+                       {"folder", (folder / "files").string()},
+                       {"own", own_.describe(scratch / "own")},
+                       {"other", other_.describe(scratch / "other")},
+                       {"start", start_.describe(scratch / "start")},
+                       {"changes", changes_},
+                       {"load", load}});
+  });
+  return entry;
+}
+
+TokenizerFiles TokenizerRecipe::read(const fs::path& entry) const {
+  return {read_tokenizer_files(entry / "files"), own_.model, (other_.files.empty() ? own_ : other_).place};
+}
+
+bool has_tokenizer(const fs::path& place) {
+  const auto has = [&](const char* name) { return fs::exists(place / name); };
+  return fs::is_regular_file(place) || has("tokenizer.json") || has("tokenizer.model") ||
+         has("spiece.model") || (has("vocab.json") && has("merges.txt"));
 }
 
 Files read_tokenizer_files(const fs::path& folder) {
   Files files;
-  if (describe_tokenizer(folder).is_null()) return files;
+  if (!has_tokenizer(folder)) return files;
   std::vector<fs::path> names = tokenizer_files(folder);
   if (fs::exists(folder / kGenerationFile)) names.emplace_back(kGenerationFile);
   for (const fs::path& name : names) {
@@ -94,64 +136,6 @@ Files read_tokenizer_files(const fs::path& folder) {
         holds_settings ? read_without_private_paths(folder / name) : read_file(folder / name, kMaxFileBytes);
   }
   return files;
-}
-
-Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const TokenizerEntry& tokenizer) {
-  Json own;
-  if (!tokenizer.files.empty()) {
-    const fs::path folder =
-        (tokenizer.entry.empty() ? cache / "tokenizers" / hash_files(tokenizer.files) : tokenizer.entry) /
-        "files";
-    for (const auto& [name, contents] : tokenizer.files) {
-      if (!tokenizer.entry.empty() || fs::exists(folder / name)) continue;
-      make_folders((folder / name).parent_path());
-      write_file_atomically(folder / name, contents);
-    }
-    own = describe_tokenizer(folder);
-    own["model_type"] = model_type_of(model);
-  }
-  return {{"own", own},
-          {"other", nullptr},
-          {"start", nullptr},
-          {"new_tokens", Json::array()},
-          {"chat_template", nullptr}};
-}
-
-TokenizerEntry find_or_build_tokenizer(const Config& config, const ModelFolders& folders,
-                                       const KeptText& kept) {
-  if (kept.tokenizer && !kept.new_template && !kept.rewrite) return {*kept.tokenizer};
-
-  Json request = kept.tokenizer ? describe_kept_tokenizer(config.cache_dir, folders.model, {*kept.tokenizer})
-                                : describe_configured_tokenizer(config, folders);
-  const bool has_tokenizer = !request.at("own").is_null() || !request.at("other").is_null();
-  const std::optional<std::string> generation = inherited_generation_config(folders, kept);
-  if (const auto& chat_template = kept.tokenizer ? kept.new_template : config.data.chat_template) {
-    if (!fs::is_regular_file(*chat_template)) {
-      throw InputError("data.chat_template: {} is not a file. It must name a Jinja file.",
-                       chat_template->string());
-    }
-    if (!has_tokenizer) {
-      throw InputError(
-          "data.chat_template: {} holds no tokenizer (tokenizer.json, tokenizer.model, or vocab.json with "
-          "merges.txt).",
-          folders.model.string());
-    }
-    request["chat_template"] = chat_template->string();
-    request["generation_config"] =
-        generation ? parse_json(*generation, kGenerationFile) : special_ids(folders.model);
-  }
-  if (!has_tokenizer) return {};
-
-  const fs::path entry = config.cache_dir / "tokenizers" / hash_request(request);
-  if (!fs::exists(entry)) {
-    run_python({{"task", "fill_cache"},
-                {"tokenizer", request},
-                {"tokenizer_entry", entry.string()},
-                {"stores", Json::array()}});
-  }
-  TokenizerEntry result{read_tokenizer_files(entry / "files"), entry};
-  if (generation) result.files.emplace(kGenerationFile, *generation);
-  return result;
 }
 
 }  // namespace upcast

@@ -2,27 +2,49 @@
 #pragma once
 
 #include "src/data/prepare.h"
-#include "src/support/json.h"
+#include "src/data/python.h"
 
 namespace upcast {
 
-struct TokenizerEntry {
-  Files files;     // empty if the model has no tokenizer
-  fs::path entry;  // empty if the files were not made by the Python package
+inline constexpr const char* kGenerationFile = "generation_config.json";
+
+// A tokenizer's files are read once, so what is hashed is what Python gets.
+struct TokenizerFiles {
+  Files files;        // by their standard names; empty if there is no tokenizer
+  Json model;         // what transformers reads of config.json to choose the tokenizer's class
+  std::string place;  // for messages
+
+  std::string hash() const;
+  // Writes the files to `folder`, and returns what the Python package needs to load them.
+  Json describe(const fs::path& folder) const;
 };
 
-// Starts Python only if the entry is needed and missing.
-TokenizerEntry find_or_build_tokenizer(const Config& config, const ModelFolders& folders,
-                                       const KeptText& kept);
+// What the run's tokenizer is made from.
+class TokenizerRecipe {
+ public:
+  TokenizerRecipe(const Config& config, const ModelFolders& folders, const KeptText& kept);
+
+  // Whether it is more than one tokenizer, used as it is.
+  bool changes_anything() const;
+  // Has the outputs carry these chat templates, by name.
+  void set_templates(const Json& templates);
+  const TokenizerFiles& source() const { return own_; }
+
+  // The entry. `load` has transformers load the tokenizer, as any change does, and then the facts are known.
+  fs::path find_or_build(Python& python, const fs::path& cache, bool load) const;
+  TokenizerFiles read(const fs::path& entry) const;
+
+ private:
+  TokenizerFiles own_;    // the model's, or the one that the run has kept
+  TokenizerFiles other_;  // model.tokenizer, or the starting adapter's
+  TokenizerFiles start_;
+  Json changes_ = Json::object();
+};
+
+// `place` is a folder, or the file of a vocabulary.
+bool has_tokenizer(const fs::path& place);
 
 // The tokenizer and generation config in an adapter's folder. Empty if it has no tokenizer.
 Files read_tokenizer_files(const fs::path& folder);
-
-// Describes it to the Python package as a tokenizer to use as it is. Files without an entry are put in the
-// cache.
-Json describe_kept_tokenizer(const fs::path& cache, const fs::path& model, const TokenizerEntry& tokenizer);
-
-// transformers chooses a tokenizer's class by this, unless its files name one. Empty without a config.json.
-std::string model_type_of(const fs::path& folder);
 
 }  // namespace upcast

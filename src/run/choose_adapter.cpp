@@ -129,6 +129,9 @@ Config without_the_runs_tokenizer(Config config) {
   if (!fs::exists(*config.adapter.init_from / "tokenizer_config.json")) return config;
   if (!config.set_at.contains("model.tokenizer")) config.model.tokenizer.clear();
   if (!config.set_at.contains("model.new_tokens")) config.model.new_tokens.clear();
+  if (!config.set_at.contains("model.special_tokens")) config.model.special_tokens.clear();
+  if (!config.set_at.contains("model.eos_token")) config.model.eos_token.clear();
+  if (!config.set_at.contains("model.pad_token")) config.model.pad_token.clear();
   if (!config.set_at.contains("data.chat_template")) config.data.chat_template.reset();
   return config;
 }

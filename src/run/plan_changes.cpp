@@ -21,7 +21,9 @@ std::optional<std::string_view> obstacle(const Change& change, const Config& con
   const std::string& key = change.key;
   if (key.starts_with("adapter.") && key != "adapter.lora_dropout")
     return "the trained values would not mean the same";
-  if (key == "model.new_tokens" || key == "model.untrained_rows") return "it decides which rows train";
+  if (key == "model.new_tokens" || key == "model.special_tokens" || key == "model.untrained_rows")
+    return "it decides which rows train";
+  if (key == "model.eos_token" || key == "model.pad_token") return "a run keeps its tokenizer";
   if (key == "optimizer.name") return "the saved moments are of the other kind";
   if (key == "data.eval" && config.data.eval.fraction)
     return "examples that were trained on would be held out";

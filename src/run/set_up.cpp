@@ -137,7 +137,10 @@ bool asks_for_new_template(const ChosenAdapter& chosen, bool counts) {
   const std::string own = text.new_template               ? read(*text.new_template)
                           : kept == text.tokenizer->end() ? ""
                                                           : template_text(kept->second);
-  if (read(*file) == own) return false;
+  // To a template that ends no turn, Upcast adds a first line.
+  const std::string given = read(*file);
+  if (given == own || (own.starts_with("{#- Upcast") && given == own.substr(own.find('\n') + 1)))
+    return false;
   if ((counts && !same_place) || change_allowed(chosen.config.checkpoint.allow_changes, "data.chat_template"))
     return true;
   info(
@@ -182,7 +185,9 @@ PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter
     facts.embedding_rows = chosen.checkpoint ? chosen.record->vocabulary.rows
                                              : rows_at_start(base.spec, config.adapter,
                                                              chosen.tensors ? &*chosen.tensors : nullptr);
-    return prepare_data(config, base.folders, facts, parts, kept_text(chosen, new_template)).serialize();
+    DataRequest request{parts, kept_text(chosen, new_template)};
+    if (parts == DataParts::kTrainAndEval) request.time_limit = config.train.time_limit;
+    return prepare_data(config, base.folders, facts, request).serialize();
   }));
 }
 

@@ -1,13 +1,16 @@
 """Drives the text preparation package in this process, which is many times quicker than `upcast prepare`."""
 
+import copy
 import functools
 import json
+import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
+import h5py
 from harness.launch import ROOT
 from harness.requirements import require_hub_model
 
@@ -15,8 +18,6 @@ sys.path.insert(0, str(ROOT / "src" / "data"))
 
 from upcast_data import InputError
 from upcast_data.build import StoreBuilder
-from upcast_data.examples import ExampleMaker
-from upcast_data.store import read_store
 from upcast_data.tokenizer import TextTokenizer
 
 __all__ = ["CHAT_MODEL", "InputError", "build", "hub_tokenizer", "load_tokenizer", "read_examples"]
@@ -24,36 +25,65 @@ __all__ = ["CHAT_MODEL", "InputError", "build", "hub_tokenizer", "load_tokenizer
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {
     "encoder_decoder": False,
+    "format": "auto",
+    "text_unit": "auto",
     "columns": {},
+    "ignore": [],
     "template_kwargs": {},
     "train_on": "completion",
     "max_length": 2048,
     "max_target_length": 2048,
     "length_is_the_models": False,
-    "overlong": "truncate",
+    "overlong": "auto",
 }
 
 
 def load_tokenizer(folder, parent=None):
-    files = {str(path.relative_to(folder)): str(path) for path in Path(folder).rglob("*") if path.is_file()}
-    config = files.pop("config.json", None)
-    files.pop("model.safetensors", None)
-    return TextTokenizer(files, json.loads(Path(config).read_text())["model_type"] if config else "", parent)
+    config = Path(folder) / "config.json"
+    model = {"model_type": json.loads(config.read_text())["model_type"]} if config.exists() else {}
+    others = shutil.ignore_patterns("*.safetensors", "config.json", "generation_config.json", "onnx", "runs")
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copytree(folder, scratch, ignore=others, dirs_exist_ok=True)
+        return TextTokenizer({"folder": scratch, "model": model, "place": str(folder)}, parent)
 
 
 @functools.cache
 def hub_tokenizer(name=CHAT_MODEL):
-    """Shared between tests: copy it before changing its template."""
+    """Shared between tests, so leave it as it is."""
     return load_tokenizer(require_hub_model(name, weights=False))
 
 
+def with_template(source, tokenizer=None):
+    tokenizer = copy.copy(tokenizer or hub_tokenizer())
+    tokenizer.set_templates({"default": source})
+    return tokenizer
+
+
+def dialogue(*words, system=None):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(words)]
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+@dataclass
+class Example:
+    ids: list
+    labels: list
+
+
 def read_examples(store):
-    return [example for example, *_ in read_store(Path(store))]
+    with h5py.File(store, "r", locking=False) as file:
+        columns = [
+            (file[values][:].tolist(), file[offsets][:])
+            for values, offsets in (("ids", "id_offsets"), ("labels", "label_offsets"))
+        ]
+    ids, labels = ([values[a:b] for a, b in pairwise(offsets)] for values, offsets in columns)
+    return list(map(Example, ids, labels))
 
 
 @dataclass
 class Built:
     examples: list
+    held_out: list
     facts: dict
     tokenizer: TextTokenizer
 
@@ -65,21 +95,31 @@ class Built:
     def notes(self):
         return " | ".join(self.facts["notes"])
 
+    @property
+    def end_tokens(self):
+        return [self.tokenizer.backend.id_to_token(token) for token in self.facts["end_tokens"]]
+
+    def text(self, index=0):
+        return self.tokenizer.backend.decode(self.examples[index].ids, False)
+
     def supervised(self, index=0):
         """The text of each supervised stretch of an example."""
         runs = groupby(self.examples[index].labels, lambda label: label != -100)
         return [self.tokenizer.backend.decode(list(ids), False) for counts, ids in runs if counts]
 
 
-def build(data, tokenizer=None, **settings):
+def build(data, tokenizer=None, fraction=None, **settings):
     """`data` is a file, or a list of records."""
     tokenizer = tokenizer or hub_tokenizer()
     settings = SETTINGS | settings
+    settings.setdefault("window", settings["max_length"])
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if isinstance(data, list):
             (folder / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in data))
             data = folder / "data.jsonl"
-        builder = StoreBuilder(folder, settings, ExampleMaker(settings, lambda: tokenizer))
-        facts = builder.build("data.train", [str(data)], None, 0)
-        return Built(read_examples(folder / "examples.h5"), facts, tokenizer)
+        facts = StoreBuilder(folder, settings, lambda: tokenizer).build(
+            "data.train", [str(data)], fraction, 0
+        )
+        held_out = read_examples(folder / "held_out.h5") if fraction else []
+        return Built(read_examples(folder / "examples.h5"), held_out, facts, tokenizer)

@@ -1,14 +1,18 @@
 """Upcast's text preparation: fetches files from the Hub and turns records into token stores.
 
-The C++ program starts it (see __main__.py). It imports neither torch nor transformers, and each module
-is imported only when a request needs it, because start-up time is most of the cost of a small data set.
+The C++ program starts it (see __main__.py). Each module is imported only when a request needs it, and
+transformers only for text, because start-up time is most of the cost of a small data set.
 """
 
 from __future__ import annotations
 
+import reprlib
 from typing import Any
 
 Json = dict[str, Any]
+Span = tuple[int, int]  # of characters
+
+IGNORED = -100  # the label of a token that is not learned
 
 
 class InputError(Exception):
@@ -24,6 +28,16 @@ def place(file: str, position: int) -> str:
     return f"{file}:{position}" if position > 0 else f"{file}, record {-position}"
 
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+
+
 def brief(value: object) -> str:
-    text = repr(value)
+    """A user's value for a message: short, with control characters escaped."""
+    text = _BRIEF.repr(str(value) if isinstance(value, str) else value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def to_ignore(name: str) -> str:
+    """The last sentence of a refusal."""
+    return f"To leave it out on purpose, add {brief(name)} to data.ignore."

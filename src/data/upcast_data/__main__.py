@@ -1,12 +1,14 @@
-"""Serves one request: a line of JSON on stdin, answered on stdout by {"result": ...} or {"error": ...}."""
+"""Serves requests: each a line of JSON on stdin, answered on stdout by {"result": ...} or {"error": ...}."""
 
 from __future__ import annotations
 
 import json
 import os
+import queue
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 from . import InputError, Json
@@ -23,43 +25,60 @@ def _serve(request: Json) -> Any:
         from .hub import fetch_data
 
         return fetch_data(request["address"])
-    from .cache import fill_cache
+    if request["task"] == "build_tokenizer":
+        from .tokenizer_entry import build_tokenizer
 
-    return fill_cache(request)
+        return build_tokenizer(request)
+    from .build import StoreBuilder
+    from .tokenizer import load_shared
+
+    source = request["tokenizer"]
+    builder = StoreBuilder(
+        Path(request["folder"]), request["settings"], lambda: source and load_shared(source)
+    )
+    return builder.build(request["key"], request["files"], request["fraction"], request["terminal_columns"])
 
 
-def _stop_with_parent() -> None:
-    """The parent holds stdin open for as long as it lives."""
-    while os.read(0, 4096):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+def _reply(request: Json) -> Json:
+    try:
+        return {"result": _serve(request)}
+    except InputError as error:
+        return {"error": str(error), "bad_input": True}
+    except ModuleNotFoundError as error:
+        problem = (
+            f"{sys.executable} has no module {error.name}. Install it there (launch/setup does), "
+            "or set UPCAST_PYTHON to an interpreter that has it."
+        )
+    except MemoryError:
+        problem = "Cannot prepare the data: out of memory."
+    except OSError as error:
+        problem = f"Cannot prepare the data: {error}"
+    return {"error": problem, "bad_input": False}
+
+
+def _receive(requests: queue.SimpleQueue[bytes]) -> None:
+    """The parent holds stdin open for as long as it needs this process, and clears up after it."""
+    for line in sys.stdin.buffer:
+        requests.put(line)
+    os._exit(0)
 
 
 def main() -> None:
-    request = json.loads(sys.stdin.buffer.readline())
-    # Leaving through an exception removes the half-built cache entry.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # transformers imports torch if it finds it, which takes 0.7 GiB and several seconds.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=[requests], daemon=True).start()
 
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever a library prints must not pass for the reply
+    replies = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints must not pass for a reply
     try:
-        reply = {"result": _serve(request)}
-    except InputError as error:
-        reply = {"error": str(error), "bad_input": True}
-    except ModuleNotFoundError as error:
-        reply = {
-            "error": f"{sys.executable} has no module {error.name}. Install it there (launch/setup does), "
-            "or set UPCAST_PYTHON to an interpreter that has it.",
-            "bad_input": False,
-        }
-    except OSError as error:
-        reply = {"error": f"Cannot prepare the data: {error}", "bad_input": False}
-    if "error" in reply:
-        reply["error"] = reply["error"].encode(errors="replace").decode()
-    with replies:
-        json.dump(reply, replies)
+        while True:
+            print(json.dumps(_reply(json.loads(requests.get())), ensure_ascii=False), file=replies)
+    except BaseException:  # a fault of ours. Python cannot shut down while the other thread holds stdin
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
 
 
 if __name__ == "__main__":

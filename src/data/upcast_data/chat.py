@@ -1,239 +1,312 @@
-"""Renders a dialogue with a chat template, as transformers does, and finds the assistant's turns in the text.
-
-Turns are found by position, from further renderings, and never by searching for their words, which a user's
-turn may quote.
-"""
+"""Turns a dialogue into text, with the characters to learn, and refuses one of which anything would be lost."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from datetime import datetime
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import date
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
-import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from . import InputError, Json, RecordError
+from . import Json, RecordError, Span, brief, to_ignore
+from .adapt import as_message, split_reasoning, with_system_in_reach, without_tags
+from .layouts import instruction_template, with_end_token
+from .lost_words import Passage, first_lost
+from .messages import TEXT_BESIDE_CALLS, Turn, outside
 from .records import Chat
+from .template import Template, limits
+from .turn_finder import Dialogue
+from .values import Notes, decoded, strings_in
 
-Span = tuple[int, int]
-
-# Noncharacters, which Unicode reserves for a program's own use.
-_OPEN, _CLOSE, _ANCHOR = "\ufdd0", "\ufdd1", "\ufdd2"
-_ADD_MARKERS = "Give data.chat_template a copy with {% generation %} and {% endgeneration %} around them."
-
-
-class _Generation(Extension):
-    """{% generation %} ... {% endgeneration %}: a template's own statement of what the assistant says."""
-
-    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
-    used = False
-    marking = False
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        self.used = True
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.CallBlock(self.call_method("_emit"), [], [], body, lineno=line)
-
-    def _emit(self, caller: Callable[[], str]) -> str:
-        return _OPEN + caller() + _CLOSE if self.marking else caller()
+if TYPE_CHECKING:
+    from .tokenizer import TextTokenizer
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+class ChatRenderer:
+    def __init__(self, tokenizer: TextTokenizer, settings: Json, notes: Notes) -> None:
+        self._tokenizer = tokenizer
+        self._notes = notes
+        self._learns_all = settings["train_on"] == "all"
+        self._ignores_reasoning = "reasoning" in map(str.lower, settings["ignore"])
+        self._variables = settings["template_kwargs"]
+        if "date" in settings:  # the day that the run started, so that its tokens never change
+            self._variables = {
+                "strftime_now": date.fromisoformat(settings["date"]).strftime,
+                **self._variables,
+            }
+        self._template = lru_cache(64)(self._load_template)
+        self.written: dict[str, str] = {}  # the templates of layouts.py that were used, by name
+        self.end_tokens: Counter[str] = Counter()
 
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-class ChatTemplate:
-    """`variables` are the special tokens and data.template_kwargs. `markup` is the tokenizer's added tokens,
-    one of which normally ends a turn."""
-
-    def __init__(self, source: str, variables: Json, markup: Iterable[str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=datetime.now().strftime)
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(
-                f"The chat template is not valid Jinja, at line {error.lineno}: {error}"
-            ) from error
-        self._generation = next(e for e in environment.extensions.values() if isinstance(e, _Generation))
-        self._variables = {"tools": None, "documents": None, **variables}
-        self._markup = tuple(sorted((token for token in markup if token.strip()), key=len, reverse=True))
-
-    def render(self, chat: Chat, notes: Counter[str], find_turns: bool = True) -> tuple[str, list[Span]]:
-        """The text, and the characters of each supervised turn with its end token."""
-        text = self._render(chat, chat.messages)
-        spans = []
-        if find_turns:
-            spans = (
-                self._marked_spans(chat, text) if self._generation.used else self._inferred_spans(chat, text)
+    def render(self, chat: Chat) -> tuple[str, list[Span]]:
+        if not chat.turns:
+            raise RecordError("the dialogue has no messages.")
+        if not self._tokenizer.templates and not chat.from_instruction:
+            raise RecordError(
+                "this record is a dialogue, and the tokenizer has no chat template. Set data.chat_template."
             )
-        _check_nothing_is_lost(chat, text, spans, notes)
-        if spans and not self._final_token(text[: spans[-1][1]]):
-            notes["dialogues without an end token, from which the model cannot learn to stop"] += 1
-        return text, spans
+        with limits():
+            template = self._template(json.dumps(chat.variables, default=str), bool(chat.tools))
+            if self.written:
+                self._notes[
+                    "dialogues whose answers get the end token, which the chat template lacks"
+                    if self._tokenizer.templates
+                    else "records given the '### Instruction:' layout, for want of a chat template"
+                ] += 1
+            turns = with_system_in_reach(self._marked(chat, template), template, self._notes)
+            return _Rendering(template, turns, chat.tools, self._notes, self._learns_all).finish(
+                self.end_tokens
+            )
 
-    def end_token(self) -> str | None:
-        """The token that ends an ordinary answer."""
-        chat = Chat([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}], [1])
-        try:
-            text, spans = self.render(chat, Counter())
-        except RecordError:  # it wants more than this dialogue has; real records will tell
-            return None
-        return self._final_token(text[: spans[-1][1]]) if spans else None
+    def _marked(self, chat: Chat, template: Template) -> list[Turn]:
+        """Each assistant's turn then says whether it is learned."""
+        turns = []
+        for number, turn in enumerate(chat.turns):
+            if turn.role == "assistant" and turn.learn is None:
+                turn = replace(turn, learn=number >= chat.context or self._learns_all)
+            elif number < chat.context and not self._learns_all:
+                turn = replace(turn, learn=False)
+            if turn.role == "assistant" and turn.content and self._ignores_reasoning and not turn.skipped:
+                turn = replace(turn, content=split_reasoning(turn.content, template)[1])
+            turns.append(turn)
+        return turns
 
-    def _render(self, chat: Chat, messages: list[Json], prompt: bool = False) -> str:
-        variables = {
-            **self._variables,
-            **chat.variables,
-            "messages": messages,
-            "add_generation_prompt": prompt,
-        }
-        try:
-            return self._template.render(variables)
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise RecordError(f"the chat template refuses this dialogue: {error}") from error
+    def _load_template(self, record_variables: str, with_tools: bool) -> Template:
+        tokenizer = self._tokenizer
+        variables = self._variables | json.loads(record_variables)
+        templates = tokenizer.templates
+        name = "tool_use" if with_tools and "tool_use" in templates else "default"
+        if templates and name not in templates:
+            raise RecordError(
+                f"the tokenizer has the chat templates {brief(sorted(templates))}; set data.chat_template."
+            )
+        if templates:
+            template = Template(tokenizer, templates[name], variables, with_tools)
+            if template.end_token or template.after_answer is None:
+                return template
+        if tokenizer.special_id("eos_token") is None:
+            raise RecordError(
+                "nothing would end its answers: the tokenizer has no end token. Set model.eos_token."
+            )
+        self.written[name] = with_end_token(templates[name]) if templates else instruction_template(tokenizer)
+        return Template(tokenizer, self.written[name], variables, with_tools)
 
-    def _final_token(self, text: str) -> str | None:
-        text = text.rstrip()
-        return next(filter(text.endswith, self._markup), None)
 
-    def _past_next_token(self, text: str, at: int) -> int:
-        """The end of the token that follows `at`, white space aside; `at` itself if words follow."""
-        token = next(filter(text[at:].lstrip().startswith, self._markup), None)
-        return text.index(token, at) + len(token) if token else at
+class _Rendering:
+    """Of one dialogue."""
 
-    def _marked_spans(self, chat: Chat, text: str) -> list[Span]:
-        self._generation.marking = True
-        try:
-            first, *pieces = self._render(chat, chat.messages).split(_OPEN)
-        finally:
-            self._generation.marking = False
-        if (first + "".join(pieces)).replace(_CLOSE, "") != text or any(
-            _CLOSE not in piece for piece in pieces
+    def __init__(
+        self, template: Template, turns: list[Turn], tools: list[Json], notes: Notes, learns_all: bool
+    ):
+        self._template = template
+        self._turns = turns
+        self._tools = tools
+        self._notes = notes
+        self._learns_all = learns_all
+        self._answers = [n for n, turn in enumerate(turns) if turn.role == "assistant" and turn.learn]
+        self._last = self._answers[-1] if self._answers else -1
+        adapted = [
+            as_message(turn, template, notes, bool(turn.learn), n == self._last)
+            for n, turn in enumerate(turns)
+        ]
+        self._dialogue = Dialogue(template, [message for message, _ in adapted], tools)
+        # What follows the dialogue's text, if the last answer had to be built on the generation prompt.
+        self._built = ""
+        self._built_length = 0  # without what the template puts after the end token
+        if self._last > 0:
+            self._build_on_prompt(adapted[self._last][1])
+        self._text = self._dialogue.text + self._built
+
+    def finish(self, end_tokens: Counter[str]) -> tuple[str, list[Span]]:
+        self._require_every_word()
+        unlearned = [n for n, turn in enumerate(self._turns) if turn.role == "assistant" and not turn.learn]
+        partial = [n for n in self._answers if self._turns[n].skipped]
+        skipped = [part for n, span in self._spans_by_turn(partial) for part in self._skipped_parts(n, span)]
+        if self._learns_all:
+            if self._last + 1 == len(self._turns):
+                self._count_end_tokens([(0, len(self._text))], end_tokens)
+            return self._text, outside(
+                self._spans(unlearned) + self._other_turns(False) + skipped, len(self._text)
+            )
+        spans = self._spans(self._answers)
+        self._count_end_tokens(spans, end_tokens)
+        learned = spans + self._other_turns(True)
+        if len(learned) > len(spans) or skipped:
+            learned = outside(outside(learned, len(self._text)) + skipped, len(self._text))
+        return self._text, learned
+
+    def _build_on_prompt(self, withheld: str) -> None:
+        """Inference shows the generation prompt, so the last answer must follow that, with its reasoning."""
+        last, whole = self._last, self._dialogue
+        opening, closing = self._template.tags
+        is_followed = last + 1 < len(self._turns)
+        prompt = whole.prompt_for(last)
+        reasoning = self._reasoning(last)
+        opens = prompt.text.rstrip().endswith(opening)
+        if whole.text.startswith(prompt.text) and not withheld:
+            keeps_reasoning = not is_followed or whole.text.find(reasoning, len(prompt.text)) >= 0
+            if keeps_reasoning and (not opens or whole.text.find(closing, len(prompt.text)) >= 0):
+                return
+        if is_followed and any(
+            turn.learn or (self._learns_all and turn.learn is None) for turn in self._turns[last + 1 :]
         ):
-            raise RecordError("the chat template nests or filters its {% generation %} blocks; it must not.")
-
-        spans = []
-        start = len(first)
-        for piece in pieces:
-            inside, _, after = piece.partition(_CLOSE)
-            end = start + len(inside)
-            # Some templates close the block just before the end token.
-            spans.append((start, end if self._final_token(inside) else self._past_next_token(text, end)))
-            start += len(inside) + len(after)
-
-        turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if turns == chat.supervised:
-            return spans
-        if len(turns) != len(spans):  # the blocks cannot be told apart by turn
-            return self._inferred_spans(chat, text)
-        return [span for turn, span in zip(turns, spans, strict=True) if turn in chat.supervised]
-
-    def _inferred_spans(self, chat: Chat, text: str) -> list[Span]:
-        spans: list[Span] = []
-        for turn in chat.supervised:
-            start = self._turn_start(chat, turn, text)
-            end = self._turn_end(chat, turn, text, start) if start is not None else None
-            if start is None or end is None or (spans and start < spans[-1][1]):
+            return
+        finished = whole.ending_with(last)
+        span = finished.span(last)
+        if span is None:
+            return
+        _, lacking = finished.start(last)
+        answer, after = finished.text[span[0] : span[1]], finished.text[span[1] :]
+        if withheld:
+            if prompt.text.rstrip().endswith(closing):
                 raise RecordError(
-                    f"cannot tell where the chat template puts the assistant's turns. {_ADD_MARKERS}"
+                    "the answer has reasoning, and the chat template's prompt has closed its block. Turn "
+                    f"reasoning on in data.template_kwargs. {to_ignore('reasoning')}"
                 )
-            spans.append((start, end))
+            answer = withheld + re.sub(rf"\A\s*({re.escape(opening)}\s*)?{re.escape(closing)}\s*", "", answer)
+        content = (finished.messages[last]["content"] or "").strip()
+        if opens:
+            is_written = (
+                answer.lstrip().startswith(opening) or content.startswith(opening) or closing in answer
+            )
+            answer = (
+                answer.lstrip().removeprefix(opening) if is_written else f"{closing}\n\n{answer.lstrip()}"
+            )
+            answer = answer.lstrip() if prompt.text[-1].isspace() else answer
+        elif lacking and not withheld:
+            is_inserted = answer.lstrip().startswith(content) if content else closing in lacking
+            if (
+                reasoning or not is_inserted
+            ):  # the template opens this turn in another way than a plain answer
+                self._dialogue = finished
+                return
+            answer = answer.lstrip()
+        self._dialogue, self._built, self._built_length = prompt, answer + after, len(answer)
+
+    def _reasoning(self, number: int) -> str:
+        turn = self._turns[number]
+        return without_tags(
+            turn.reasoning or split_reasoning(turn.content or "", self._template)[0], self._template
+        )
+
+    def _shown(self) -> list[Turn]:
+        """Turns after the last answer teach nothing, and may have been left out."""
+        return self._turns[: len(self._dialogue.messages) + bool(self._built)]
+
+    def _spans(self, answers: list[int]) -> list[Span]:
+        start = len(self._dialogue.text)
+        built = [(start, start + self._built_length)] if self._built and self._last in answers else []
+        return self._dialogue.spans([n for n in answers if n < len(self._dialogue.messages)]) + built
+
+    def _spans_by_turn(self, answers: list[int]) -> Iterator[tuple[int, Span]]:
+        spans = self._spans(answers)
+        if len(spans) != len(answers):
+            raise RecordError("a turn is marked in part, and the chat template gives it several blocks.")
+        return zip(answers, spans, strict=True)
+
+    def _skipped_parts(self, number: int, span: Span) -> list[Span]:
+        """`span` holds the turn's content."""
+        turn = self._turns[number]
+        content = turn.content or ""
+        words = content.strip()
+        at = self._text.find(words, *span)
+        if at < 0:
+            raise RecordError(
+                f"turn {number + 1} is marked in part, and the chat template rewrites its text."
+            )
+        origin = at - (len(content) - len(content.lstrip()))
+        return [(max(origin + start, at), min(origin + end, at + len(words))) for start, end in turn.skipped]
+
+    def _other_turns(self, learn: bool) -> list[Span]:
+        """The words that marks on turns other than the assistant's ask to learn, or not to."""
+        marked = {
+            number: turn.content
+            for number, turn in enumerate(self._shown())
+            if turn.role != "assistant"
+            and turn.content
+            and (turn.learn is learn or (turn.learn and turn.skipped))
+        }
+        spans = []
+        offsets = {number: len(content) - len(content.lstrip()) for number, content in marked.items()}
+        starts = self._dialogue.positions(offsets) if marked else {}
+        if starts is None:
+            raise RecordError(
+                "a turn that is not the assistant's is marked, and the chat template rewrites it."
+            )
+        for number, start in starts.items():
+            end = start + len(marked[number].strip())
+            skipped = (
+                self._skipped_parts(number, (start, end)) if self._turns[number].learn else [(start, end)]
+            )
+            spans += outside([(0, start), *skipped], end) if learn else skipped
         return spans
 
-    def _turn_start(self, chat: Chat, turn: int, text: str) -> int | None:
-        """Where generation would begin: after the prompt that the earlier turns make."""
-        messages = chat.messages
-        if turn == 0:
-            return self._anchor(chat, 0, 0, text)
-        prompt = self._render(chat, messages[:turn], prompt=True)
-        if text.startswith(prompt):
-            return len(prompt)
-
-        # The template rewrites turns once later ones follow. What it puts between the previous turn's words
-        # and the answer stays much the same.
-        offset = len(messages[turn - 1]["content"].rstrip())
-        anchor = self._anchor(chat, turn - 1, offset, text)
-        marked = self._render(chat, _with_anchor(messages, turn - 1, offset)[:turn], prompt=True)
-        if anchor is None or _ANCHOR not in marked:
-            return None
-        bridge = marked.partition(_ANCHOR)[2]
-        # Token by token: the prompt's "<think>" must not claim the start of an answer's "<table>".
-        for piece in re.findall("|".join([*map(re.escape, self._markup), "(?s:.)"]), bridge):
-            if not text.startswith(piece, anchor):
-                break
-            anchor += len(piece)
-        return anchor
-
-    def _anchor(self, chat: Chat, turn: int, offset: int, text: str) -> int | None:
-        """Where character `offset` of a turn's content lands in `text`."""
-        marked = self._render(chat, _with_anchor(chat.messages, turn, offset))
-        before, found, after = marked.partition(_ANCHOR)
-        return len(before) if found and before + after == text else None
-
-    def _turn_end(self, chat: Chat, turn: int, text: str, start: int) -> int | None:
-        """After the end token: as far as the text of the dialogue cut after this turn goes."""
-        is_last = turn + 1 == len(chat.messages)
-        cut = text if is_last else self._render(chat, chat.messages[: turn + 1])
-        token = self._final_token(cut)
-        if token is None:
-            return len(cut) if text.startswith(cut) else None
-        cut = cut.rstrip()
-        if text.startswith(cut):
-            return len(cut)
-        # Some templates end a whole dialogue with one more token, or with another.
-        shorter = cut.removesuffix(token)
-        if text.startswith(shorter):
-            return (
-                len(shorter.rstrip())
-                if self._final_token(shorter)
-                else self._past_next_token(text, len(shorter))
-            )
-
-        # A rewritten turn has lost its opening (Qwen3 drops earlier reasoning), and keeps its ending. The
-        # answer itself may spell the end token.
-        ends = []
-        at = text.find(token, start)
-        while at >= 0:
-            ends.append(at + len(token))
-            at = text.find(token, ends[-1])
-        return max((end for end in ends if cut.endswith(text[start:end])), default=ends[0] if ends else None)
-
-
-def _with_anchor(messages: list[Json], turn: int, offset: int) -> list[Json]:
-    content = messages[turn]["content"]
-    marked = {**messages[turn], "content": content[:offset] + _ANCHOR + content[offset:]}
-    return [*messages[:turn], marked, *messages[turn + 1 :]]
-
-
-def _check_nothing_is_lost(chat: Chat, text: str, spans: list[Span], notes: Counter[str]) -> None:
-    """A template passes over whatever it was not written for."""
-    answers = "".join(text[start:end] for start, end in spans)
-    for turn, message in enumerate(chat.messages):
-        for call in message.get("tool_calls", []):
-            if call["function"]["name"] not in (answers if spans and turn in chat.supervised else text):
+    def _count_end_tokens(self, spans: list[Span], end_tokens: Counter[str]) -> None:
+        template = self._template
+        by_turn = len(spans) == len(self._answers)
+        for number, (start, end) in zip(
+            reversed(self._answers), reversed(spans if by_turn else spans[-1:]), strict=False
+        ):
+            turn = self._turns[number]
+            token = self._dialogue.final_token(self._text, end)
+            if token is None or (turn.content or "").rstrip().endswith(token):  # the answer's own, then
+                token = template.end_token if (template.end_token or "") in self._text[start:end] else None
+            if token and (number == self._last or token not in template.inner_tokens):
+                end_tokens[token] += 1
+            elif not token and number == self._last:
                 raise RecordError(
-                    f"the chat template leaves out the call to '{call['function']['name']}'. "
-                    "Set data.chat_template to one that knows tools."
+                    "the chat template ends its last answer with no token, so the model could not learn to "
+                    "stop. Give data.chat_template a copy that prints eos_token there."
                 )
-        if message["role"] in ("system", "developer", "user") and message["content"].strip() not in text:
-            notes[f"{message['role']} turns that the chat template leaves out or alters"] += 1
-    for tool in chat.variables.get("tools") or []:
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if isinstance(function, dict) and str(function.get("name", "")) not in text:
-            notes["tool descriptions that the chat template leaves out"] += 1
+            self._notes["empty answers"] += not (turn.content or "").strip() and not turn.calls
+            if by_turn and number != self._last and self._reasoning(number) not in self._text[start:end]:
+                self._notes["earlier answers without their reasoning, which the chat template drops"] += 1
+
+    def _require_every_word(self) -> None:
+        template = self._template
+        if self._tools and template.skips_tools:
+            raise _lost(Passage("", "the tools", "tools"))
+        if template.skips_questions and any(turn.role == "user" for turn in self._turns):
+            raise _lost(Passage("", "the user's turns"))
+        elsewhere = [
+            Passage(text, "the documents", "documents")
+            for text in strings_in(template.variables.get("documents"))
+        ]
+        for function in (tool["function"] for tool in self._tools if "function" in tool):
+            texts = strings_in([function["name"], function.get("description")])
+            elsewhere += [Passage(text, f"the tool {brief(function['name'])}", "tools") for text in texts]
+        passages = [
+            passage for number, turn in enumerate(self._shown()) for passage in self._passages(number, turn)
+        ]
+        if lost := first_lost(passages, elsewhere, self._text):
+            raise _lost(*lost)
+
+    def _passages(self, number: int, turn: Turn) -> Iterator[Passage]:
+        """What must be in the text. An earlier answer's reasoning need not, as inference drops it too."""
+        content = turn.content or ""
+        if turn.role != "assistant":
+            yield Passage(content, f"a {turn.role} turn", turn.role if turn.role != "user" else None)
+            return
+        block, answer = split_reasoning(content, self._template)
+        if number == self._last:
+            name = turn.reasoning_name or "reasoning"
+            yield Passage(without_tags(turn.reasoning, self._template), "the answer's reasoning", name)
+            yield Passage(without_tags(block, self._template), "the answer's reasoning", "reasoning")
+        if not turn.calls:
+            yield Passage(answer, "an answer")
+        elif answer and (number == self._last or not self._template.forgets_text_beside_calls):
+            yield Passage(answer, "the text beside a tool call", TEXT_BESIDE_CALLS)
+        for call in turn.calls:
+            function = call["function"]
+            for text in strings_in([function["name"], decoded(function["arguments"])]):
+                yield Passage(text, f"the call to {brief(function['name'])}", "tool_calls")
+
+
+def _lost(passage: Passage, word: str = "") -> RecordError:
+    return RecordError(
+        f"the chat template leaves out {passage.name}{f' ({brief(word)} is lost)' if word else ''}. "
+        f"Set data.chat_template to one that shows it. {to_ignore(passage.ignorable_as) if passage.ignorable_as else ''}".rstrip()
+    )

@@ -1,31 +1,26 @@
-"""Turns records into labelled token sequences that fit the length limits."""
+"""Turns records into labelled token sequences."""
 
 from __future__ import annotations
 
+import hashlib
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import date
 from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING
 
-from . import Json, RecordError
-from .records import IGNORED, Chat, Pair, Record, Text, Tokens
+from . import IGNORED, Json, RecordError, Span, brief, to_ignore
+from .encoding import LONG, Piece, encode_in_pieces
+from .lengths import Example, Lengths
+from .records import Chat, Pair, Record, Segments, Text, Tokens, texts_of
+from .unknown import UnknownCharacters
+from .values import Notes
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding
-
-    from .chat import ChatTemplate, Span
+    from .chat import ChatRenderer
     from .tokenizer import TextTokenizer
-
-
-@dataclass
-class Example:
-    """In transformers' convention. For an encoder-decoder, `labels` is the target."""
-
-    ids: list[int]
-    labels: list[int]
 
 
 @dataclass
@@ -33,21 +28,34 @@ class Draft:
     """A record, ready for the tokenizer."""
 
     record: Record
-    texts: list[str]
-    spans: list[Span]  # the supervised characters of texts[0]
+    texts: list[str]  # for an encoder-decoder, the source and the target
+    spans: list[Span]  # the supervised characters of the last text
     framed: bool = True  # it gets the tokenizer's start and end tokens; a chat template writes its own
+
+    def hash(self, with_labels: bool) -> int:
+        """The same for copies of a record, however they are spelt or spaced. `with_labels` is for an
+        encoder-decoder, whose labels are its target."""
+        digest = hashlib.blake2b(digest_size=8)
+        if isinstance(record := self.record, Tokens):
+            digest.update(array("i", compress(record.ids, record.mask) if record.mask else record.ids))
+            digest.update(array("i", record.labels if with_labels and record.labels else []))
+        for text in self.texts:
+            digest.update(text.encode().translate(None, b" \t\r\n") + b"\0")
+        return int.from_bytes(digest.digest(), "little", signed=True)
 
 
 class ExampleMaker:
     """Works in two halves, draft() and finish(), so that the tokenizer can take many texts at once."""
 
-    def __init__(self, settings: Json, load_tokenizer: Callable[[], TextTokenizer | None]) -> None:
+    def __init__(
+        self, settings: Json, load_tokenizer: Callable[[], TextTokenizer | None], notes: Notes
+    ) -> None:
         self._settings = settings
         self._load_tokenizer = load_tokenizer
         self._encoder_decoder: bool = settings["encoder_decoder"]
-        self._templates: dict[str, ChatTemplate] = {}
-        self.counts: Counter[str] = Counter()
-        self.notes: Counter[str] = Counter()
+        self._lengths = Lengths(settings)
+        self._notes = notes
+        self._end_tokens: Counter[int] = Counter()
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
@@ -60,197 +68,191 @@ class ExampleMaker:
         return tokenizer
 
     @cached_property
+    def unknown(self) -> UnknownCharacters:
+        return UnknownCharacters(self.tokenizer)
+
+    @cached_property
+    def _chat(self) -> ChatRenderer:
+        from .chat import ChatRenderer
+
+        return ChatRenderer(self.tokenizer, self._settings, self._notes)
+
+    @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
-        """What surrounds a text: the tokenizer's own additions, and always an end token."""
-        before, after = self.tokenizer.frame()
+        """What surrounds a text: the tokenizer's own additions, and always its end token."""
+        before, after = self.tokenizer.frame
         end = self.tokenizer.special_id("eos_token")
-        return before, after or ([] if end is None else [end])
+        if end is None and not after:
+            raise RecordError(
+                "nothing would end its text: the tokenizer has no end token. Set model.eos_token."
+            )
+        return before, after if end is None or end in after else [*after[:-1], end]
+
+    def facts(self) -> Json:
+        """What the run's outputs must know of the text that it was trained on."""
+        ends, templates = self._end_tokens, {}
+        if "_chat" in vars(self):
+            ends = ends + Counter(
+                {self.tokenizer.backend.token_to_id(t): n for t, n in self._chat.end_tokens.items()}
+            )
+            templates = self._chat.written
+        return {
+            "has_text": "tokenizer" in vars(self),
+            "end_tokens": [token for token, _ in ends.most_common()],
+            "templates": templates,
+        }
 
     def draft(self, record: Record) -> Draft:
         if isinstance(record, Tokens):
             return Draft(record, [], [])
         has_template = bool(self.tokenizer.templates)
-        if isinstance(record, Chat) and (self._encoder_decoder or not has_template):
-            record = self._as_pair(record)
-        if isinstance(record, Chat):
-            draft = self._draft_chat(record)
+        if self._encoder_decoder:
+            source, target = _source_and_target(record)
+            draft = Draft(record, [source, target or ""], [] if target is None else [(0, len(target))])
+        elif isinstance(record, Chat):
+            text, spans = self._chat.render(record)
+            draft = Draft(record, [text], spans, framed=False)
+        elif isinstance(record, Segments):
+            draft = Draft(record, [record.text], record.learned, framed=False)
         elif isinstance(record, Pair):
-            self.notes["empty answers"] += not record.completion.strip()
             text = record.prompt + record.completion
-            texts = [record.prompt, record.completion] if self._encoder_decoder else [text]
-            draft = Draft(record, texts, [(len(record.prompt), len(text))])
-        elif self._encoder_decoder:
-            raise RecordError(
-                "an encoder-decoder trains on a source and a target, and this record is plain text. "
-                "Give prompt and completion, or name them in data.columns."
+            draft = Draft(
+                record,
+                [text],
+                [(0 if self._settings["train_on"] == "all" else len(record.prompt), len(text))],
             )
+            self._notes[
+                "records whose prompt and completion are joined as they are, without the chat template "
+                "(question and answer go through it)"
+            ] += has_template
         else:
             draft = Draft(record, [record.text], [(0, len(record.text))])
+        self._notes["empty answers"] += isinstance(record, Pair) and not record.completion.strip()
         for text in draft.texts:
             _require_whole_characters(text)
         return draft
 
-    def encode(self, drafts: list[Draft]) -> Iterator[list[Encoding]]:
-        """Each draft's encodings."""
-        texts = [text for draft in drafts for text in draft.texts]
-        encodings = iter(self.tokenizer.encode(texts) if texts else [])
-        return ([next(encodings) for _ in draft.texts] for draft in drafts)
+    def encode(self, drafts: list[Draft]) -> Iterator[list[Iterable[Piece]]]:
+        """For each text of each draft, its tokens. Those of a long text are made as they are read."""
+        short = [text for draft in drafts for text in draft.texts if len(text) <= LONG]
+        encodings = iter(self.tokenizer.encode(short) if short else [])
 
-    def finish(self, draft: Draft, encodings: list[Encoding]) -> list[Example]:
-        """None if the record is dropped, and several if it is a long text."""
+        def pieces(text: str) -> Iterable[Piece]:
+            if len(text) > LONG:
+                return encode_in_pieces(self.tokenizer, text)
+            encoding = next(encodings)
+            return [(encoding.ids, encoding.offsets)]
+
+        return ([pieces(text) for text in draft.texts] for draft in drafts)
+
+    def finish(self, draft: Draft, encodings: list[Iterable[Piece]]) -> tuple[Example, bool]:
+        """The example before any length limit, and whether it has characters that the tokenizer lacks."""
         record = draft.record
         if isinstance(record, Tokens):
-            example = self._given(record)
-        elif self._encoder_decoder:
-            source, target = (self._framed(Example(e.ids, e.ids)).ids for e in encodings)
-            example = Example(source, target)
-        else:
-            example = Example(encodings[0].ids, _labels(encodings[0], draft.spans))
-            if isinstance(record, Text) and not record.text.strip():
-                return self._drop("empty")
-            if draft.framed:
-                example = self._framed(example)
-            if self._settings["train_on"] == "all" or isinstance(record, Text):
-                example.labels = example.ids
-        if not example.ids or not example.labels:
-            return self._drop("empty")
-        if not isinstance(record, Tokens) and not self.supervised(example):
-            return self._drop("unsupervised")
-        fitted = self._fit(example, record)
-        if fitted and not self.supervised(fitted[0]):
-            self.counts["kept_unsupervised"] += 1
-        return fitted
-
-    def limit_in_words(self) -> str:
-        settings = self._settings
-        if settings["length_is_the_models"]:
-            return f"the model's {settings['max_length']} positions"
-        words = f"data.max_length {settings['max_length']}"
+            return self._given(record), False
+        unknown: set[str] = set()
+        example = self._labelled(draft, -1, encodings[-1], unknown)
         if self._encoder_decoder:
-            words += f" or data.max_target_length {settings['max_target_length']}"
-        return words
+            source = self._labelled(draft, 0, encodings[0], unknown)
+            is_partial = source.is_partial or example.is_partial
+            example = Example(
+                source.ids, example.labels, is_partial=is_partial, source_end=tuple(self._frame[1])
+            )
+        return example, self.unknown.count("\n".join(texts_of(record)), unknown)
 
-    def supervised(self, example: Example) -> int:
-        labels = example.labels if self._encoder_decoder else example.labels[1:]
-        return len(labels) - labels.count(IGNORED)
+    def _labelled(self, draft: Draft, index: int, pieces: Iterable[Piece], unknown: set[str]) -> Example:
+        text, is_text = draft.texts[index], isinstance(draft.record, Text)
+        example = Example(array("i"), array("i"), is_text)
+        needed = self._lengths.needed(is_text, is_target=self._encoder_decoder and index != 0)
+        spans = _Spans([(0, len(text))] if self._encoder_decoder else draft.spans)
+        for piece in pieces:
+            if needed and len(example.ids) >= needed:
+                example.is_partial = True
+                break
+            labels = spans.labels(piece)
+            for place in self.unknown.places(text, piece):
+                labels[place] = IGNORED
+                unknown.add(text[slice(*piece[1][place])].strip())
+            example.ids.extend(piece[0])
+            example.labels.extend(labels)
+        if draft.framed:
+            self._add_frame(example)
+        return example
 
-    def _drop(self, reason: str) -> list[Example]:
-        self.counts[f"dropped_{reason}"] += 1
-        return []
+    def _add_frame(self, example: Example) -> None:
+        """A text that spells its own start or end token does not get a second."""
+        before, after = (array("i", side) for side in self._frame)
+        example.start = tuple(before[:1])
+        self._end_tokens[after[-1]] += 1
+        if example.ids[: len(before)] != before:
+            learned = example.is_text or self._encoder_decoder or self._settings["train_on"] == "all"
+            example.ids[:0] = before
+            example.labels[:0] = before if learned else array("i", [IGNORED] * len(before))
+        if example.ids[-len(after) :] != after or example.labels[-1] == IGNORED:
+            example.ids += after
+            example.labels += after
 
     def _given(self, record: Tokens) -> Example:
-        labels = record.ids if record.labels is None else record.labels
-        if not self._encoder_decoder and len(labels) != len(record.ids):
+        ids, labels = record.ids, record.ids if record.labels is None else record.labels
+        if (record.learned or not self._encoder_decoder) and len(labels) != len(ids):
             raise RecordError(
-                f"the field 'labels' has {len(labels)} entries and 'input_ids' has {len(record.ids)}. "
+                f"the field 'labels' has {len(labels)} entries and 'input_ids' has {len(ids)}. "
                 "They must be equally long, and unshifted."
             )
-        if record.mask is None:
-            return Example(record.ids, labels)
-        ids = list(compress(record.ids, record.mask))
-        return Example(ids, labels if self._encoder_decoder else list(compress(labels, record.mask)))
+        for mask in record.learned:
+            labels = [label if counts else IGNORED for label, counts in zip(labels, mask, strict=True)]
+        if record.mask is not None:
+            ids = list(compress(ids, record.mask))
+            labels = labels if self._encoder_decoder else list(compress(labels, record.mask))
+        return Example(array("i", ids), array("i", labels))
 
-    def _framed(self, example: Example) -> Example:
-        """A text that spells its own start or end token does not get a second."""
-        before, after = self._frame
-        self.notes["examples without an end token, as the tokenizer has no eos_token"] += not after
-        if example.ids[: len(before)] == before:
-            before = []
-        if after and example.ids[-len(after) :] == after and example.labels[-1] != IGNORED:
-            after = []
-        return Example(before + example.ids + after, [IGNORED] * len(before) + example.labels + after)
 
-    def _fit(self, example: Example, record: Record) -> list[Example]:
-        limit: int = self._settings["max_length"]
-        label_limit: int = self._settings["max_target_length"] if self._encoder_decoder else limit
-        if len(example.ids) <= limit and len(example.labels) <= label_limit:
-            return [example]
-        if self._settings["overlong"] == "drop":
-            return self._drop("overlong")
-        if self._settings["overlong"] == "error":
-            size = f"{len(example.ids)} tokens"
-            if self._encoder_decoder:
-                size += f" of source and {len(example.labels)} of target"
-            raise RecordError(
-                f"the example has {size}, beyond {self.limit_in_words()}. "
-                "Raise the limit, or set data.overlong to truncate or drop."
-            )
+class _Spans:
+    """Labels a text's tokens, in order. A token counts if any of its characters does, so one that spans prompt
+    and answer is supervised."""
 
-        if isinstance(record, Text):
-            self.counts["split"] += 1
-            return self._windows(example.ids, limit)
-        # As in transformers, a cut source or target keeps its end token.
-        end = self._frame[1] if self._encoder_decoder and not isinstance(record, Tokens) else []
-        cut = Example(_cut(example.ids, limit, end), _cut(example.labels, label_limit, end))
-        if not self.supervised(cut):
-            return self._drop("answer_cut")
-        self.counts["truncated"] += 1
-        return [cut]
+    def __init__(self, spans: list[Span]) -> None:
+        self._remaining = iter(spans)
+        self._span = next(self._remaining, (0, 0))
 
-    def _windows(self, ids: list[int], limit: int) -> list[Example]:
-        """Every token is predicted once. A window opens with the start token if the tokenizer has one, and
-        otherwise with the last token of the window before, because nothing predicts a first token."""
-        before = self._frame[0][:1]
-        windows = (
-            (before or [ids[start - 1]]) + ids[start : start + limit - 1]
-            for start in range(1, len(ids), max(limit - 1, 1))
-        )
-        return [Example(window, window) for window in windows]
+    def labels(self, piece: Piece) -> list[int]:
+        labels = []
+        first, last = self._span
+        for token, (start, end) in zip(*piece, strict=True):
+            while start >= last and (span := next(self._remaining, None)):
+                first, last = self._span = span
+            labels.append(token if start < last and max(end, start + 1) > first and first < last else IGNORED)
+        return labels
 
-    def _draft_chat(self, chat: Chat) -> Draft:
-        if not chat.messages:
-            raise RecordError("the dialogue has no messages.")
-        templates = self.tokenizer.templates
-        name = "tool_use" if "tools" in chat.variables and "tool_use" in templates else "default"
-        if name not in templates:
-            raise RecordError(
-                f"the tokenizer has the chat templates {sorted(templates)}; set data.chat_template."
-            )
-        if name not in self._templates:
-            variables = self._settings["template_kwargs"]
-            if "date" in self._settings:  # the day that the run started, so that its tokens never change
-                variables = {"strftime_now": date.fromisoformat(self._settings["date"]).strftime, **variables}
-            self._templates[name] = self.tokenizer.chat_template(name, variables)
-        for turn in chat.supervised:
-            message = chat.messages[turn]
-            self.notes["empty answers"] += not message["content"].strip() and "tool_calls" not in message
-        text, spans = self._templates[name].render(chat, self.notes, self._settings["train_on"] != "all")
-        return Draft(chat, [text], spans, framed=False)
 
-    def _as_pair(self, chat: Chat) -> Pair:
-        """For models that have no notion of turns."""
-        roles = [message["role"] for message in chat.messages]
-        *context, answer = [message["content"] for message in chat.messages] or [""]
-        if roles in (["user", "assistant"], ["system", "user", "assistant"]):
-            if self._encoder_decoder:
-                return Pair("\n\n".join(context), answer)
-            if chat.from_instruction:
-                self.notes["records given the '### Instruction:' layout, for want of a chat template"] += 1
-                return Pair(
-                    "\n\n".join([*context[:-1], f"### Instruction:\n{context[-1]}", "### Response:\n"]),
-                    answer,
-                )
-        if self._encoder_decoder:
-            raise RecordError(f"an encoder-decoder takes one question and one answer, not the turns {roles}.")
+def _source_and_target(record: Record) -> tuple[str, str | None]:
+    """An encoder-decoder has no notion of turns. The target is None if it is not to be learned."""
+    if isinstance(record, Pair):
+        return record.prompt, record.completion
+    if not isinstance(record, Chat):
         raise RecordError(
-            "this record is a dialogue, and the tokenizer has no chat template. Set data.chat_template."
+            "an encoder-decoder trains on a source and a target, and this record is plain text. "
+            "Give prompt and completion, or name them in data.columns."
         )
-
-
-def _labels(encoding: Encoding, spans: list[Span]) -> list[int]:
-    """A token counts if any of its characters does, so one that spans prompt and answer is supervised."""
-    labels = []
-    remaining = iter(spans)
-    first, last = next(remaining, (0, 0))
-    for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-        while start >= last and (span := next(remaining, None)):
-            first, last = span
-        labels.append(token if start < last and max(end, start + 1) > first and first < last else IGNORED)
-    return labels
-
-
-def _cut(values: list[int], limit: int, end: list[int]) -> list[int]:
-    return values if len(values) <= limit else (values[: max(limit - len(end), 0)] + end)[:limit]
+    roles = [turn.role for turn in record.turns]
+    if roles not in (["user", "assistant"], ["system", "user", "assistant"]):
+        raise RecordError(
+            f"an encoder-decoder takes one question and one answer, not the turns {brief(roles)}."
+        )
+    *context, answer = record.turns
+    extras = {
+        answer.reasoning_name: answer.reasoning,
+        "tools": record.tools,
+        "tool_calls": answer.calls,
+        "documents": record.variables.get("documents"),
+    }
+    for name, value in extras.items():
+        if value:
+            raise RecordError(f"an encoder-decoder has no place for {brief(name)}. {to_ignore(name)}")
+    if answer.learn and answer.skipped:
+        raise RecordError("an encoder-decoder learns a whole answer, and this one is marked in part.")
+    is_learned = answer.learn is not False and record.context < len(roles)
+    return "\n\n".join(turn.content or "" for turn in context), answer.content if is_learned else None
 
 
 def _require_whole_characters(text: str) -> None:

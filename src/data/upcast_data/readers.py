@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
-from . import InputError
+from . import InputError, Json
 from .json_files import read_json
 from .records import RecordParser
 from .tables import read_table
@@ -15,7 +15,7 @@ from .text_files import COMPRESSED_SUFFIXES, lines, open_bytes, open_text, peek,
 
 
 def read_records(
-    raw: BinaryIO, name: str, parser: RecordParser, notes: Counter[str]
+    raw: BinaryIO, name: str, settings: Json, parser: RecordParser, notes: Counter[str]
 ) -> Generator[tuple[int, Any], None, None]:
     """Each record with its position. The format follows from the name's ending, or else from the contents."""
     path = PurePath(name.lower())

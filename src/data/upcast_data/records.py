@@ -1,17 +1,28 @@
-"""Recognises what a raw record is, and checks it. A null field is an absent one."""
+"""Recognises what a raw record is, and accounts for each of its fields. A null field is an absent one."""
 
 from __future__ import annotations
 
-import json
-import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
-from . import InputError, Json, RecordError, brief
-
-IGNORED = -100
+from . import IGNORED, InputError, Json, RecordError, Span, brief, to_ignore
+from .marks import refuse_judgements, refuse_media, take_mark
+from .messages import REASONING_NAMES, Turn, TurnReader
+from .tools import drop_padding, usual_tools
+from .values import (
+    Cell,
+    Notes,
+    as_flag,
+    as_list,
+    as_text,
+    decoded,
+    folded,
+    is_given,
+    require_shallow,
+    strings_in,
+)
 
 
 @dataclass
@@ -19,6 +30,7 @@ class Tokens:
     ids: list[int]
     labels: list[int] | None
     mask: list[int] | None  # 0 at padding
+    learned: list[list[int]]  # each is 0 where a label does not count
 
 
 @dataclass
@@ -33,290 +45,353 @@ class Pair:
 
 
 @dataclass
+class Segments:
+    """Text that is used as it is written, of which some is learned."""
+
+    text: str
+    learned: list[Span]
+
+
+@dataclass
 class Chat:
-    messages: list[Json]
-    supervised: list[int]  # positions in `messages`
-    variables: Json = field(default_factory=dict)  # for the template: tools and the like
+    turns: list[Turn]
+    context: int = 0  # so many turns are the prompt
+    tools: list[Json] = field(default_factory=list)
+    variables: Json = field(default_factory=dict)  # for the template
     from_instruction: bool = False
 
 
-Record = Tokens | Text | Pair | Chat
+Record = Tokens | Text | Pair | Segments | Chat
 
-# A record is of the first kind whose leading field it has. Data sets often carry a spare rendering beside the
-# real thing: `prompt` beside `messages`, `text` beside `instruction`.
-_KINDS = (
+_DIALOGUES = ("messages", "conversations", "conversation")
+_QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input")
+_ANSWERS = ("output", "response", "solution", "answer", "completion")
+_SYSTEMS = ("system", "system_prompt", "system_message", "instructions")
+_CONTEXTS = ("input", "context", "contexts", "passage", "passages", "document", "choices", "options")
+_TOOLS = ("tools", "functions")
+_TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
+# An answer rests on these, or is made of them, so none may be passed over.
+_MEANINGFUL = (*_SYSTEMS, *_CONTEXTS, *_TOOLS, *REASONING_NAMES, "instruction", "history", "documents")
+
+# A record is of the first kind whose fields it has. Data sets often carry a spare rendering beside the real
+# thing: `prompt` beside `messages`, `text` beside `instruction`.
+_KINDS: tuple[tuple[str, ...], ...] = (
     ("input_ids",),
     ("messages",),
     ("conversations",),
-    ("completion", "prompt"),
-    ("instruction", "output"),
     ("prompt", "completion"),
+    ("instruction", "output"),
     ("text",),
+    ("conversation",),
+    ("segments",),
+    *((question, answer) for question in _QUESTIONS for answer in _ANSWERS),
 )
+# With one of these, a record's `text` does not stand in for its missing half.
+_HALVES = {"completion": _KINDS[3], "instruction": _KINDS[4], "prompt": _KINDS[3]}
 _FIELDS = (
-    *("text", "prompt", "completion", "messages", "tools", "system", "instruction", "input", "output"),
-    *("history", "input_ids", "labels"),
+    *("text", "prompt", "completion", "question", "answer", "reasoning", "messages", "tools", "system"),
+    *("context", "instruction", "input", "output", "history", "input_ids", "labels"),
 )
 _MESSAGE_FIELDS = ("role", "content")
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("function", "function_response", "observation", "ipython"), "tool"),
-    "human": "user",
-}
 
 
 def unknown_fields(names: Iterable[str], columns: dict[str, str]) -> str:
-    found = ", ".join(brief(name) for name in list(names)[:12]) or "none"
+    found = ", ".join(map(brief, islice(names, 12))) or "none"
     if columns:
         return (
-            f"data.columns names {', '.join(map(repr, columns.values()))}, and the fields found are {found}."
+            f"data.columns names {', '.join(map(brief, columns.values()))}, and the fields found are {found}."
         )
     return (
-        f"The fields found are {found}; expected text, prompt and completion, messages, conversations, "
-        "instruction and output, or input_ids. Map other names with data.columns, such as "
-        "{prompt: question, completion: answer}."
+        f"The fields found are {found}; expected messages, conversations, question and answer, instruction "
+        "and output, prompt and completion, text, or input_ids. Map other names with data.columns, such as "
+        "{question: source, answer: target}."
     )
 
 
 class RecordParser:
     """`columns` maps our fields to the file's."""
 
-    def __init__(self, columns: dict[str, str], notes: Counter[str]) -> None:
-        self._notes = notes
+    def __init__(self, columns: dict[str, str], ignore: Collection[str], notes: Notes) -> None:
         for ours in columns:
             if ours not in _FIELDS + _MESSAGE_FIELDS:
                 raise InputError(
-                    f"data.columns: '{ours}' is not a field of Upcast's. Write ours first and the "
-                    "file's second, as in {prompt: question}. "
+                    f"data.columns: {brief(ours)} is not a field of Upcast's. Write ours first and the "
+                    "file's second, as in {question: source}. "
                     f"Ours are {', '.join(_FIELDS + _MESSAGE_FIELDS)}."
                 )
+        self._notes = notes
+        self._ignored = {name.strip().lower() for name in ignore}
+        self._turns = TurnReader(columns, self._ignored, notes)
         self.columns = {ours: theirs for ours, theirs in columns.items() if ours in _FIELDS}
-        self._role_keys = [columns["role"]] if "role" in columns else ["role", "from"]
-        self._content_keys = [columns["content"]] if "content" in columns else ["content", "value"]
-        self._kinds = [kind for kind in _KINDS if self.columns.keys() & set(kind)] or list(_KINDS)
+        # What the user has mapped is what they mean to train on.
+        named = self.columns.keys() - {"input"}
+        chosen = [kind for kind in _KINDS if named & set(kind)]
+        self._kinds = sorted(chosen, key=lambda kind: -len(named & set(kind))) or list(_KINDS)
 
     def recognised(self, names: list[str]) -> int:
         """If a table with these columns holds records, how many of them that rests on; otherwise 0."""
         present = {name.lower() for name in names}
-        complete = (
-            k for k in self._kinds if all(self.columns.get(ours, ours).lower() in present for ours in k)
-        )
+
+        def has(ours: str) -> bool:
+            theirs = self.columns.get(ours, ours).lower()
+            return theirs in present or theirs.partition(".")[0] in present
+
+        complete = [kind for kind in [*self._kinds, ("chosen", "rejected")] if all(map(has, kind))]
         return max(map(len, complete), default=0)
 
-    def parse(self, raw: Any) -> Record:
+    def parse(self, raw: Any) -> Record | None:
+        """None if the record is marked as not to be learned."""
         if isinstance(raw, str):
             return Text(raw)
         if not isinstance(raw, dict):
             raise RecordError(f"a record must be an object with fields, not {brief(raw)}.")
-        fields = _folded(raw)
-        for ours, theirs in self.columns.items():
-            fields[ours] = _look_up(raw, theirs)
-
-        lead = next((kind[0] for kind in self._kinds if fields.get(kind[0]) is not None), None)
-        lead = lead or next((kind[0] for kind in self._kinds if kind[0] in fields), None)
-        if lead is None:
+        require_shallow(raw)
+        fields = self._fields(raw)
+        refuse_media(fields, "the record")
+        kind = self._kind(fields)
+        record = self._tokens(fields) if kind == ("input_ids",) else None
+        refuse_judgements(fields, "the record")
+        if kind is None:
             raise RecordError(unknown_fields(raw, self.columns))
-        if lead == "input_ids":
-            return self._tokens(fields)
-        if lead == "text":
+        if take_mark(fields, "the record") is False:
+            return None
+        result = record or self._with_text(fields, kind)
+        self._account_for(fields, result)
+        return result
+
+    def _fields(self, raw: Json) -> Json:
+        """By our names. Each is removed as it is read."""
+        fields = folded(raw, self._ignored)
+        mapped = {ours: _look_up(raw, theirs) for ours, theirs in self.columns.items()}
+        for theirs in self.columns.values():
+            fields.pop(theirs.lower() if theirs.lower() in fields else theirs.lower().partition(".")[0], None)
+        for ours in mapped.keys() & fields.keys():
+            if is_given(fields[ours]):
+                self._notes.unused("records", ours)
+        return fields | mapped
+
+    def _kind(self, fields: Json) -> tuple[str, ...] | None:
+        given = {name for name, value in fields.items() if value is not None}
+        whole = [kind for kind in self._kinds if given.issuperset(kind)]
+        half = next((kind for name, kind in _HALVES.items() if name in given and kind in self._kinds), None)
+        if whole and not (whole[0] == ("text",) and half):
+            return whole[0]
+        # The message then names what is null or missing.
+        nearly = (kind for kind in self._kinds if kind != ("text",) and fields.keys() >= set(kind))
+        return next(nearly, None) or half or (("text",) if "text" in fields else None)
+
+    def _with_text(self, fields: Json, kind: tuple[str, ...]) -> Record:
+        if kind == ("text",):
             return Text(self._string(fields, "text"))
-        if lead == "instruction":
-            return self._alpaca(fields)
-        if lead in ("messages", "conversations"):
-            return self._chat(fields, [], self._messages(fields, lead))
-        if isinstance(fields.get("prompt"), list) or isinstance(fields.get("completion"), list):
+        if kind == ("segments",):
+            return self._segments(fields)
+        if kind[0] in _DIALOGUES:
             return self._chat(
-                fields, self._turns(fields, "prompt", "user"), self._turns(fields, "completion", "assistant")
+                fields, [], self._turns.read(self._required(fields, kind[0]), self._name(kind[0]))
             )
-        if _is_given(fields.get("system")):
-            self._notes[
-                "'system' fields ignored beside a plain prompt (instruction and output would use them)"
-            ] += 1
-        return Pair(self._string(fields, "prompt"), self._string(fields, "completion"))
+        question, answer = kind
+        for name in kind:
+            if isinstance(fields.get(name), Cell) and self._turns.holds_turns(turns := decoded(fields[name])):
+                fields[name] = turns
+        if self._turns.holds_turns(fields.get(question)) or self._turns.holds_turns(fields.get(answer)):
+            prompt = self._either(fields, question, "user")
+            return self._chat(fields, prompt, self._either(fields, answer, "assistant"))
+        if kind == ("prompt", "completion"):
+            prompt_text = self._string(fields, "prompt")
+            before = self._take_texts(fields, (*_SYSTEMS, "instruction", *_CONTEXTS), [prompt_text])
+            return Pair("\n\n".join([*before, prompt_text]), self._string(fields, "completion"))
+        return self._question(fields, question, answer)
+
+    def _question(self, fields: Json, question: str, answer: str) -> Chat:
+        turns = []
+        for pair in as_list(fields.pop("history"), self._name("history")) if _has(fields, "history") else []:
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise RecordError(
+                    f"{self._name('history')} must hold [question, answer] pairs, not {brief(pair)}."
+                )
+            for role, content in zip(("user", "assistant"), pair, strict=True):
+                turns.append(Turn(role, as_text(content, self._name("history"))))
+        texts = [self._string(fields, question)]
+        if _has(fields, "input"):
+            texts.append(self._string(fields, "input"))
+        if answer != "output":  # beside Alpaca's fields, another question is a spare
+            texts += self._take_texts(fields, _QUESTIONS, texts)
+        texts += self._take_texts(fields, _CONTEXTS, texts)
+        turns += [Turn("user", "\n\n".join(texts)), Turn("assistant", self._string(fields, answer))]
+        chat = self._chat(fields, [], turns)
+        chat.from_instruction = True
+        if answer != "output":
+            self._refuse_unread(fields, _ANSWERS, chat)
+        return chat
+
+    def _chat(self, fields: Json, context: list[Turn], answer: list[Turn]) -> Chat:
+        spoken = [
+            turn.content or "" for turn in (context + answer)[:1] if turn.role in ("system", "developer")
+        ]
+        systems = [Turn("system", text) for text in self._take_texts(fields, _SYSTEMS, spoken)]
+        chat = Chat(systems + context + answer, len(systems + context))
+
+        variables = decoded(fields.pop("chat_template_kwargs", None))
+        if is_given(variables) and not isinstance(variables, dict):
+            raise RecordError(f"the field 'chat_template_kwargs' must be an object, not {brief(variables)}.")
+        if is_given(variables):
+            chat.variables = {name: value for name, value in variables.items() if value is not None}
+        if _has(fields, "documents"):
+            chat.variables["documents"] = as_list(fields.pop("documents"), self._name("documents"))
+        for name in _TOOLS:
+            if _has(fields, name):
+                chat.tools += usual_tools(fields.pop(name), self._name(name))
+        for turn in chat.turns:
+            for call in turn.calls:
+                drop_padding(call, chat.tools)
+
+        last = next((turn for turn in reversed(answer) if turn.role == "assistant"), None)
+        for name in REASONING_NAMES:
+            if (
+                last
+                and not last.reasoning
+                and isinstance(fields.get(name), str)
+                and not _repeats(fields[name], chat)
+            ):
+                last.add_reasoning(fields.pop(name), self.columns.get(name, name))
+        return chat
+
+    def _either(self, fields: Json, ours: str, role: str) -> list[Turn]:
+        if isinstance(fields.get(ours), list):
+            return self._turns.read(fields.pop(ours), self._name(ours))
+        return [Turn(role, self._string(fields, ours))]
+
+    def _segments(self, fields: Json) -> Segments:
+        texts, learned = [], []
+        at = 0
+        for segment in as_list(self._required(fields, "segments"), self._name("segments")):
+            flag = as_flag(segment.get("label")) if isinstance(segment, dict) else None
+            if flag is None:
+                raise RecordError(
+                    f"each of the 'segments' needs a text and a label, unlike {brief(segment)}."
+                )
+            texts.append(as_text(segment.get("text"), "a segment's text"))
+            if flag:
+                learned.append((at, at + len(texts[-1])))
+            at += len(texts[-1])
+        return Segments("".join(texts), learned)
+
+    def _tokens(self, fields: Json) -> Tokens:
+        ids = self._integers(fields, "input_ids")
+        labels = self._integers(fields, "labels") if fields.get("labels") is not None else None
+        masks = {}
+        for name in ("attention_mask", *_TOKEN_MASKS):
+            if fields.get(name) is not None:
+                masks[name] = as_list(fields.pop(name), self._name(name))
+                if len(masks[name]) != len(ids) or any(value not in (0, 1) for value in masks[name]):
+                    raise RecordError(f"the field '{name}' must hold a 0 or a 1 for each of {len(ids)} ids.")
+        return Tokens(ids, labels, masks.pop("attention_mask", None), list(masks.values()))
+
+    def _account_for(self, fields: Json, record: Record) -> None:
+        """`fields` are those that nothing has read."""
+        self._refuse_unread(fields, _TOKEN_MASKS, record)
+        if isinstance(record, Text):
+            self._refuse_unread(fields, (*_MEANINGFUL, *_ANSWERS), record)
+        elif not isinstance(record, Tokens):  # ids come with the text that they were made from
+            spare = ("instruction", "input") if _has(fields, "output") else ()
+            self._refuse_unread(fields, [name for name in _MEANINGFUL if name not in spare], record)
+        for name, value in fields.items():
+            if is_given(value):
+                self._notes.unused("records", name)
+
+    def _refuse_unread(self, fields: Json, names: Iterable[str], record: Record) -> None:
+        for name in names:
+            if _has(fields, name) and (name in _TOKEN_MASKS or not _repeats(fields[name], record)):
+                raise RecordError(
+                    f"{self._name(name)} would not reach the model: this kind of record has no place for it. "
+                    f"Put its text in the record's own, or map it in data.columns. {to_ignore(name)}"
+                )
+
+    def _take_texts(self, fields: Json, names: Iterable[str], others: list[str]) -> list[str]:
+        """The text of those fields, unless `others` have it already."""
+        texts: list[str] = []
+        for name in names:
+            if not _has(fields, name):
+                continue
+            value = fields[name]
+            if (
+                name != "input"
+                and isinstance(value, Cell)
+                and isinstance(items := decoded(value), list | dict)
+            ):
+                value = items
+            if isinstance(value, list) and all(isinstance(item, str) for item in value):
+                value = "\n".join(value)
+            if not isinstance(value, list | dict):  # those are left for _account_for
+                del fields[name]
+                text = as_text(value, self._name(name))
+                if not any(_holds(other, text) for other in others + texts):
+                    texts.append(text)
+        return texts
 
     def _name(self, ours: str) -> str:
-        return f"the field '{self.columns.get(ours, ours)}'"
+        return f"the field {brief(self.columns.get(ours, ours))}"
 
     def _required(self, fields: Json, ours: str) -> Any:
         if ours not in fields:
             raise RecordError(f"{self._name(ours)} is missing. {unknown_fields(fields, {})}")
         if fields[ours] is None:
             raise RecordError(f"{self._name(ours)} is null or empty. Fill it in, or remove the record.")
-        return fields[ours]
+        return fields.pop(ours)
 
     def _string(self, fields: Json, ours: str) -> str:
-        return _as_string(self._required(fields, ours), self._name(ours))
-
-    def _list(self, fields: Json, ours: str) -> list[Any]:
-        value = _decoded(self._required(fields, ours))
-        if not isinstance(value, list):
-            raise RecordError(f"{self._name(ours)} must be a list, or JSON text of one, not {brief(value)}.")
-        return value
+        return as_text(self._required(fields, ours), self._name(ours))
 
     def _integers(self, fields: Json, ours: str) -> list[int]:
-        values = self._list(fields, ours)
+        values = as_list(self._required(fields, ours), self._name(ours))
         for value in values:
             if type(value) is not int or not (0 <= value < 2**31 or (value == IGNORED and ours == "labels")):
                 allowed = "token ids or -100" if ours == "labels" else "token ids"
                 raise RecordError(f"{self._name(ours)} must hold {allowed}, and holds {brief(value)}.")
         return values
 
-    def _tokens(self, fields: Json) -> Tokens:
-        ids = self._integers(fields, "input_ids")
-        labels = self._integers(fields, "labels") if fields.get("labels") is not None else None
-        if fields.get("attention_mask") is None:
-            return Tokens(ids, labels, None)
-        mask = self._list(fields, "attention_mask")
-        if len(mask) != len(ids) or any(value not in (0, 1) for value in mask):
-            raise RecordError(f"the field 'attention_mask' must hold a 0 or a 1 for each of {len(ids)} ids.")
-        return Tokens(ids, labels, mask)
 
-    def _alpaca(self, fields: Json) -> Chat:
-        messages = []
-        for pair in self._list(fields, "history") if fields.get("history") else []:
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise RecordError(
-                    f"{self._name('history')} must hold [question, answer] pairs, not {brief(pair)}."
-                )
-            for role, content in zip(("user", "assistant"), pair, strict=True):
-                messages.append({"role": role, "content": _as_string(content, self._name("history"))})
-        question = self._string(fields, "instruction")
-        if _is_given(fields.get("input")):
-            question += "\n\n" + self._string(fields, "input")
-        messages.append({"role": "user", "content": question})
-        messages.append({"role": "assistant", "content": self._string(fields, "output")})
-        chat = self._chat(fields, [], messages)
-        chat.from_instruction = True
-        return chat
-
-    def _chat(self, fields: Json, context: list[Json], answer: list[Json]) -> Chat:
-        if _is_given(fields.get("system")):
-            system = {"role": "system", "content": self._string(fields, "system")}
-            if (context + answer)[:1] != [system]:
-                context = [system, *context]
-        messages = context + answer
-        supervised = [
-            index
-            for index, message in enumerate(messages)
-            if index >= len(context) and message["role"] == "assistant" and message.get("weight") != 0
-        ]
-        variables = _decoded(fields.get("chat_template_kwargs") or {})
-        if not isinstance(variables, dict):
-            raise RecordError(f"the field 'chat_template_kwargs' must be an object, not {brief(variables)}.")
-        if fields.get("tools") and (tools := self._list(fields, "tools")):
-            variables = {**variables, "tools": tools}
-        return Chat(messages, supervised, variables)
-
-    def _turns(self, fields: Json, ours: str, role: str) -> list[Json]:
-        if isinstance(fields.get(ours), list):
-            return self._messages(fields, ours)
-        return [{"role": role, "content": self._string(fields, ours)}]
-
-    def _messages(self, fields: Json, ours: str) -> list[Json]:
-        return [
-            self._message(raw, f"message {number} of {self._name(ours)}")
-            for number, raw in enumerate(self._list(fields, ours), 1)
-        ]
-
-    def _message(self, raw: Any, name: str) -> Json:
-        if not isinstance(raw, dict):
-            raise RecordError(f"{name} must be an object with a role and content, not {brief(raw)}.")
-        message = {key: value for key, value in _folded(raw).items() if value is not None}
-        role = next((message.pop(key.lower()) for key in self._role_keys if key.lower() in message), None)
-        content = next(
-            (message.pop(key.lower()) for key in self._content_keys if key.lower() in message), None
-        )
-        if role is None:
-            raise RecordError(
-                f"{name} has no '{self._role_keys[0]}'. data.columns can name its role and content."
-            )
-        spelling = str(role).strip().lower()
-        if spelling not in _ROLES:
-            raise RecordError(
-                f"{name} has the unknown role {brief(role)}. Use system, user, assistant or tool."
-            )
-
-        if spelling == "function_call":
-            calls, content = _decoded(content), None
-            message["tool_calls"] = calls if isinstance(calls, list) else [calls]
-        elif "function_call" in message:
-            message["tool_calls"] = [message.pop("function_call")]
-        if calls := _decoded(message.pop("tool_calls", None)):
-            message["tool_calls"] = _tool_calls(calls, name)
-        elif content is None:
-            raise RecordError(
-                f"{name} has null or no '{self._content_keys[0]}'. Fill it in, or remove the record."
-            )
-        return {"role": _ROLES[spelling], "content": _content(content, name), **message}
+def texts_of(record: Record) -> Iterator[str]:
+    """What the record itself says, without what a template adds."""
+    if isinstance(record, Text | Segments):
+        yield record.text
+    elif isinstance(record, Pair):
+        yield from (record.prompt, record.completion)
+    elif isinstance(record, Chat):
+        for turn in record.turns:
+            arguments = [call["function"]["arguments"] for call in turn.calls]
+            yield from strings_in([turn.reasoning, turn.content, arguments])
 
 
-def _folded(raw: Json) -> Json:
-    """The fields by lower-case name. One that is spelt so already wins."""
-    fields: Json = {}
-    for key, value in raw.items():
-        name = key.strip().lower()
-        if name == key or name not in fields:
-            fields[name] = value
-    return fields
+def _has(fields: Json, name: str) -> bool:
+    return name in fields and is_given(fields[name])
+
+
+def _holds(text: str, part: str) -> bool:
+    """Whether `text` has `part`, and not only within a word."""
+    part = part.strip()
+    at = text.find(part)
+    end = at + len(part)
+    return not part or (
+        at >= 0 and not text[max(at - 1, 0) : at].isalnum() and not text[end : end + 1].isalnum()
+    )
+
+
+def _repeats(value: Any, record: Record) -> bool:
+    whole = "\n".join(texts_of(record))
+    return all(
+        text.strip() in whole for text in strings_in(decoded(value) if isinstance(value, Cell) else value)
+    )
 
 
 def _look_up(raw: Json, name: str) -> Any:
     """The field `name`, in any letter case; dots reach into objects."""
     if name in raw:
         return raw[name]
-    fields = _folded(raw)
+    fields = folded(raw)
     if name.lower() in fields:
         return fields[name.lower()]
     outer, _, inner = name.partition(".")
-    if inner and isinstance(nested := fields.get(outer.lower()), dict):
+    if inner and isinstance(nested := decoded(fields.get(outer.lower())), dict):
         return _look_up(nested, inner)
-    raise RecordError(f"the field '{name}' is missing. {unknown_fields(raw, {name: name})}")
-
-
-def _is_given(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return value not in (None, "") and not (isinstance(value, float) and math.isnan(value))
-
-
-def _decoded(value: Any) -> Any:
-    """Tables, and OpenAI's format, hold lists and objects as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except ValueError:
-            return value
-    return value
-
-
-def _as_string(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        return value
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
-        return str(value)
-    raise RecordError(f"{name} must be text, not {brief(value)}.")
-
-
-def _content(content: Any, name: str) -> str:
-    if not isinstance(content, list):
-        return "" if content is None else _as_string(content, f"the content of {name}")
-    for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            raise RecordError(
-                f"{name} has a part that is not text: {brief(part)}. Upcast trains on text alone."
-            )
-    return "".join(part["text"] for part in content)
-
-
-def _tool_calls(calls: Any, name: str) -> list[Json]:
-    """In the form that chat templates expect, with the arguments as an object."""
-    result = []
-    for call in calls if isinstance(calls, list) else [calls]:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise RecordError(f"{name} has a tool call without a function's name: {brief(call)}.")
-        envelope = call if "function" in call else {"type": "function"}
-        result.append(
-            {**envelope, "function": {**function, "arguments": _decoded(function.get("arguments", {}))}}
-        )
-    return result
+    raise RecordError(f"the field {brief(name)} is missing. {unknown_fields(raw, {name: name})}")

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from array import array
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
 
-from . import InputError, Json
-from .examples import Example
-from .records import IGNORED
+from . import IGNORED, Json
+from .lengths import Example
 
 _FORMAT_VERSION = 1
 _BUFFERED_VALUES = 1 << 18
 _DTYPES = {
     **dict.fromkeys(("ids", "labels", "token_counts", "supervised_counts", "sources"), "i"),
-    **dict.fromkeys(("id_offsets", "label_offsets", "positions"), "q"),
+    **dict.fromkeys(("id_offsets", "label_offsets", "positions", "record_hashes"), "q"),
 }
+
+
+class Origin(NamedTuple):
+    """The record that an example came from."""
+
+    source: int  # the file, by its index
+    position: int
+    hash: int
 
 
 class StoreWriter:
@@ -40,7 +45,7 @@ class StoreWriter:
         self._ids = self._labels = self._supervised = 0
         self.size = 0
 
-    def add(self, example: Example, supervised: int, source: int, position: int) -> None:
+    def add(self, example: Example, supervised: int, origin: Origin) -> None:
         self.size += 1
         self._ids += len(example.ids)
         self._labels += len(example.labels)
@@ -54,8 +59,9 @@ class StoreWriter:
             len(example.ids) + (len(example.labels) if self._encoder_decoder else 0)
         )
         buffers["supervised_counts"].append(supervised)
-        buffers["sources"].append(source)
-        buffers["positions"].append(position)
+        buffers["sources"].append(origin.source)
+        buffers["positions"].append(origin.position)
+        buffers["record_hashes"].append(origin.hash)
         if len(buffers["ids"]) + len(buffers["labels"]) > _BUFFERED_VALUES:
             self._flush()
 
@@ -101,32 +107,3 @@ def _copy_column(column: BinaryIO, file: h5py.File, name: str, dtype: np.dtype[n
     for first in range(0, size, _BUFFERED_VALUES):
         values = np.frombuffer(column.read(_BUFFERED_VALUES * dtype.itemsize), dtype)
         dataset[first : first + len(values)] = values
-
-
-def read_store(path: Path) -> Iterator[tuple[Example, int, int, int]]:
-    """StoreWriter.add's arguments for each example."""
-    with h5py.File(path, "r", locking=False) as file:
-        for first in range(0, len(file["sources"]), 256):
-            sequences = []
-            for values, offsets in (("ids", "id_offsets"), ("labels", "label_offsets")):
-                bounds = file[offsets][first : first + 257]
-                sequences.append(np.split(file[values][bounds[0] : bounds[-1]], bounds[1:-1] - bounds[0]))
-            facts = [
-                file[name][first : first + 256].tolist()
-                for name in ("supervised_counts", "sources", "positions")
-            ]
-            for ids, labels, supervised, source, position in zip(*sequences, *facts, strict=True):
-                yield Example(ids.tolist(), labels.tolist()), supervised, source, position
-
-
-def held_out(size: int, fraction: float) -> Iterator[bool]:
-    """For each example, whether evaluation takes it. The choice ignores train.seed, so that runs compare."""
-    if size < 2:
-        raise InputError(f"data.eval holds out a fraction of data.train, which has only {size} example.")
-    wanted = min(max(math.floor(size * fraction + 0.5), 1), size - 1)
-    for index in range(size):
-        # Selection sampling: exactly `wanted`, and every such set is as likely.
-        draw = int.from_bytes(hashlib.sha256(index.to_bytes(8, "little")).digest()[:8], "little")
-        chosen = draw % (size - index) < wanted
-        wanted -= chosen
-        yield chosen

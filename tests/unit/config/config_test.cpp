@@ -12,6 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 using testing::AllOf;
 using testing::ElementsAre;
+using testing::FieldsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
@@ -43,7 +44,7 @@ TEST(Config, SpellingsOfANumberAreEqual) {
 TEST(Config, TextThatLooksLikeANumberStaysText) {
   const Config config = from_text("model: {revision: 0012e45, new_tokens: [007, no]}");
   EXPECT_EQ(config.model.revision, "0012e45");
-  EXPECT_THAT(config.model.new_tokens, ElementsAre("007", "no"));
+  EXPECT_THAT(config.model.new_tokens, ElementsAre(FieldsAre("007", ""), FieldsAre("no", "")));
 }
 
 TEST(Config, Durations) {
@@ -177,7 +178,7 @@ TEST(Config, SizeAndDepthAreBounded) {
 }
 
 constexpr const char* kUnusual = R"(
-model: {path: /m, new_tokens: ["<a>", "yes", "é: #\n", "1e3"], storage: nf4}
+model: {path: /m, new_tokens: ["<a>", "yes", "é: #\n", {token: "1e3", like: b}], storage: nf4}
 adapter:
   target_modules: '.*\.(q|v)_proj'
   rank_pattern: {z: 2, 'a\.b': 3}
@@ -199,7 +200,8 @@ TEST(Config, TheResolvedFileLoadsAsTheSame) {
     EXPECT_EQ(config_yaml(from_text(config_yaml(config))), config_yaml(config));
   }
   const Config config = from_text(config_yaml(from_text(kUnusual)));
-  EXPECT_THAT(config.model.new_tokens, ElementsAre("<a>", "yes", "é: #\n", "1e3"));
+  EXPECT_THAT(config.model.new_tokens, ElementsAre(FieldsAre("<a>", ""), FieldsAre("yes", ""),
+                                                   FieldsAre("é: #\n", ""), FieldsAre("1e3", "b")));
   EXPECT_THAT(config.adapter.rank_pattern, ElementsAre(testing::Pair("z", 2), testing::Pair("a\\.b", 3)));
   EXPECT_EQ(config.data.template_kwargs, R"({"b":[1,"2",null],"a":false})");
   EXPECT_EQ(config.train.time_limit, 24h + 90s);

@@ -35,7 +35,7 @@ class Prepare : public testing::Test {
   }
 
   PreparedData prepare(DataParts parts = DataParts::kTrainAndEval) const {
-    return PreparedData::deserialize(prepare_data(config, folders, facts, parts).serialize());
+    return PreparedData::deserialize(prepare_data(config, folders, facts, {parts}).serialize());
   }
 
   ScratchFolder scratch;
@@ -64,11 +64,11 @@ TEST_F(Prepare, RecordsOfIdsAreUsedAsTheyAre) {
   EXPECT_THAT(refusal([&] { prepare(); }), HasSubstr("a.jsonl:1: the field 'labels'"));
 }
 
-TEST_F(Prepare, ADamagedStoreNamesItsRemedy) {
+TEST_F(Prepare, ADamagedStoreIsBuiltAgain) {
   config.data.train = {scratch.write("a.jsonl", R"({"input_ids": [5, 6]})")};
   const fs::path store = prepare().train->path;
   fs::resize_file(store, fs::file_size(store) / 2);
-  EXPECT_THAT(refusal([&] { prepare(); }), HasSubstr("is damaged. Delete " + store.parent_path().string()));
+  EXPECT_THAT(TokenStore(*prepare().train).example(0).ids, ElementsAre(5, 6));
 }
 
 TEST_F(Prepare, AnEncoderDecoderCountsBothSequences) {
@@ -97,7 +97,7 @@ TEST_F(Prepare, TheFingerprintFollowsTheTokensAlone) {
 
 TEST_F(Prepare, NewTokensTakeSpareRowsFirst) {
   write_tokenizer(folders.model, 9);
-  config.model.new_tokens = {"<a>", "w3", "<b>"};
+  config.model.new_tokens = {{"<a>"}, {"w3"}, {"<b>"}};
   const PreparedTokenizer tokenizer = prepare(DataParts::kTokenizerOnly).tokenizer;
   EXPECT_EQ(tokenizer.size, 11);
   EXPECT_THAT(tokenizer.new_token_ids, ElementsAre(9, 10));
@@ -115,13 +115,16 @@ TEST_F(Prepare, AnImageTokenBeyondTheTableDoesNotGrowIt) {
   write_tokenizer(folders.model, 10);
   write_file(folders.model / "tokenizer_config.json",
              R"({"extra_special_tokens": {"image_token": "<image>"}})");
-  const PreparedTokenizer tokenizer = prepare(DataParts::kTokenizerOnly).tokenizer;
+  config.data.train = {scratch.write("a.txt", "w5 w6\n")};
+  const PreparedTokenizer tokenizer = prepare().tokenizer;
   EXPECT_EQ(tokenizer.size, 10);
   EXPECT_TRUE(tokenizer.new_token_ids.empty());
 }
 
 TEST_F(Prepare, LearnedPositionsCapTheLength) {
-  facts.position_limit = 3;
+  facts.context = 3;
+  facts.learned_positions = true;
+  config.data.max_length = 4;
   config.data.train = {scratch.write("a.jsonl", R"({"input_ids": [1, 2, 3, 4, 5]})")};
   testing::internal::CaptureStderr();
   EXPECT_THAT(TokenStore(*prepare().train).example(0).ids, ElementsAre(1, 2, 3));
@@ -139,7 +142,7 @@ TEST_F(Prepare, BadInputIsNamed) {
   refused(scratch.write("empty.jsonl", "\n"), HasSubstr("there are no records"));
   refused(scratch.write("text.jsonl", R"({"text": "a"})"),
           AllOf(HasSubstr("text.jsonl:1"), HasSubstr("tokenizer")));
-  config.model.new_tokens = {"<a>"};
+  config.model.new_tokens = {{"<a>"}};
   refused(scratch / "text.jsonl", HasSubstr("holds no tokenizer"));
 }
 
