@@ -6,10 +6,13 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
+from datetime import date
+from decimal import Decimal
 
 import pytest
 from harness.requirements import require_module
-from harness.text import InputError, build
+from harness.text import InputError, build, dialogue, with_template
 
 PAIRS = [
     {"prompt": "Grüße, 世界; ok?", "completion": ' He said "yes",\nthen left.'},
@@ -40,7 +43,7 @@ SAME_RECORDS = {
     "blank.jsonl": "\n" + JSONL.replace("\n", "\n \n\n"),
     "unended.jsonl": JSONL.rstrip(),
     "wide.jsonl": JSONL.encode("utf-16"),
-    "unmarked.jsonl": JSONL.encode("utf-16-be"),
+    "widest.jsonl": JSONL.encode("utf-32"),
     "case.JSONL": JSONL.replace('"prompt"', '"Prompt "'),
     "number.jsonl": JSONL.replace('"4"', "4"),
     "nulls.jsonl": JSONL.replace("{", '{"messages": null, "id": 1, '),
@@ -54,6 +57,7 @@ SAME_RECORDS = {
     "array.jsonl": json.dumps(PAIRS),
     "objects.jsonl": "\n".join(json.dumps(pair, indent=1) for pair in PAIRS),
     "plain.csv": table(),
+    "low.csv": "\n" * 40 + table(),
     "semicolons.csv": table(";"),
     "excel.csv": ("sep=;\n" + table(";")).replace("\n", "\r\n").encode("utf-8-sig"),
     "title.csv": "Our prompts, 2026\n,\n" + table(header=("PROMPT", "Completion ")) + ",\n\n",
@@ -86,10 +90,22 @@ def test_parquet_nulls_are_absent_fields(tmp_path):
         build(tmp_path / "a.parquet")
 
 
-def test_a_text_file_has_a_record_a_line_and_markdown_is_one(tmp_path):
-    text = "One.\r\n\r\n  Two.\r\n"
-    assert build(saved(tmp_path, "a.txt", text)).examples == build(["One.", {"text": "  Two."}]).examples
-    assert build(saved(tmp_path, "a.md", text)).examples == build([{"text": "One.\n\n  Two."}]).examples
+@pytest.mark.parametrize(
+    ("name", "kind", "contents"),
+    [
+        ("a.txt", "jsonl", JSONL),
+        ("a.dat", "json", JSONL),
+        ("a", "tsv", table("\t")),
+        ("a.csv", "md", table()),
+    ],
+)
+def test_the_format_applies_where_the_ending_does_not_say(tmp_path, name, kind, contents):
+    assert build(saved(tmp_path, name, contents), format=kind).examples == build(PAIRS).examples
+
+
+def test_a_number_trains_as_it_is_written(tmp_path):
+    built = build(saved(tmp_path, "a.jsonl", '{"prompt": 1e3, "completion": 3.10}'))
+    assert built.examples == build([{"prompt": "1e3", "completion": "3.10"}]).examples
 
 
 def test_quotes_in_a_raw_tsv_are_characters(tmp_path):
@@ -105,7 +121,191 @@ def test_skipped_rows_are_reported(tmp_path):
     assert notes["lines skipped above a header row"] == notes["repeated header rows skipped"] == 1
 
 
+@pytest.mark.parametrize(
+    "second",
+    [
+        "Prompt,Completion\nc, d\n",
+        '\ufeff"PROMPT","completion "\nc, d\n',
+        'prompt, completion\nc, " d"\n',
+        "Completion,Prompt\n d,c\n",
+        ",completion,id,prompt\n0, d,7,c\n",
+    ],
+)
+def test_a_second_export_is_read_by_its_own_header(tmp_path, second):
+    built = build(saved(tmp_path, "a.csv", "prompt,completion\nprompt, b\n" + second))
+    expected = [{"prompt": "prompt", "completion": " b"}, {"prompt": "c", "completion": " d"}]
+    assert built.examples == build(expected).examples
+    assert built.facts["notes"]["repeated header rows skipped"] == 1
+
+
+def test_the_header_of_a_single_column_is_not_trained(tmp_path):
+    assert build(saved(tmp_path, "a.csv", "text\na\nText\nb\n")).examples == build(["a", "b"]).examples
+
+
+def test_a_space_within_a_name_does_not_strip_the_cells(tmp_path):
+    built = build(saved(tmp_path, "a.csv", 'prompt,completion,"date, time"\na, b,\n'))
+    assert built.examples == build([{"prompt": "a", "completion": " b"}]).examples
+
+
+def test_cells_under_no_name_are_reported_but_not_an_index(tmp_path):
+    notes = build(saved(tmp_path, "a.csv", ",text,,\n0,a,lost,\n1,b,too,\n2,c,,\n")).facts["notes"]
+    assert notes == {"records with the field 'column 3 (no name)', which training does not use": 2}
+
+
+def saved_parquet(tmp_path, columns, names=None):
+    arrow, parquet = require_module("pyarrow"), require_module("pyarrow.parquet")
+    parquet.write_table(arrow.table(columns, names=names), tmp_path / "a.parquet")
+    return tmp_path / "a.parquet"
+
+
+TEMPLATE = (
+    "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
+    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TURNS = dialogue('Say "hi",\ttwice', "Hi,\nhi", "Again?", "No")
+
+
+def tool_record(name, arguments):
+    schema = {"type": "object", "properties": {key: {"type": "string"} for key in arguments}}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {
+        "messages": [TURNS[0], {"role": "assistant", "content": None, "tool_calls": [call]}],
+        "tools": [{"type": "function", "function": {"name": name, "parameters": schema}}],
+    }
+
+
+SHAPES = {
+    "messages": [{"messages": TURNS, "system": "Be brief."}, {"messages": TURNS[:2]}, {"text": "[1] Plain"}],
+    "tools": [tool_record("tide", {"port": "Hull"}), tool_record("wind", {"day": "Monday"})],
+    "turns": [{"prompt": TURNS[:3], "completion": TURNS[3:]}],
+    "json answer": [{"prompt": "[1, 2]", "completion": '{"a": 3.10}'}],
+    "history": [
+        {"instruction": "Add", "input": "[1, 2]", "output": 3, "history": [["Hi", "Hello"]]},
+        {"instruction": "Count", "input": "", "output": 4, "history": []},
+    ],
+    "ids": [
+        {"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "attention_mask": [1, 1, 0]},
+        {"input_ids": [8, 9]},
+    ],
+    "marks": [
+        {"messages": [TURNS[0], TURNS[1] | {"weight": 0}, *TURNS[2:]], "train": True},
+        {"messages": TURNS[:2], "train": False},
+    ],
+    "nested": [{"pair": {"en": "Yes", "de": "Ja"}}],
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("ending", ["csv", "tsv", "parquet"])
+def test_a_table_holds_any_record(tmp_path, shape, ending):
+    records = SHAPES[shape]
+    columns = {name: [record.get(name) for record in records] for each in records for name in each}
+    if ending == "parquet":
+        path = saved_parquet(tmp_path, columns)
+    else:
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter="," if ending == "csv" else "\t")
+        writer.writerow(columns)
+        for row in zip(*columns.values(), strict=True):
+            writer.writerow(json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row)
+        path = saved(tmp_path, f"a.{ending}", text.getvalue())
+    settings = {"columns": {"prompt": "pair.en", "completion": "pair.de"} if shape == "nested" else {}}
+    tokenizer = with_template(TEMPLATE)
+    assert build(path, tokenizer, **settings).examples == build(records, tokenizer, **settings).examples != []
+
+
+def test_parquets_own_types_become_json_values(tmp_path):
+    arrow = require_module("pyarrow")
+    cases = [
+        ("Grüße".encode(), arrow.binary(), "Grüße"),
+        (date(2026, 1, 2), arrow.date32(), "2026-01-02"),
+        (1, arrow.timestamp("ns"), "1970-01-01 00:00:00.000000001"),
+        (Decimal("3.10"), arrow.decimal128(5, 2), "3.10"),
+        ("yes", arrow.dictionary(arrow.int8(), arrow.string()), "yes"),
+        ("3.10", arrow.json_(), "3.10"),
+    ]
+    for value, kind, text in cases:
+        columns = {"text": arrow.array([value], kind), "thumbnail": [b"\xff"]}
+        assert build(saved_parquet(tmp_path, columns)).examples == build([text]).examples
+
+    turns = arrow.array([TURNS], arrow.list_(arrow.map_(arrow.string(), arrow.string())))
+    assert (
+        build(saved_parquet(tmp_path, {"messages": turns})).examples == build([{"messages": TURNS}]).examples
+    )
+
+    tokenizer = with_template(TEMPLATE)
+    record = tool_record("tide", {"day": date(2026, 1, 2), "port": b"Hull"})
+    path = saved_parquet(tmp_path, {name: [value] for name, value in record.items()})
+    expected = build([tool_record("tide", {"day": "2026-01-02", "port": "Hull"})], tokenizer)
+    assert build(path, tokenizer).examples == expected.examples
+
+
+def test_bad_parquet_gives_its_cause(tmp_path):
+    arrow = require_module("pyarrow")
+    with pytest.raises(InputError, match=r"the column 'a\\x1b' appears twice"):
+        build(saved_parquet(tmp_path, [["a"], ["b"]], ["a\x1b", "A\x1b"]))
+    with pytest.raises(InputError, match="record 2: the column 'text' holds text that is not UTF-8"):
+        build(saved_parquet(tmp_path, {"text": arrow.array([b"a", b"\xff"]).view(arrow.string())}))
+    with pytest.raises(InputError, match="record 1: "):
+        build(saved_parquet(tmp_path, {"text": [b"\xff"]}))
+
+
+def test_a_parquet_row_has_a_limit(tmp_path, monkeypatch):
+    arrow = require_module("pyarrow")
+    monkeypatch.setattr("upcast_data.text_files.MAX_CHARACTERS", 100)
+    with pytest.raises(InputError, match="record 2: the row is longer than the limit"):
+        build(saved_parquet(tmp_path, {"text": ["é" * 100, "a" * 101]}))
+    # 8 GiB in a few kilobytes
+    repeated = arrow.DictionaryArray.from_arrays([0] * 8192, ["a" * (1 << 20)])
+    monkeypatch.setattr("upcast_data.parquet_files._MAX_BYTES", 64 << 20)
+    with pytest.raises(InputError, match="record 1: the row takes more than 64 MiB"):
+        build(saved_parquet(tmp_path, {"text": arrow.ListArray.from_arrays([0, 8192], repeated)}))
+
+
+ENDLESS = {
+    "line.txt": ("a\n", "a", ":2: the line"),
+    "line.jsonl": ('"a"\n{"text": "', "a", ":2: the record"),
+    "list.json": ('[\n{"input_ids": [', "1,\n", ":2: the record"),
+    "first.csv": ("", "a,", ":1: the line"),
+    "quote.csv": ('text\na\n"', "aaaaaaa\n", ":3: the row"),
+    "cell.tsv": ("text\n", "a", ":2: the line"),
+    "whole.md": ("", "a\n", ":1: the file"),
+    "paragraph.txt": ("a\n\n", "a\n", ":3: the paragraph"),
+    "blank.txt": ("", "\n", ":1: the white space"),
+    "blank.csv": ("", " \n", ":1: the white space"),
+    "blank.json": ("", " ", ":1: the white space"),
+}
+
+
+@pytest.mark.parametrize("name", ENDLESS)
+def test_a_record_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch, name):
+    start, unit, message = ENDLESS[name]
+    monkeypatch.setattr("upcast_data.text_files.MAX_CHARACTERS", 1 << 17)
+    for module in ("json_files", "tables"):
+        monkeypatch.setattr(f"upcast_data.{module}.MAX_CHARACTERS", 1 << 17)
+    more = gzip.compress(unit.encode() * (1 << 20))
+    path = saved(tmp_path, f"{name}.gz", gzip.compress(start.encode()) + more * 64)
+    build(PAIRS)  # loads the tokenizer
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=f"{name}.gz{message}.* longer than the limit of 131,072"):
+            build(path, text_unit="paragraph" if name == "paragraph.txt" else "auto")
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
 BAD_FILES = {
+    "unmarked.jsonl": (JSONL.encode("utf-16-be"), ":1: .*NUL.*UTF-16 .*without a byte-order mark"),
+    "unmarked.txt": ("é世界\n".encode("utf-16-le"), ":1: .*NUL.*UTF-16"),
+    "nul.csv": ("text\na\0\n", ":2: .*NUL"),
+    "deep.jsonl": ('{"text": ' + "[" * 100_000, ":1: .*nested deeper than the limit of 100"),
+    "digits.jsonl": ('{"text": ' + "9" * 5000 + "}", ":1: a whole number has thousands of digits"),
+    "escape.jsonl": ('{"\\u001b": 1, "\\u001b": 2}', r":1: the field '\\x1b' appears twice"),
+    "escape.csv": ("text,\x1b,\x1b\n", r":1: the column '\\x1b' appears twice"),
+    "case.csv": ("prompt,Completion,completion\na,,c\n", ":1: the column 'completion' appears twice"),
+    "links.rst": ("[1] A note", r": cannot tell the file's format.*data\.format"),
     "cut.jsonl": (JSONL[:-9], ":3: the record is not valid JSON"),
     "open.jsonl": ('{"text": "a"\n{"text": "b"}\n', ":1: the record is not valid JSON"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', ":1: the field 'text' appears twice"),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
@@ -11,60 +10,56 @@ from . import InputError, Json
 from .json_files import read_json
 from .records import RecordParser
 from .tables import read_table
-from .text_files import COMPRESSED_SUFFIXES, lines, open_bytes, open_text, peek, require_unicode
+from .text_files import COMPRESSED_SUFFIXES, open_bytes, open_text, peek
+from .text_units import read_text
+from .values import Notes
+
+_FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".md": "md",
+}
+_TEXT_SUFFIXES = (".txt", ".text")  # people save anything under these, so data.format overrules them
+_OPENINGS = {b"PAR1": "parquet", b"{": "json", b"[": "json"}  # for a name without an ending
 
 
 def read_records(
-    raw: BinaryIO, name: str, settings: Json, parser: RecordParser, notes: Counter[str]
+    raw: BinaryIO, name: str, settings: Json, parser: RecordParser, notes: Notes
 ) -> Generator[tuple[int, Any], None, None]:
-    """Each record with its position. The format follows from the name's ending, or else from the contents."""
-    path = PurePath(name.lower())
-    suffix = (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
+    """Each record with its position."""
     with open_bytes(raw, name) as stream:
-        if suffix == ".parquet" or (peek(stream).startswith(b"PAR1") and suffix != ".txt"):
-            yield from _read_parquet(stream, name)
+        kind = _format(stream, name, settings["format"])
+        if kind == "parquet":
+            from .parquet_files import read_parquet
+
+            yield from read_parquet(stream, name)
             return
         with open_text(stream, name) as text:
-            opening = text.read(4096).lstrip()
-            text.seek(0)
-            if suffix in (".csv", ".tsv"):
-                yield from read_table(text, name, "," if suffix == ".csv" else "\t", parser, notes)
-            elif suffix == ".md":
-                document = text.read()
-                require_unicode(document, name, 1)
-                yield 1, document.strip("\n")
-            elif suffix in (".txt", ".text"):
-                for number, line in enumerate(lines(text, name), 1):
-                    if line.strip():
-                        yield number, line.removesuffix("\n")
-            elif suffix in (".json", ".jsonl", ".ndjson") or opening.startswith(("{", "[")):
+            if kind in ("json", "jsonl"):
                 yield from read_json(text, name)
-            else:
+            elif kind in ("csv", "tsv"):
+                yield from read_table(text, name, "," if kind == "csv" else "\t", parser, notes)
+            elif kind is None:
                 raise InputError(
-                    f"{name}: cannot tell the file's format. Its name should end in .jsonl, .json, .csv, "
-                    ".tsv, .parquet, .txt or .md, before any .gz."
+                    f"{name}: cannot tell the file's format from its name. Set data.format to jsonl, json, "
+                    "csv, tsv, parquet, text or md."
                 )
+            else:
+                unit = settings["text_unit"]
+                yield from read_text(text, name, "file" if (kind, unit) == ("md", "auto") else unit)
 
 
-def _read_parquet(stream: BinaryIO, name: str) -> Iterator[tuple[int, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    count = 0
-    try:
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        for batch in file.iter_batches(batch_size=256, use_threads=False):
-            for row in batch.to_pylist():
-                count += 1
-                yield -count, {column: _without_nulls(value) for column, value in row.items()}
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{name} cannot be read as Parquet: {error}") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object of a column the same fields, with nulls for those that it did not have."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_without_nulls(item) for item in value]
-    return value
+def _format(stream: BinaryIO, name: str, chosen: str) -> str | None:
+    path = PurePath(name.lower())
+    suffix = (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
+    if suffix in _FORMATS:
+        return _FORMATS[suffix]
+    if chosen != "auto":
+        return chosen
+    if suffix:
+        return "text" if suffix in _TEXT_SUFFIXES else None
+    return next((kind for opening, kind in _OPENINGS.items() if peek(stream).startswith(opening)), None)
