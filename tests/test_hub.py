@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -20,10 +21,16 @@ MODEL = {
     **{name: name for name in [*SHARDS, "consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"]},
 }
 RECORD = '{"input_ids": [1, 2]}\n'
+NESTED = [
+    *(".gitattributes", "a.jsonl", "a1.jsonl", "a[1].jsonl"),
+    *("data/b.jsonl", "data/more/c.jsonl", "v1/d.jsonl", "v[1]/d.jsonl"),
+]
 REPOSITORIES = {
     "acme/tiny": {"main": MODEL, "v2": {"config.json": '{"vocab_size": 64}', "model.safetensors": "v2"}},
     "acme/gated": {"main": MODEL},
     "acme/pickled": {"main": {"config.json": MODEL["config.json"], "pytorch_model.bin": ""}},
+    "acme/extras": {"main": MODEL | {"hf_quant_config.json": "{}"}},
+    "acme/nested": {"main": {name: json.dumps({"input_ids": [1, n]}) for n, name in enumerate(NESTED)}},
     "acme/set": {
         "main": {"data/train-0.jsonl": RECORD, "data/train-1.jsonl": RECORD * 2, "data/test.jsonl": ""}
     },
@@ -126,6 +133,51 @@ def test_a_job_downloads_what_it_needs_once_and_then_works_offline(hub, prepare,
     assert hub.requests == []
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("data/**/*.jsonl", ["data/b.jsonl", "data/more/c.jsonl"]),
+        ("*", ["a.jsonl", "a1.jsonl", "a[1].jsonl"]),
+        ("a[1].jsonl", ["a[1].jsonl"]),
+        ("v[1]/*.jsonl", ["v[1]/d.jsonl"]),
+    ],
+)
+def test_a_glob_downloads_what_it_trains_on(hub, prepare, pattern, expected):
+    result = prepare({"data.train": f"hf://datasets/acme/nested/{pattern}"})
+    assert sorted(name for name in hub.downloads if name in NESTED) == expected
+    assert f"data.train: {len(expected)} example" in result.stdout
+
+
+def test_offline_a_glob_is_whole_or_refused(prepare, tmp_path):
+    def data(pattern):
+        return {"data.train": f"hf://datasets/acme/nested/data/{pattern}"}
+
+    prepare(data("b.jsonl"))
+    offline = {"HF_HUB_OFFLINE": 1}
+    assert "nor whole in" in prepare(data("**/*.jsonl"), env=offline, status=2).stderr
+    shutil.rmtree(tmp_path / "home/hub/datasets--acme--nested/trees")
+    assert "does not say which files" in prepare(data("**/*.jsonl"), env=offline, status=2).stderr
+    assert "data.train: 1 example" in prepare(data("b.jsonl"), env=offline).stdout
+
+
+def test_a_commit_needs_neither_the_hub_nor_a_listing(hub, prepare):
+    commit = {"model.revision": sha1("main")}
+    online = prepare(commit)
+    shutil.rmtree(model_folder(online).parents[1] / "trees")
+    assert prepare(commit, env={"HF_HUB_OFFLINE": 1}).stdout == online.stdout
+    hub.down = True
+    assert prepare(commit).stdout == online.stdout
+    assert re.search("the Hub gave: .*503", prepare({"model.revision": sha1("v2")}, status=2).stderr)
+
+
+@pytest.mark.parametrize("revision", ["main", sha1("main")])
+def test_offline_a_cache_may_lack_what_training_does_not_need(prepare, revision):
+    model = {"model.path": "acme/extras", "model.revision": revision}
+    online = prepare(model)
+    (model_folder(online) / "hf_quant_config.json").unlink()
+    assert prepare(model, env={"HF_HUB_OFFLINE": 1}).stdout == online.stdout
+
+
 def test_a_hub_that_fails_is_not_needed_for_what_is_cached(hub, prepare):
     cached = prepare().stdout
     hub.down = True
@@ -149,7 +201,8 @@ def test_a_gated_model_needs_the_token(prepare):
     [
         ({"model.revision": "v3"}, {}, "has no revision 'v3'"),
         ({"model.path": "acme/absent"}, {}, "is not a local folder, and the Hub does not show it"),
-        ({"model.path": "acme/pickled"}, {}, "has no model.safetensors"),
+        ({"model.path": "acme/pickled"}, {}, "set model.revision to refs/pr/NUMBER. Or load"),
+        ({"data.train": "hf://datasets/acme/set/**.jsonl"}, {}, "The glob '**.jsonl' cannot be used"),
         ({}, {"HF_HUB_OFFLINE": 1}, "HF_HUB_OFFLINE is set. Run `upcast prepare`"),
     ],
 )
