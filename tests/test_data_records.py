@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from harness.text import InputError, build, dialogue
+from harness.chat_templates import QWEN_3, calling, tokenizer_for
+from harness.text import InputError, build, dialogue, hub_tokenizer
 
 PAIRS = [{"prompt": "2 + 2 =", "completion": "4"}, {"prompt": "a\tb", "completion": " c 🙂"}]
 
@@ -86,3 +87,138 @@ def test_a_bad_record_gives_file_line_and_field(record, message):
 def test_padding_that_the_mask_hides_is_removed():
     record = {"input_ids": [0, 5, 6, 0], "labels": [0, 5, 6, -100], "attention_mask": [0, 1, 1, 0]}
     assert build([record]).examples == build([{"input_ids": [5, 6]}]).examples
+
+
+@pytest.mark.parametrize(
+    ("record", "same_as"),
+    [
+        (
+            {"system": "Be brief.", "prompt": "a", "completion": "b"},
+            {"prompt": "Be brief.\n\na", "completion": "b"},
+        ),
+        (
+            {"instruction": "Who?", "context": "Ann.", "response": "b"},
+            {"messages": dialogue("Who?\n\nAnn.", "b")},
+        ),
+        (
+            {"instruction": "Who?", "context": "Ann.", "output": "b"},
+            {"messages": dialogue("Who?\n\nAnn.", "b")},
+        ),
+        ({"question": "a", "answer": "b"}, {"messages": dialogue("a", "b")}),
+        (
+            {"system_prompt": "s", "question": "a", "response": "b"},
+            {"messages": dialogue("a", "b", system="s")},
+        ),
+        (
+            {"query": "c", "response": "d", "history": [["a", "b"]]},
+            {"messages": dialogue("a", "b", "c", "d")},
+        ),
+        ({"conversation": [{"human": "a", "assistant": "b"}]}, {"messages": dialogue("a", "b")}),
+        ({"problem": "a", "solution": "So 4.", "answer": "4"}, {"messages": dialogue("a", "So 4.")}),
+        ({"instruction": "a", "output": "b", "prompt": "Q: a A:"}, {"messages": dialogue("a", "b")}),
+        ({"response": "a"}, {"text": "a"}),
+        ({"text": "a", "images": [], "label": None}, {"text": "a"}),
+        (
+            {"input_ids": [4, 5, 6], "completion_mask": [0, 0, 1]},
+            {"input_ids": [4, 5, 6], "labels": [-100, -100, 6]},
+        ),
+    ],
+)
+def test_what_a_record_means(record, same_as):
+    assert build([record]).examples == build([same_as]).examples
+
+
+def test_segments_are_used_as_they_are_written():
+    built = build([{"segments": [{"label": False, "text": "a"}, {"label": True, "text": " b<|im_end|>"}]}])
+    assert (built.text(), built.supervised()) == ("a b<|im_end|>", [" b<|im_end|>"])
+
+
+@pytest.mark.parametrize(
+    ("record", "names"),
+    [
+        ({"prompt": "2+2?", "completion": "5", "label": False}, ["label"]),
+        ({"text": "Dull.", "label": 0}, ["label"]),
+        ({"input_ids": [5, 6], "label": 1}, ["label"]),
+        ({"messages": dialogue("a", "b"), "chosen": "c", "rejected": "d"}, ["chosen", "rejected"]),
+        ({"messages": dialogue("a", "b"), "rejected_response": "d"}, ["rejected_response"]),
+        ({"messages": dialogue("a", "b"), "images": ["cat.png"]}, ["images"]),
+        ({"query": "<img>cat.png</img>What?", "response": "b"}, ["images"]),
+        ({"messages": dialogue([{"type": "image"}, {"type": "text", "text": "a"}], "b")}, ["image"]),
+        ({"messages": dialogue("Who?", "b"), "context": "Ann."}, ["context"]),
+        ({"prompt": "Who?", "completion": "b", "history": [["c", "d"]]}, ["history"]),
+        ({"text": "Who?", "answer": "Ann"}, ["answer"]),
+        ({"question": "a", "response": "Four", "answer": "Five"}, ["answer"]),
+        ({"text": "a", "completion_mask": [0, 1]}, ["completion_mask"]),
+    ],
+)
+def test_a_field_that_changes_the_meaning_is_refused_unless_it_is_ignored(record, names):
+    with pytest.raises(InputError, match=rf"data\.jsonl:1: .*'{names[-1]}' to data\.ignore"):
+        build([record])
+    assert len(build([record], ignore=names).examples) == 1
+
+
+def test_a_label_that_data_columns_maps_is_an_answer():
+    built = build([{"text": "Dull.", "label": "bad"}], columns={"question": "text", "answer": "label"})
+    assert built.supervised() == ["bad<|im_end|>"]
+
+
+def test_unused_fields_are_named_once_with_their_count():
+    messages = dialogue([{"type": "text", "text": "a", "lang": "en"}], "b")
+    messages[1]["mood"] = "calm"
+    records = [{"messages": messages, "id": number, "source": None} for number in range(3)]
+    assert build(records).facts["notes"] == {
+        f"{owners} with the field '{name}', which training does not use": 3
+        for owners, name in [("parts", "lang"), ("records", "id"), ("turns", "mood")]
+    }
+    assert build(records, ignore=["ID", "lang", "mood"]).facts["notes"] == {}
+    assert "'pair.fr'" in build([{"pair": {"en": "a", "fr": "b"}}], columns={"text": "pair.en"}).notes
+    assert len(build([{"text": "a", f"field{n}": 1} for n in range(500)]).facts["notes"]) == 41
+
+
+def test_joined_strings_are_pointed_out_where_there_is_a_template():
+    assert "joined as they are, without the chat template" in build(PAIRS).notes
+
+
+def test_nesting_has_a_limit():
+    deep = "[" * 101 + "]" * 101
+    for record in ({"text": "a", "more": json.loads(deep)}, {"messages": deep}, {"messages": "[" * 10**5}):
+        with pytest.raises(InputError, match=r"data\.jsonl:1: .*limit of 100 levels"):
+            build([record])
+
+
+def test_nulls_that_a_table_added_do_not_reach_the_template():
+    def record(arguments, properties):
+        tool = {"name": "tide", "parameters": {"properties": properties}}
+        return {"messages": [USER, calling("", arguments)], "tools": [tool]}
+
+    schema = {"port": {"type": "string", "default": None}, "day": {"type": "string"}}
+    padded = {"port": {**schema["port"], "enum": None}, "day": schema["day"], "city": None}
+    records = [
+        record({"port": "Hull", "day": None}, schema),
+        record({"port": "Hull", "day": None, "city": None}, padded),
+    ]
+    built = build(records, tokenizer_for(QWEN_3))
+    assert built.examples[0] == built.examples[1]
+    assert '"default": null' in built.text() and '"day": null' in built.text()
+
+
+def test_unknown_characters_are_masked_counted_and_past_a_share_refused():
+    settings = {"tokenizer": hub_tokenizer("google-t5/t5-small"), "encoder_decoder": True}
+    odd, plain = {"prompt": "a", "completion": '{"a": 1}'}, {"prompt": "a", "completion": "b <unk>"}
+    built = build([odd] + [plain] * 9, **settings)
+    assert built.counts == {"unknown_characters": 1}
+    assert built.examples[0].labels.count(-100) == 2 and 2 not in built.examples[0].labels
+    assert 2 in built.examples[1].labels
+    for record in (odd, {"prompt": "{a}", "completion": "b"}):
+        with pytest.raises(InputError, match=r'(?s)1 of 2 records.*model\.new_tokens: \["{", "}"\]'):
+            build([record, plain], **settings)
+    assert build([odd], ignore=["unknown_characters"], **settings).counts == {"unknown_characters": 1}
+
+
+def test_a_cell_that_only_looks_like_a_list_or_is_one_in_pythons_syntax(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("instruction,input,output,images\nSort,[],Empty,[]\n")
+    assert build(path).examples == build([{"instruction": "Sort", "input": "[]", "output": "Empty"}]).examples
+    path.write_text(f'prompt,completion\n"{[USER]}",b\n')
+    with pytest.raises(InputError, match=r"a\.csv:2: .*Python's syntax"):
+        build(path)

@@ -79,6 +79,9 @@ TAKEN = {
 }
 REFUSED = {
     "model.new_tokens": ["<new>"],
+    "model.special_tokens": ["<new>"],
+    "model.eos_token": "<s>",
+    "model.pad_token": "<s>",
     "model.untrained_rows": "keep",
     "adapter.r": 4,
     "adapter.lora_alpha": 4,
@@ -88,11 +91,15 @@ REFUSED = {
     "optimizer.name": "adamw_8bit",
     "data.eval": 0.25,
 }
+# These count as changes only through the tokens that they give.
+READING = {"data.format": "text", "data.text_unit": "file", "data.ignore": ["id"]}
 
 
 def test_the_lists_above_have_every_fixed_key():
     fixed = set(re.findall(r"^\| `([\w.]+)` \|.*\| fixed \|", (ROOT / "docs/config.md").read_text(), re.M))
-    assert {key for key in fixed - TAKEN.keys() - REFUSED.keys() if not key.startswith("adapter.")} == set()
+    assert {
+        key for key in fixed - (TAKEN | REFUSED | READING).keys() if not key.startswith("adapter.")
+    } == set()
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +134,12 @@ def test_what_no_run_can_take_is_refused_outright(stopped, key):
         message = stopped.run("train", {key: REFUSED[key]} | overrides, status=2).stderr
         assert key in message
         assert ALLOW not in message
+
+
+def test_a_way_of_reading_that_gives_the_same_tokens_is_no_change(stopped):
+    job = copy_of(stopped, "reading")
+    assert "Allowed change" not in job.in_folder("train", READING).stderr
+    assert job.summary()["finished"]
 
 
 def test_one_remedy_covers_settings_and_contents(stopped, tmp_path):

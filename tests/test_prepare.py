@@ -33,7 +33,7 @@ def test_it_shows_the_same_from_the_cache_without_python(job):
     long = " word" * 30
     pairs = [("Hi\n", "there\x1b[2J"), ("a", long), (long, " b")]
     data = write_jsonl(job.folder / "a.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])
-    job.settings |= {"data.train": data, "data.max_length": 16}
+    job.settings |= {"data.train": data, "data.max_length": 16, "data.overlong": "truncate"}
     shown = prepare(job, ranks=2).stdout
     assert shown.count("data.train: 2 examples") == 1
     assert f"1 of 3 records truncated to data.max_length 16 (first at {data}:2)" in shown
@@ -45,6 +45,16 @@ def test_it_shows_the_same_from_the_cache_without_python(job):
     assert prepare(job, {"data.train": moved}, env=NO_PYTHON).stdout == shown.replace("a.jsonl", "b.jsonl")
     write_jsonl(moved, [{"text": "Changed."}])
     assert "UPCAST_PYTHON" in prepare(job, {"data.train": moved}, env=NO_PYTHON, status=1).stderr
+
+
+def test_a_long_answer_stays_whole_and_a_long_text_goes_in_windows(job):
+    records = [{"question": "Count.", "answer": " word" * 3005}, {"text": " word" * 3005}]
+    (examples,) = stores(prepare(job, {"data.train": write_jsonl(job.folder / "a.jsonl", records)}))
+    assert len(examples[0].ids) > 3005 and 2 in examples[0].labels
+    assert [len(example.ids) for example in examples[1:]] == [2048, 959]
+    records = [{"question": "Count.", "answer": " word" * 9000}]
+    stderr = prepare(job, {"data.train": write_jsonl(job.folder / "a.jsonl", records)}, status=2).stderr
+    assert "1 of 1 answers would lose their end to the model's 8192 positions" in stderr
 
 
 def test_training_reports_truncation_from_a_cached_store(make_job):
@@ -111,12 +121,6 @@ def test_a_configured_template_is_saved_with_its_stop_token(job):
     folder = job.folder / re.search(r"files: (.*)", shown)[1]
     assert (folder / "chat_template.jinja").read_text() == template
     assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [49152, 2]
-
-
-def test_neither_torch_nor_transformers_is_imported(job):
-    imported = prepare(job, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
-    assert re.search(r"\| +tokenizers\n", imported)
-    assert not re.search(r"\| +(torch|transformers|pyarrow|huggingface_hub)\n", imported)
 
 
 def test_the_quickstart_data_is_what_its_generator_writes(tmp_path):

@@ -9,8 +9,9 @@ import safetensors.numpy
 import tokenizers
 from harness import released_runs
 from harness.compare import GRAD_NORM_TOLERANCE, LOSS_TOLERANCE, NARROW_TOLERANCES
-from harness.launch import run
+from harness.launch import read_jsonl, run, write_jsonl
 from harness.released_runs import END, NEW_TOKENS, RECIPES, STOP, TRAINED_TEMPLATE, VOCABULARY
+from harness.small_runs import remedy
 from harness.text import read_examples
 
 RELEASE = "00b3dbf"
@@ -72,6 +73,31 @@ def test_its_saved_base_replaces_the_model(tmp_path):
     released = Released("nf4-adam8", tmp_path)
     shutil.rmtree(tmp_path / "model")
     released.assert_resumed(released.run("train"))
+
+
+def with_fields_that_the_release_passed_over(tmp_path, edit):
+    released = Released("chat-dora", tmp_path)
+    file = released.job.settings["data.train"]
+    records = read_jsonl(file)
+    edit(records[0])
+    write_jsonl(file, records)
+    return released
+
+
+def test_corrected_tokens_are_refused_as_such_and_can_be_allowed(tmp_path):
+    released = with_fields_that_the_release_passed_over(
+        tmp_path, lambda r: r["messages"][-1].update(train=False)
+    )
+    message = released.run("train", status=2).stderr
+    assert "this release has corrected how these records are read" in message
+    run("train", released.job.output, *remedy(message), ranks=None)
+    assert released.job.summary()["finished"]
+
+
+def test_it_resumes_on_the_same_tokens_once_a_refused_field_is_ignored(tmp_path):
+    released = with_fields_that_the_release_passed_over(tmp_path, lambda record: record.update(label=True))
+    assert "data.ignore" in released.run("train", status=2).stderr
+    released.assert_resumed(released.run("train", {"data.ignore": ["label"]}))
 
 
 def read_adapter(folder):

@@ -54,11 +54,24 @@ std::vector<Change> all_changes(const RunRecord& before, const RunRecord& now, b
   if (compare_bases(before.base, now.base) != Likeness::same)
     changes.push_back({"model.path", "the contents have changed"});
 
+  const bool same_tokens = fingerprint(before, "data.train") == fingerprint(now, "data.train");
+  // Data that is refused without one of these may come out as before with it.
+  std::erase_if(changes, [&](const Change& change) {
+    return same_tokens &&
+           (change.key == "data.ignore" || change.key == "data.text_unit" || change.key == "data.format");
+  });
+  // A checkpoint of format version 1 has no hash of the files.
   const std::string files = fingerprint(before, "data.files");
-  const bool settings_explain_it = std::ranges::any_of(changes, shapes_tokens) &&
-                                   (files.empty() || files == fingerprint(now, "data.files"));
-  if (fingerprint(before, "data.train") != fingerprint(now, "data.train") && !settings_explain_it)
-    changes.push_back({"data.train", "the contents have changed"});
+  const bool same_files = files == fingerprint(now, "data.files");
+  if (!same_tokens && !(std::ranges::any_of(changes, shapes_tokens) && (files.empty() || same_files))) {
+    constexpr std::string_view kCorrected =
+        "this release has corrected how these records are read (see CHANGELOG.md), and the run would go on "
+        "with the corrected tokens";
+    changes.push_back({"data.train", same_files ? std::string(kCorrected)
+                                     : files.empty()
+                                         ? fmt::format("the contents have changed, or {}", kCorrected)
+                                         : "the contents have changed"});
+  }
   return changes;
 }
 
@@ -74,9 +87,9 @@ bool is_allowed(const Change& change, const Config& config, const RunRecord& now
 }
 
 // The position is kept in examples, so each is still seen once in an epoch. Other examples have no position.
-void move_plan(Progress& progress, const Config& before, const std::vector<Change>& changes,
-               int64_t examples) {
-  const bool other_examples = has(changes, "data.train") || examples != progress.examples;
+void move_plan(Progress& progress, const Config& before, const std::vector<Change>& changes, int64_t examples,
+               bool same_files) {
+  const bool other_examples = (has(changes, "data.train") && !same_files) || examples != progress.examples;
   if (!other_examples && !has(changes, "train.global_batch_size") && !has(changes, "train.seed") &&
       !has(changes, "data.shuffle"))
     return;
@@ -142,7 +155,8 @@ Progress resume_under(const Config& config, const RunRecord& now, int64_t exampl
   Progress progress = resumed.progress;
   if (progress.examples == 0) progress.examples = examples;
   const RateCurve old_curve = progress.curve(before);
-  move_plan(progress, before, changes, examples);
+  move_plan(progress, before, changes, examples,
+            fingerprint(record, "data.files") == fingerprint(now, "data.files"));
   refuse_without_effect(config, progress, changes, resumed.location);
 
   std::vector<Change> refused = changes;

@@ -11,6 +11,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 import h5py
+
 from harness.launch import ROOT
 from harness.requirements import require_hub_model
 

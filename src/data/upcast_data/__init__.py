@@ -41,3 +41,14 @@ def brief(value: object) -> str:
 def to_ignore(name: str) -> str:
     """The last sentence of a refusal."""
     return f"To leave it out on purpose, add {brief(name)} to data.ignore."
+
+
+def outside(spans: list[Span], length: int) -> list[Span]:
+    """The characters below `length` that lie in none of `spans`."""
+    gaps = []
+    at = 0
+    for start, end in [*sorted(spans), (length, length)]:
+        if at < min(start, length):
+            gaps.append((at, min(start, length)))
+        at = max(at, end)
+    return gaps

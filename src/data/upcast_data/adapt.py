@@ -12,7 +12,7 @@ from .values import Notes, decoded, is_given
 
 
 def with_system_in_reach(turns: list[Turn], template: Template, notes: Notes) -> list[Turn]:
-    """The opening system and developer turns take a role that the template shows, or join the first question."""
+    """Opening system and developer turns take a role that the template shows, or join the first question."""
     count = next((n for n, turn in enumerate(turns) if turn.role not in ("system", "developer")), len(turns))
     opening, rest = turns[:count], turns[count:]
     if (
@@ -22,8 +22,9 @@ def with_system_in_reach(turns: list[Turn], template: Template, notes: Notes) ->
     ):
         return turns
     text = "\n\n".join(turn.content for turn in opening if turn.content)
-    if template.opening_roles:
-        return [replace(opening[0], role=template.opening_roles[0], content=text, skipped=[]), *rest]
+    # A template that prints any role has not thereby taught its model the developer's.
+    if roles := [role for role in template.opening_roles if role == "system" or role in template.source]:
+        return [replace(opening[0], role=roles[0], content=text, skipped=[]), *rest]
     if not rest or rest[0].role != "user":
         return turns
     if not text.strip():
@@ -81,13 +82,17 @@ def _hand_over_reasoning(
         if not is_learned:
             return ""
         raise RecordError(
-            f"an answer has reasoning in {brief(turn.reasoning_name)}, and the chat template has no place for "
-            "reasoning. Set data.chat_template to one that has, or write the reasoning into the answer. "
+            f"an answer has reasoning in {brief(turn.reasoning_name)}, and the chat template has no place "
+            "for it. Set data.chat_template to one that has, or write the reasoning into the answer. "
             + to_ignore(turn.reasoning_name)
         )
 
     if turn.reasoning:
-        block, answer = f"{opening}\n{without_tags(turn.reasoning, template)}\n{closing}\n\n", content
+        gap = "\n" if opening == "<think>" else ""  # as the models that use each tag write it
+        block, answer = (
+            f"{opening}{gap}{without_tags(turn.reasoning, template)}{gap}{closing}{gap}{gap}",
+            content,
+        )
     else:
         block, answer = split_reasoning(content, template)
     if names:

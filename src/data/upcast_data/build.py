@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
@@ -94,7 +94,7 @@ class StoreBuilder:
                 self._records += 1
                 with _at(name, position):
                     record = self._parser.parse(fields)
-                    draft = record and self._maker.draft(record)
+                    draft = None if record is None else self._maker.draft(record)
                 if draft is None:
                     self._count("dropped_marked", source, position)
                     continue
@@ -176,9 +176,9 @@ class StoreBuilder:
         if self._settings["overlong"] == "auto" and 2 * cut > self._answers and self._supervised:
             remedy = "Shorten the records" if self._settings["length_is_the_models"] else "Raise the limit"
             raise InputError(
-                f"{label}: {cut:,} of {self._answers:,} answers would lose their end to {self._lengths.in_words()} "
-                f"(first at {first('answer_end_cut')}), so the model would not learn to stop. {remedy}, or set "
-                "data.overlong to truncate or drop."
+                f"{label}: {cut:,} of {self._answers:,} answers would lose their end to "
+                f"{self._lengths.in_words()} (first at {first('answer_end_cut')}), so the model would not "
+                f"learn to stop. {remedy}, or set data.overlong to truncate or drop."
             )
 
     def _runs(self, example: Example, as_text: bool) -> list[tuple[str, bool]]:
@@ -206,7 +206,7 @@ class StoreBuilder:
         return held_out.finish()
 
 
-def _progress(label: str, total_bytes: int, terminal_columns: int) -> tqdm[NoReturn]:
+def _progress(label: str, total_bytes: int, terminal_columns: int) -> tqdm:
     """A bar on a terminal, an occasional line in a log, and nothing for a quick job."""
     tqdm.set_lock(threading.RLock())  # its own would leave a semaphore behind
     interval = 0.2 if terminal_columns else 30

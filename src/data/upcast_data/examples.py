@@ -92,9 +92,8 @@ class ExampleMaker:
         """What the run's outputs must know of the text that it was trained on."""
         ends, templates = self._end_tokens, {}
         if "_chat" in vars(self):
-            ends = ends + Counter(
-                {self.tokenizer.backend.token_to_id(t): n for t, n in self._chat.end_tokens.items()}
-            )
+            to_id = self.tokenizer.auto.convert_tokens_to_ids
+            ends = ends + Counter({to_id(token): n for token, n in self._chat.end_tokens.items()})
             templates = self._chat.written
         return {
             "has_text": "tokenizer" in vars(self),
@@ -208,8 +207,8 @@ class ExampleMaker:
 
 
 class _Spans:
-    """Labels a text's tokens, in order. A token counts if any of its characters does, so one that spans prompt
-    and answer is supervised."""
+    """Labels a text's tokens, in order. A token counts if any of its characters does, so one that spans
+    prompt and answer is supervised."""
 
     def __init__(self, spans: list[Span]) -> None:
         self._remaining = iter(spans)

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 import httpx
-from fsspec.utils import glob_translate  # type: ignore[import-untyped]
+from fsspec.utils import glob_translate
 from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 
 from . import InputError, brief

@@ -36,7 +36,7 @@ _END_ANSWERS = (
 def instruction_template(tokenizer: TextTokenizer) -> str:
     """Alpaca's headings. Its ids are those of the same text outside a template."""
     before, _ = tokenizer.frame
-    start = "".join(tokenizer.backend.id_to_token(token) for token in before)
+    start = "".join(tokenizer.auto.convert_ids_to_tokens(before))
     if not start:
         return _INSTRUCTIONS
     # SentencePiece puts a space before a text, but not after a token that the text spells.

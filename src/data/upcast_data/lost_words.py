@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from . import Json, RecordError, brief, to_ignore
+from .adapt import split_reasoning, without_tags
+from .messages import TEXT_BESIDE_CALLS, Turn
+from .template import Template
+from .values import decoded, strings_in
 
 _WORD = re.compile(r"\w+|[^\w\s\"'\\]")
 _ESCAPE = re.compile(
@@ -18,7 +25,54 @@ class Passage(NamedTuple):
     ignorable_as: str | None = None  # its name in data.ignore
 
 
-def first_lost(passages: list[Passage], elsewhere: list[Passage], text: str) -> tuple[Passage, str] | None:
+def require_every_word(
+    template: Template, turns: list[Turn], last: int, tools: list[Json], text: str
+) -> None:
+    """`last` is the last turn that is learned."""
+    if tools and template.skips_tools:
+        raise _refusal(Passage("", "the tools", "tools"))
+    if template.skips_questions and any(turn.role == "user" for turn in turns):
+        raise _refusal(Passage("", "the user's turns"))
+    documents = strings_in(template.variables.get("documents"))
+    elsewhere = [Passage(words, "the documents", "documents") for words in documents]
+    for function in (tool["function"] for tool in tools if "function" in tool):
+        texts = strings_in([function["name"], function.get("description")])
+        elsewhere += [Passage(words, f"the tool {brief(function['name'])}", "tools") for words in texts]
+    passages = [passage for n, turn in enumerate(turns) for passage in _passages(turn, n == last, template)]
+    if lost := _first_lost(passages, elsewhere, text):
+        raise _refusal(*lost)
+
+
+def _passages(turn: Turn, is_last: bool, template: Template) -> Iterator[Passage]:
+    """What must be in the text. An earlier answer's reasoning need not, as inference drops it too."""
+    content = turn.content or ""
+    if turn.role != "assistant":
+        yield Passage(content, f"a {turn.role} turn", turn.role if turn.role != "user" else None)
+        return
+    block, answer = split_reasoning(content, template)
+    if is_last:
+        yield Passage(without_tags(turn.reasoning, template), "the answer's reasoning", turn.reasoning_name)
+        yield Passage(without_tags(block, template), "the answer's reasoning", "reasoning")
+    if not turn.calls:
+        yield Passage(answer, "an answer")
+    elif answer and (is_last or not template.forgets_text_beside_calls):
+        yield Passage(answer, "the text beside a tool call", TEXT_BESIDE_CALLS)
+    for function in (call["function"] for call in turn.calls):
+        name = f"the call to {brief(function['name'])}"
+        for words in strings_in([function["name"], decoded(function["arguments"])]):
+            yield Passage(words, name, "tool_calls")
+
+
+def _refusal(passage: Passage, word: str = "") -> RecordError:
+    example = f" ({brief(word)} is lost)" if word else ""
+    way_out = f" {to_ignore(passage.ignorable_as)}" if passage.ignorable_as else ""
+    return RecordError(
+        f"the chat template leaves out {passage.name}{example}. Set data.chat_template to one that shows it."
+        + way_out
+    )
+
+
+def _first_lost(passages: list[Passage], elsewhere: list[Passage], text: str) -> tuple[Passage, str] | None:
     """A passage, and a word of it that `text` lacks. Templates keep the order of `passages`, as a rule."""
     at = 0
     for passage in passages:

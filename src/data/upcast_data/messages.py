@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import Json, RecordError, Span, brief, to_ignore
+from . import Json, RecordError, Span, brief, outside, to_ignore
 from .marks import refuse_judgements, refuse_media, take_mark
 from .tools import usual_calls
 from .values import Notes, as_flag, as_list, as_text, decoded, folded, is_given
@@ -86,7 +86,7 @@ class TurnReader:
                 if (
                     last
                     and turn.role == "assistant"
-                    and (turn.continues or last.content is None and not last.calls)
+                    and (turn.continues or (last.content is None and not last.calls))
                 ):
                     _join(last, turn, f"message {number} of {name}")
                 else:
@@ -278,19 +278,8 @@ def _skipped_ranges(detail: Any, length: int, name: str) -> list[Span]:
         )
         if type(first) is not int or type(last) is not int or not 0 <= first <= last or as_flag(flag) is None:
             raise RecordError(
-                f"the train_detail of {name} must hold begin_offset, end_offset and train, not {brief(entry)}."
+                f"the train_detail of {name} needs begin_offset, end_offset and train, not {brief(entry)}."
             )
         if as_flag(flag):
             learned.append((first, last + 1))
     return outside(learned, length)
-
-
-def outside(spans: list[Span], length: int) -> list[Span]:
-    """The characters below `length` that lie in none of `spans`."""
-    gaps = []
-    at = 0
-    for start, end in [*sorted(spans), (length, length)]:
-        if at < min(start, length):
-            gaps.append((at, min(start, length)))
-        at = max(at, end)
-    return gaps

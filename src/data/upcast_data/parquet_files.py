@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import json
-import resource
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import count
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow
@@ -16,10 +13,12 @@ from pyarrow import types
 
 from . import InputError, Json, RecordError, brief, place
 from .json_files import repeated_name
+from .memory import memory_limit
 from .text_files import MAX_CHARACTERS, require_within_limit
 from .values import TOO_DEEP, Written, strings_in
 
 _BATCH_ROWS = 256
+_FEWEST_ROWS = 8
 _BATCH_BYTES = 128 << 20
 _MAX_BYTES = 2 << 30  # to unpack one row, of which Arrow makes several copies
 
@@ -31,7 +30,8 @@ def read_parquet(stream: BinaryIO, name: str) -> Iterator[tuple[int, Json]]:
     rows = _rows(stream)
     for position in count(-1, -1):
         try:
-            with _memory_limit():
+            # A few bytes of Parquet can unpack to a row of any size.
+            with memory_limit(_MAX_BYTES):
                 row = next(rows, None)
         except MemoryError as error:
             raise InputError(
@@ -70,7 +70,7 @@ def _batch_rows(group: pyarrow.parquet.RowGroupMetaData) -> int:
     """Parquet stores a repeated value once, so every row may be as large as its whole group."""
     # The columns' own metadata would say more, but pyarrow aborts the process where that is damaged.
     size: int = group.total_byte_size
-    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, 1)))
+    return max(_FEWEST_ROWS, min(_BATCH_ROWS, _BATCH_BYTES // max(size, 1)))
 
 
 def _value(column: str, scalar: pyarrow.Scalar, convert: _Convert) -> Any:
@@ -128,16 +128,3 @@ def _each(convert: _Convert, items: list[Any]) -> list[Any]:
 def _require_distinct(names: list[str], what: str) -> None:
     if (name := repeated_name(names)) is not None:
         raise RecordError(f"the {what} {brief(name)} appears twice.")
-
-
-@contextmanager
-def _memory_limit() -> Iterator[None]:
-    """A few bytes of Parquet can unpack to a row of any size, and nothing in the file says so beforehand."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    allowed = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize() + _MAX_BYTES
-    if before[0] == resource.RLIM_INFINITY or allowed < before[0]:
-        resource.setrlimit(resource.RLIMIT_AS, (allowed, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)

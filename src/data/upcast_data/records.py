@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from . import IGNORED, InputError, Json, RecordError, Span, brief, to_ignore
-from .marks import refuse_judgements, refuse_media, take_mark
+from .marks import refuse_inline_image, refuse_judgements, refuse_media, take_mark
 from .messages import REASONING_NAMES, Turn, TurnReader
 from .tools import drop_padding, usual_tools
 from .values import (
@@ -85,6 +85,7 @@ _KINDS: tuple[tuple[str, ...], ...] = (
     ("conversation",),
     ("segments",),
     *((question, answer) for question in _QUESTIONS for answer in _ANSWERS),
+    ("response",),  # by itself, ms-swift's name for a plain text
 )
 # With one of these, a record's `text` does not stand in for its missing half.
 _HALVES = {"completion": _KINDS[3], "instruction": _KINDS[4], "prompt": _KINDS[3]}
@@ -153,6 +154,8 @@ class RecordParser:
         refuse_judgements(fields, "the record")
         if kind is None:
             raise RecordError(unknown_fields(raw, self.columns))
+        if record is None and (missing := [name for name in kind if name not in fields]):
+            raise RecordError(f"{self._name(missing[0])} is missing. {unknown_fields(raw, {})}")
         if take_mark(fields, "the record") is False:
             return None
         result = record or self._with_text(fields, kind)
@@ -162,9 +165,20 @@ class RecordParser:
     def _fields(self, raw: Json) -> Json:
         """By our names. Each is removed as it is read."""
         fields = folded(raw, self._ignored)
-        mapped = {ours: _look_up(raw, theirs) for ours, theirs in self.columns.items()}
-        for theirs in self.columns.values():
-            fields.pop(theirs.lower() if theirs.lower() in fields else theirs.lower().partition(".")[0], None)
+        mapped = {
+            ours: _look_up(raw, theirs)
+            for ours, theirs in self.columns.items()
+            if not self._ignored & {ours, theirs.lower()}
+        }
+        taken = [theirs.lower() for theirs in self.columns.values()]
+        for outer in {name.partition(".")[0] for name in taken if name not in fields} & fields.keys():
+            if isinstance(nested := decoded(fields.pop(outer)), dict):
+                others = (f"{outer}.{key}" for key in folded(nested))
+                fields |= {
+                    name: True for name in others if not any(f"{t}.".startswith(f"{name}.") for t in taken)
+                }
+        for name in taken:
+            fields.pop(name, None)
         for ours in mapped.keys() & fields.keys():
             if is_given(fields[ours]):
                 self._notes.unused("records", ours)
@@ -181,8 +195,10 @@ class RecordParser:
         return next(nearly, None) or half or (("text",) if "text" in fields else None)
 
     def _with_text(self, fields: Json, kind: tuple[str, ...]) -> Record:
-        if kind == ("text",):
-            return Text(self._string(fields, "text"))
+        if kind == ("response",) and len(fields) > 1:  # one of the others may be its question
+            raise RecordError(unknown_fields(fields, {}))
+        if kind in (("text",), ("response",)):
+            return Text(self._string(fields, kind[0]))
         if kind == ("segments",):
             return self._segments(fields)
         if kind[0] in _DIALOGUES:
@@ -191,8 +207,15 @@ class RecordParser:
             )
         question, answer = kind
         for name in kind:
-            if isinstance(fields.get(name), Cell) and self._turns.holds_turns(turns := decoded(fields[name])):
+            if not isinstance(cell := fields[name], Cell):
+                continue
+            if self._turns.holds_turns(turns := decoded(cell)):
                 fields[name] = turns
+            elif cell.startswith(("[{'role': ", "[{'content': ", "[{'from': ")):
+                raise RecordError(
+                    f"{self._name(name)} holds messages in Python's syntax, as pandas writes a list to CSV. "
+                    "Save the table as JSONL or Parquet, or write those cells with json.dumps."
+                )
         if self._turns.holds_turns(fields.get(question)) or self._turns.holds_turns(fields.get(answer)):
             prompt = self._either(fields, question, "user")
             return self._chat(fields, prompt, self._either(fields, answer, "assistant"))
@@ -214,9 +237,9 @@ class RecordParser:
         texts = [self._string(fields, question)]
         if _has(fields, "input"):
             texts.append(self._string(fields, "input"))
-        if answer != "output":  # beside Alpaca's fields, another question is a spare
-            texts += self._take_texts(fields, _QUESTIONS, texts)
-        texts += self._take_texts(fields, _CONTEXTS, texts)
+        # One that holds this question is a spare rendering of it.
+        others = [name for name in _QUESTIONS if texts[0].strip() not in str(fields.get(name))]
+        texts += self._take_texts(fields, (*others, *_CONTEXTS), texts)
         turns += [Turn("user", "\n\n".join(texts)), Turn("assistant", self._string(fields, answer))]
         chat = self._chat(fields, [], turns)
         chat.from_instruction = True
@@ -244,6 +267,8 @@ class RecordParser:
         for turn in chat.turns:
             for call in turn.calls:
                 drop_padding(call, chat.tools)
+            if turn.role == "user" and "images" not in self._ignored:
+                refuse_inline_image(turn.content or "")
 
         last = next((turn for turn in reversed(answer) if turn.role == "assistant"), None)
         for name in REASONING_NAMES:
@@ -314,13 +339,9 @@ class RecordParser:
             if not _has(fields, name):
                 continue
             value = fields[name]
-            if (
-                name != "input"
-                and isinstance(value, Cell)
-                and isinstance(items := decoded(value), list | dict)
-            ):
+            if name != "input" and isinstance(value, Cell) and _are_texts(items := decoded(value)):
                 value = items
-            if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            if _are_texts(value):
                 value = "\n".join(value)
             if not isinstance(value, list | dict):  # those are left for _account_for
                 del fields[name]
@@ -333,8 +354,6 @@ class RecordParser:
         return f"the field {brief(self.columns.get(ours, ours))}"
 
     def _required(self, fields: Json, ours: str) -> Any:
-        if ours not in fields:
-            raise RecordError(f"{self._name(ours)} is missing. {unknown_fields(fields, {})}")
         if fields[ours] is None:
             raise RecordError(f"{self._name(ours)} is null or empty. Fill it in, or remove the record.")
         return fields.pop(ours)
@@ -361,6 +380,10 @@ def texts_of(record: Record) -> Iterator[str]:
         for turn in record.turns:
             arguments = [call["function"]["arguments"] for call in turn.calls]
             yield from strings_in([turn.reasoning, turn.content, arguments])
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _has(fields: Json, name: str) -> bool:

@@ -1,5 +1,5 @@
-"""Holds out a fraction of the records. The choice depends on neither train.seed nor any length setting, so that
-runs compare, and copies of a record stay on one side."""
+"""Holds out a fraction of the records. The choice depends on neither train.seed nor any length setting, so
+that runs compare, and copies of a record stay on one side."""
 
 from __future__ import annotations
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import inspect
 import json
 import re
-import resource
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from itertools import product
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jinja2
 
 from . import InputError, Json, RecordError
+from .memory import memory_limit
 from .messages import REASONING_NAMES
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ _TOOL_NAME = "probetool"
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": _TOOL_NAME, "description": "Tool", "parameters": _SCHEMA}}
 _CALL_ID = "probecall"  # Mistral's template wants nine characters
+_RESULT = {"role": "tool", "content": "Result", "tool_call_id": _CALL_ID}
 
 
 class Refusal(RecordError):
@@ -104,7 +105,17 @@ class Template:
     def after_answer(self) -> str | None:
         """What follows the words of a dialogue's last answer. None if the template wants more than a probe."""
         _, found, after = self._try(_QUESTION, {**_ANSWER, "content": _PROBE}).partition(_PROBE)
-        return after if found else None
+        return after.removesuffix(self.trailer) if found else None
+
+    @cached_property
+    def trailer(self) -> str:
+        """The generation prompt, if the template prints it after every dialogue."""
+        question = {**_QUESTION, "content": _PROBE}
+        text = self._try(question)
+        after = text.partition(_PROBE)[2]
+        end = self.tokenizer.markup.search(after)
+        header = after[end.end() :] if end else ""
+        return header if header.strip() and self._try(question, _ANSWER).startswith(text) else ""
 
     @cached_property
     def end_token(self) -> str | None:
@@ -156,9 +167,11 @@ class Template:
 
     @cached_property
     def strips_reasoning(self) -> bool:
-        """Whether it prints only what follows the closing tag, even of the last answer."""
+        """Whether even the last answer's reasoning is cut off, or comes after an empty block."""
         text = self._try(_QUESTION, {**_ANSWER, "content": _PROBE.join(self.tags) + _ANSWER["content"]})
-        return _ANSWER["content"] in text and _PROBE not in text
+        before, found, _ = text.partition(_PROBE)
+        is_displaced = "".join(before.split()).endswith("".join(self.tags) + self.tags[0])
+        return _ANSWER["content"] in text and (not found or is_displaced)
 
     @cached_property
     def knows_reasoning(self) -> bool:
@@ -167,30 +180,28 @@ class Template:
     @cached_property
     def call_forms(self) -> list[tuple[bool, str | None]]:
         """How it takes a call: whether the arguments are JSON text, and what stands for no content."""
-        forms = []
-        for as_text in (False, True):
-            for content in ("", None):
-                arguments = {"key": _PROBE}
-                text = self._try(
-                    _QUESTION, _calling(json.dumps(arguments) if as_text else arguments, content)
-                )
-                # Jinja prints an object, or a null, in Python's syntax; tojson would quote JSON text.
-                garbled = f"'{_PROBE}'}}" in text or f'\\"{_PROBE}' in text
-                if (
-                    _PROBE in text
-                    and not garbled
-                    and text.count("None") <= self._try(_QUESTION).count("None")
-                ):
-                    forms.append((as_text, content))
-        return forms
+        return self._call_forms(_RESULT, _ANSWER) or self._call_forms()
 
     @cached_property
     def forgets_text_beside_calls(self) -> bool:
         """Whether it takes such text for reasoning, which it shows only until the next answer."""
         calling = _calling({"key": "value"}, _PROBE)
-        result = {"role": "tool", "content": "Result", "tool_call_id": _CALL_ID}
-        later = self._try(_QUESTION, calling, result, _ANSWER, _QUESTION, _ANSWER)
+        later = self._try(_QUESTION, calling, _RESULT, _ANSWER, _QUESTION, _ANSWER)
         return bool(later) and _PROBE not in later and _PROBE in self._try(_QUESTION, calling)
+
+    def _call_forms(self, *later: Json) -> list[tuple[bool, str | None]]:
+        forms = []
+        arguments = {"key": _PROBE}
+        own_nulls = self._try(_QUESTION).count("None")
+        for as_text, content in product((False, True), ("", None)):
+            text = self._try(
+                _QUESTION, _calling(json.dumps(arguments) if as_text else arguments, content), *later
+            )
+            # Jinja prints an object, or a null, in Python's syntax; tojson would quote JSON text.
+            is_garbled = f"'{_PROBE}'}}" in text or f'\\"{_PROBE}' in text or text.count("None") > own_nulls
+            if _PROBE in text and not is_garbled:
+                forms.append((as_text, content))
+        return forms
 
     def _try(self, *messages: Json, prompt: bool = False) -> str:
         """Empty if the template refuses them, with a system turn or without."""
@@ -221,13 +232,10 @@ def _out_of_time(*_: object) -> NoReturn:
 @contextmanager
 def limits() -> Iterator[None]:
     """Processor time, unlike the clock, does not pass while a busy machine or a scheduler holds the job."""
-    space = resource.getrlimit(resource.RLIMIT_AS)
-    allowed = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize() + _MAX_BYTES
     signal.signal(signal.SIGPROF, _out_of_time)
     try:
-        if space[0] == resource.RLIM_INFINITY or allowed < space[0]:
-            resource.setrlimit(resource.RLIMIT_AS, (allowed, space[1]))
-        yield
+        with memory_limit(_MAX_BYTES):
+            yield
     except _OutOfTime:
         raise RecordError(f"the chat template ran past its limit of {_MAX_SECONDS} seconds.") from None
     except MemoryError:
@@ -235,5 +243,3 @@ def limits() -> Iterator[None]:
             f"the chat template passed its limit of {_MAX_BYTES >> 30} GiB of memory, or of "
             f"{_MAX_CHARACTERS:,} characters."
         ) from None
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, space)

@@ -25,7 +25,7 @@ def usual_calls(value: Any, name: str) -> list[Json]:
 
 
 def drop_padding(call: Json, tools: list[Json]) -> None:
-    """A table gives each call the arguments of all, as nulls. The tool's schema tells those from real ones."""
+    """A table gives each call the arguments of all, as nulls. Its schema tells those from real ones."""
     function = call["function"]
     arguments = function["arguments"]
     if not isinstance(arguments, dict) or None not in arguments.values():

@@ -177,7 +177,7 @@ class Dialogue:
 
     def _end(self, turn: int, start: int) -> int | None:
         """After the end token: as far as the text of the dialogue cut after this turn goes."""
-        text, cut = self.text, self.ending_with(turn).text
+        text, cut = self.text, self.ending_with(turn).text.removesuffix(self._template.trailer)
         token = self.final_token(cut)
         if token is None:
             return len(cut) if text.startswith(cut) else None
@@ -203,8 +203,8 @@ class Dialogue:
         return next((found.end() for found in candidates if found[0] in enders), None)
 
     def _span_from_excerpt(self, turn: int, question: int, anchor: int) -> Span | None:
-        """`anchor` is the end of the previous turn's words, and `question` the latest user's turn. The excerpt
-        counts only if it renders the turn exactly as the whole does."""
+        """`anchor` is the end of the previous turn's words, and `question` the latest user's turn. The
+        excerpt counts only if it renders the turn exactly as the whole does."""
         messages = self.messages
         first = turn - 1
         while first > question and messages[first]["role"] == "tool":

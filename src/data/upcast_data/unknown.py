@@ -38,8 +38,8 @@ class UnknownCharacters:
         return [n for n in unknown if text[slice(*offsets[n])].strip() != self._spelling]
 
     def count(self, own_text: str, unknown: set[str]) -> bool:
-        """`unknown` is the text at those places. Whether any of the record's `own_text` is lost, there or because
-        a tokenizer without an unknown token drops it."""
+        """`unknown` is the text at those places. Whether any of the record's `own_text` is lost, there or
+        because a tokenizer without an unknown token drops it."""
         characters = set(own_text)
         for character in characters - self._tried:
             self._tried.add(character)
@@ -74,10 +74,10 @@ class UnknownCharacters:
         cure = (
             f"Add them with this line:\n  model.new_tokens: {listed}\n"
             if len(tokens) <= _MOST_TOKENS
-            else f"There are {len(tokens):,} of them, too many for model.new_tokens: choose a model for this text. "
+            else f"There are {len(tokens):,}, too many for model.new_tokens: choose a model for this text. "
         )
         raise InputError(
-            f"{affected:,} of {records:,} records (first at {first}) hold characters that the tokenizer does not "
-            f"know, more than the limit of {_MOST_RECORDS:.0%}. The model could neither read nor write them. "
+            f"{affected:,} of {records:,} records (first at {first}) hold characters that the tokenizer does "
+            f"not know, past the limit of {_MOST_RECORDS:.0%}. The model could neither read nor write them. "
             f"{cure}{to_ignore(NAME)}"
         )

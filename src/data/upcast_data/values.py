@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from . import Json, RecordError, brief, to_ignore
+from . import Json, RecordError, brief
 
 MAX_DEPTH = 100
 TOO_DEEP = f"its lists and objects are nested deeper than the limit of {MAX_DEPTH} levels"
@@ -32,6 +32,7 @@ class Cell(str):
 class Written(float):
     """A number that remembers its digits: 3.10 as an answer is not 3.1."""
 
+    __slots__ = ("digits",)
     digits: str
 
     def __new__(cls, digits: str) -> Written:
@@ -41,9 +42,7 @@ class Written(float):
 
 
 def is_given(value: Any) -> bool:
-    """pandas writes NaN for an empty cell, and a table spells an empty list."""
-    if isinstance(value, Cell) and value in ("[]", "{}"):
-        return False
+    """pandas writes NaN for an empty cell."""
     return value not in (None, "", [], {}) and not (isinstance(value, float) and math.isnan(value))
 
 
@@ -116,9 +115,7 @@ def folded(raw: Json, ignored: Collection[str] = ()) -> Json:
         if name in ignored:
             continue
         if is_given(fields.get(name)) and is_given(value) and fields[name] != value:
-            raise RecordError(
-                f"the field {brief(name)} appears twice, in different letter case. Rename one. {to_ignore(name)}"
-            )
+            raise RecordError(f"the field {brief(name)} appears twice, in different letter case. Rename one.")
         if name not in fields or is_given(value):
             fields[name] = value
     return fields
