@@ -5,6 +5,7 @@
 #include "src/model/families.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
+#include "src/support/printable.h"
 
 namespace upcast {
 namespace {
@@ -39,7 +40,7 @@ int init_command(dist::Job& job, const Arguments& arguments) {
   info(
       "Wrote {0}. `upcast prepare {0}` shows the data as the model will see it, and `upcast train {0}` "
       "trains",
-      file.string());
+      shell_word(file.string()));
   return kExitFinished;
 }
 

@@ -19,12 +19,14 @@
 #include "src/run/run_folder.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
+#include "src/support/printable.h"
+#include "src/support/utf8.h"
 
 namespace upcast {
 namespace {
 
 void show(std::string_view label, std::string_view text) {
-  fmt::print("  {:<13} {}\n", label, text);
+  fmt::print("  {:<13} {}\n", label, printable_line(text));
 }
 
 // "a=1, b=2", without what is off or empty.
@@ -218,7 +220,7 @@ class Inspection {
   void part(std::string_view kind, const fs::path& folder, std::string_view verdict,
             const std::function<void()>& describe) {
     const std::string fault = on_rank_zero(job_, [&]() -> std::string {
-      fmt::print("{} {}\n", kind, folder.string());
+      fmt::print("{} {}\n", kind, printable_line(folder.string()));
       try {
         describe();
       } catch (const InputError& error) {
@@ -255,6 +257,7 @@ fs::path chosen_folder(const Arguments& arguments) {
 int inspect_command(dist::Job& job, const Arguments& arguments) {
   const fs::path folder = chosen_folder(arguments);
   if (!fs::exists(folder)) throw InputError("{} does not exist", folder.string());
+  if (!is_utf8(folder.string())) throw InputError("the name {} is not UTF-8. Rename it", folder.string());
   Inspection inspection(job);
   if (!inspection.inspect(folder)) {
     throw InputError(

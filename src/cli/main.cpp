@@ -10,6 +10,7 @@
 #include "src/config/reference.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
+#include "src/support/printable.h"
 #include "src/support/signals.h"
 #include "src/support/suggest.h"
 
@@ -115,28 +116,28 @@ void run_job(const std::vector<std::string>& words) {
     catch_stop_signals();
   dist::Job job;
   set_log_rank(job.rank());
+  const auto fail = [&](int status, std::string_view message) { job.fail(status, printable(message)); };
   try {
     const int status = dispatch(job, words);
     if (std::fflush(stdout) != 0) throw SystemError("cannot write to standard output");
     job.finish(status);
   } catch (const InputError& error) {
-    job.fail(kExitBadInput, error.what());
+    fail(kExitBadInput, error.what());
   } catch (const dist::DeviceError& error) {
-    job.fail(kExitBadInput, error.what());
+    fail(kExitBadInput, error.what());
   } catch (const NumericalError& error) {
-    job.fail(kExitNumerical, error.what());
+    fail(kExitNumerical, error.what());
   } catch (const StoppedError& error) {
-    job.fail(kExitRunAgain, error.what());
+    fail(kExitRunAgain, error.what());
   } catch (const std::bad_alloc&) {
-    job.fail(kExitFailure, fmt::format("out of memory. {}", kOutOfMemory));
+    fail(kExitFailure, fmt::format("out of memory. {}", kOutOfMemory));
   } catch (const c10::Error& error) {
     const std::string message = error.what_without_backtrace();
     const bool out_of_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
                                message.find("can't allocate memory") != std::string::npos;
-    job.fail(kExitFailure,
-             out_of_memory ? fmt::format("out of memory: {}\n{}", message, kOutOfMemory) : message);
+    fail(kExitFailure, out_of_memory ? fmt::format("out of memory: {}\n{}", message, kOutOfMemory) : message);
   } catch (const std::exception& error) {
-    job.fail(kExitFailure, error.what());
+    fail(kExitFailure, error.what());
   }
 }
 
@@ -148,7 +149,7 @@ int main(int argc, char** argv) {
     upcast::run_job({argv + 1, argv + argc});
     return upcast::kExitFinished;
   } catch (const std::exception& error) {  // before there was a job to end
-    std::fprintf(stderr, "error: %s\n", error.what());
+    std::fprintf(stderr, "error: %s\n", upcast::printable(error.what()).c_str());
     return upcast::kExitFailure;
   }
 }

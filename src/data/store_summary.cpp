@@ -7,6 +7,7 @@
 
 #include "src/data/cache.h"
 #include "src/support/error.h"
+#include "src/support/printable.h"
 
 namespace upcast {
 namespace {
@@ -33,26 +34,6 @@ std::string grouped(const Json& number) {
   std::string digits = std::to_string(number.get<int64_t>());
   for (auto cut = std::ssize(digits) - 3; cut > 0; cut -= 3) digits.insert(cut, ",");
   return digits;
-}
-
-// Data must not be able to steer the terminal, and white space matters in a template.
-std::string visible(std::string_view text) {
-  std::string shown;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const auto byte = static_cast<unsigned char>(text[at]);
-    const auto next = static_cast<unsigned char>(at + 1 < text.size() ? text[at + 1] : 0);
-    if (byte == '\n') {
-      shown += "\\n";
-    } else if (byte < 0x20 || byte == 0x7f) {
-      shown += fmt::format("\\x{:02x}", byte);
-    } else if (byte == 0xc2 && next >= 0x80 && next < 0xa0) {  // the C1 controls, in UTF-8
-      shown += fmt::format("\\x{:02x}", next);
-      ++at;
-    } else {
-      shown += text[at];
-    }
-  }
-  return shown;
 }
 
 }  // namespace
@@ -96,7 +77,7 @@ std::vector<std::string> StoreSummary::remarks() const {
                                 grouped(facts_.at("records")), what, place(found->at("first"))));
   }
   for (const auto& [note, count] : facts_.at("notes").items()) {
-    lines.push_back(fmt::format("{}: {}", note, grouped(count)));
+    lines.push_back(fmt::format("{}: {}", printable_line(note), grouped(count)));
   }
   return lines;
 }
@@ -112,7 +93,8 @@ std::string StoreSummary::samples(bool colour) const {
   for (const Json& sample : facts_.at("samples")) {
     text += fmt::format("  {}\n    ", place(sample.at("place")));
     for (const Json& run : sample.at("runs")) {
-      const std::string shown = visible(run.at(0).get<std::string>());
+      // White space matters in a template, so it is shown too.
+      const std::string shown = printable_line(run.at(0).get<std::string>());
       const bool supervised = run.at(1).get<bool>();
       text += !supervised ? shown : colour ? "\x1b[30;42m" + shown + "\x1b[0m" : "[[" + shown + "]]";
     }
@@ -122,8 +104,8 @@ std::string StoreSummary::samples(bool colour) const {
 }
 
 std::string StoreSummary::place(const Json& source_and_position) const {
-  return record_place(sources_.at(source_and_position.at(0).get<size_t>()),
-                      source_and_position.at(1).get<int64_t>());
+  return printable_line(record_place(sources_.at(source_and_position.at(0).get<size_t>()),
+                                     source_and_position.at(1).get<int64_t>()));
 }
 
 std::optional<std::string> overlap_remark(const StoreRef& train, const StoreRef& eval) {
@@ -137,7 +119,7 @@ std::optional<std::string> overlap_remark(const StoreRef& train, const StoreRef&
   return fmt::format(
       "{} of {} examples overlap with data.train, where they are also trained on (first at {})",
       grouped(std::ranges::count_if(scored, is_trained)), grouped(store.size()),
-      store.origin(first - scored.begin()));
+      printable_line(store.origin(first - scored.begin())));
 }
 
 std::string length_histogram(std::span<const int32_t> token_counts) {

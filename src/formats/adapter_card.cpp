@@ -8,6 +8,7 @@
 
 #include "src/config/settings.h"
 #include "src/formats/model_folder.h"
+#include "src/support/printable.h"
 
 namespace upcast {
 namespace {
@@ -30,8 +31,8 @@ constexpr const char* kListedSettings[] = {"model.storage",
 // JSON, with an escape for each character that could end a code span, a cell or a fence, or open a tag.
 std::string inert_json(const std::string& json) {
   std::string text;
-  for (const char c : json) {
-    const bool active = c == '<' || c == '>' || c == '`' || c == '\x7f';
+  for (const char c : printable_json(json)) {
+    const bool active = c == '<' || c == '>' || c == '`';
     text += active ? fmt::format("\\u{:04x}", static_cast<int>(c)) : std::string(1, c);
   }
   return text;
@@ -42,7 +43,7 @@ std::string one_line(const Json& value, Json::error_handler_t on_bad_text = Json
 }
 
 std::string markdown_text(const std::string& name) {
-  const auto valid = Json::parse(one_line(name)).get<std::string>();
+  const std::string valid = printable(name);
   const auto in_word = [&](size_t i) {
     return i < valid.size() && std::isalnum(static_cast<unsigned char>(valid[i]));
   };

@@ -11,6 +11,8 @@
 #include <filesystem>
 #include <mutex>
 
+#include "src/support/printable.h"
+
 namespace upcast {
 namespace {
 
@@ -56,7 +58,7 @@ void set_log_rank(int rank) {
 void log_line(std::string_view prefix, std::string_view text) {
   if (!enabled) return;
   const std::lock_guard lock(status_mutex);
-  write_above_status(fmt::format("{}{}\n", prefix, text), status);
+  write_above_status(printable(fmt::format("{}{}\n", prefix, text)), status);
 }
 
 int terminal_columns() {
@@ -69,9 +71,9 @@ void show_status(std::string_view text) {
   const int columns = enabled ? terminal_columns() : 0;
   if (columns == 0) return;
   const std::lock_guard lock(status_mutex);
-  text = text.substr(0, columns - 1);  // a line that wraps cannot be erased
-  write_above_status("", text);
-  status = text;
+  std::string line = printable_line(text).substr(0, columns - 1);  // a line that wraps cannot be erased
+  write_above_status("", line);
+  status = std::move(line);
 }
 
 std::string human_bytes(int64_t bytes) {
