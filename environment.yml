@@ -14,6 +14,7 @@ dependencies:
   - nlohmann_json
   - fmt
   - xxhash
+  - pcre2
   - libhwy
   - gtest
   - gmock

@@ -19,7 +19,7 @@ foreach(minor RANGE 10 14)
 endforeach()
 
 # Then where the build found its libraries. A wheel's LibTorch lay in a temporary folder, which must not be searched.
-set(libraries ${MPI_C_LIBRARIES} ${HDF5_C_LIBRARIES} "${XXHASH_LIBRARY}")
+set(libraries ${MPI_C_LIBRARIES} ${HDF5_C_LIBRARIES} "${XXHASH_LIBRARY}" "${PCRE2_LIBRARY}")
 if(NOT SKBUILD)
   list(PREPEND libraries "${LibTorch_torch_cpu}" ${CUDART_LIBRARY} ${CUDNN_LIBRARY} ${NVRTC_LIBRARY} ${NCCL_LIBRARY})
   set_target_properties(upcast PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

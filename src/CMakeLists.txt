@@ -1,6 +1,6 @@
 # In dependency order: a folder includes only those above it.
-upcast_library(support support nlohmann_json::nlohmann_json "${XXHASH_LIBRARY}")
-target_include_directories(upcast_support SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
+upcast_library(support support nlohmann_json::nlohmann_json "${XXHASH_LIBRARY}" "${PCRE2_LIBRARY}")
+target_include_directories(upcast_support SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}" "${PCRE2_INCLUDE_DIR}")
 upcast_library(config config upcast_support yaml-cpp::yaml-cpp)
 upcast_library(formats formats upcast_config HDF5::HDF5)
 upcast_library(precision precision upcast_config upcast_kernels)

@@ -3,42 +3,18 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 #include <functional>
+#include <map>
+#include <mutex>
 #include <set>
 
+#include "src/config/peft_patterns.h"
 #include "src/support/error.h"
 #include "src/support/suggest.h"
 
 namespace upcast {
 namespace {
-
-std::regex compile(const std::string& pattern, std::string_view key) {
-  try {
-    return std::regex(pattern);
-  } catch (const std::regex_error& error) {
-    throw InputError("adapter.{}: '{}' is not a regular expression: {}", key, pattern, error.what());
-  }
-}
-
-template <class Value>
-std::vector<std::pair<std::regex, Value>> compile_patterns(
-    const std::vector<std::pair<std::string, Value>>& patterns, std::string_view key) {
-  std::vector<std::pair<std::regex, Value>> compiled;
-  compiled.reserve(patterns.size());
-  for (const auto& [pattern, value] : patterns) {
-    compiled.emplace_back(compile(R"((.*\.)?()" + pattern + ")", key), value);
-  }
-  return compiled;
-}
-
-template <class Value>
-Value first_match(const std::vector<std::pair<std::regex, Value>>& patterns, const std::string& name,
-                  Value fallback) {
-  for (const auto& [pattern, value] : patterns) {
-    if (std::regex_match(name, pattern)) return value;
-  }
-  return fallback;
-}
 
 bool listed(const std::string& name, const std::vector<std::string>& patterns) {
   return std::ranges::any_of(patterns,
@@ -61,40 +37,84 @@ std::string leaf_name(const std::string& name) {
   return name.substr(name.rfind('.') + 1);
 }
 
-Targets::Targets(const AdapterConfig& config)
-    : config_(config),
-      ranks_(compile_patterns(config.rank_pattern, "rank_pattern")),
-      alphas_(compile_patterns(config.alpha_pattern, "alpha_pattern")) {
-  if (config.target_modules.regex) target_regex_ = compile(*config.target_modules.regex, "target_modules");
-  if (config.exclude_modules.regex)
-    exclude_regex_ = compile(*config.exclude_modules.regex, "exclude_modules");
-  for (const std::string& layers :
-       config.layers_pattern.empty() ? std::vector<std::string>{"[^.]*"} : config.layers_pattern) {
-    layer_regexes_.push_back(compile(R"(\.(?:)" + layers + R"()\.(\d+)\.)", "layers_pattern"));
-  }
-}
+// The settings' regular expressions, which share one budget. Each name is matched once, so what is asked
+// again after training costs nothing and cannot fail.
+class Targets::Patterns {
+ public:
+  struct Match {
+    size_t index;
+    std::string group;
+  };
 
-bool Targets::in_chosen_layer(const std::string& module) const {
-  if (config_.layers_to_transform.empty()) return true;
-  for (const std::regex& layers : layer_regexes_) {
-    std::smatch found;
-    if (std::regex_search(module, found, layers)) {
-      return std::ranges::count(config_.layers_to_transform, std::stoll(found[found.size() - 1])) > 0;
-    }
+  struct List {
+    std::vector<Pattern> patterns;
+    std::map<std::string, std::optional<Match>> known;
+  };
+
+  explicit Patterns(const AdapterConfig& config) {
+    using enum PatternUse;
+    const auto add = [](List& list, PatternUse use, const std::string& text, const std::string& key) {
+      list.patterns.push_back(peft_pattern(use, text, "adapter." + key));
+    };
+    if (const auto& text = config.target_modules.regex) add(targeted, whole_name, *text, "target_modules");
+    if (const auto& text = config.exclude_modules.regex) add(excluded, whole_name, *text, "exclude_modules");
+    for (const std::string& text : config.modules_to_save) add(excluded, saved, text, "modules_to_save");
+    for (const auto& entry : config.rank_pattern) add(ranks, name_end, entry.first, "rank_pattern");
+    for (const auto& entry : config.alpha_pattern) add(alphas, name_end, entry.first, "alpha_pattern");
+    for (const std::string& text : config.layers_pattern) add(numbered, layers, text, "layers_pattern");
+    if (config.layers_pattern.empty()) add(numbered, layers, "[^.]*", "layers_pattern");
   }
-  return false;
-}
+
+  std::optional<Match> first_match(List& list, const std::string& name) {
+    const std::lock_guard lock(mutex_);
+    if (const auto known = list.known.find(name); known != list.known.end()) return known->second;
+    std::optional<Match> match;
+    for (size_t index = 0; !match && index < list.patterns.size(); ++index) {
+      if (auto group = list.patterns[index].match(name, budget_)) match = {index, std::move(*group)};
+    }
+    return list.known[name] = match;
+  }
+
+  std::optional<int64_t> layer_of(const std::string& module) {
+    const std::optional<Match> match = first_match(numbered, module);
+    if (!match) return std::nullopt;
+    const char* end = match->group.data() + match->group.size();
+    int64_t layer = 0;
+    const auto [last, error] = std::from_chars(match->group.data(), end, layer);
+    if (error == std::errc() && last == end) return layer;
+    throw InputError(
+        "{} has a group or a '|' of its own, so PEFT would find no layer's number in {}. List the "
+        "alternatives, or write them as (?:a|b)",
+        numbered.patterns[match->index].label(), module);
+  }
+
+  List targeted;
+  List excluded;
+  List ranks;
+  List alphas;
+  List numbered;
+
+ private:
+  std::mutex mutex_;
+  MatchBudget budget_;
+};
+
+Targets::Targets(const AdapterConfig& config)
+    : config_(config), patterns_(std::make_shared<Patterns>(config)) {}
 
 bool Targets::adapts_module(const std::string& module, bool in_all_linear) {
   modules_.push_back(module);
   if (saves(module) || listed(module, config_.exclude_modules.names)) return false;
-  if (exclude_regex_ && std::regex_match(module, *exclude_regex_)) return false;
+  if (patterns_->first_match(patterns_->excluded, module)) return false;
 
+  const auto in_chosen_layer = [&] {
+    const std::vector<int64_t>& chosen = config_.layers_to_transform;
+    return chosen.empty() || std::ranges::count(chosen, patterns_->layer_of(module).value_or(-1)) > 0;
+  };
   const ModuleSelector& targets = config_.target_modules;
-  const bool adapted = (targets.all_linear && in_all_linear) ||
-                       (target_regex_ && std::regex_match(module, *target_regex_)) ||
-                       std::ranges::count(targets.names, module) > 0 ||
-                       (listed(module, targets.names) && in_chosen_layer(module));
+  const bool adapted =
+      (targets.all_linear && in_all_linear) || patterns_->first_match(patterns_->targeted, module) ||
+      std::ranges::count(targets.names, module) > 0 || (listed(module, targets.names) && in_chosen_layer());
   if (adapted) adapted_.push_back(module);
   return adapted;
 }
@@ -111,19 +131,24 @@ bool Targets::saves(const std::string& module) {
 }
 
 int64_t Targets::rank(const std::string& name) const {
-  return first_match(ranks_, name, config_.r);
+  const auto match = patterns_->first_match(patterns_->ranks, name);
+  return match ? config_.rank_pattern[match->index].second : config_.r;
 }
 
 double Targets::alpha(const std::string& name) const {
-  return first_match(alphas_, name, config_.type == AdapterType::lora ? config_.lora_alpha : config_.alpha);
+  if (const auto match = patterns_->first_match(patterns_->alphas, name))
+    return config_.alpha_pattern[match->index].second;
+  return config_.type == AdapterType::lora ? config_.lora_alpha : config_.alpha;
 }
 
 std::vector<std::string> Targets::unmatched() const {
+  constexpr size_t kMostMessages = 20;
   std::vector<std::string> messages;
   const auto check = [&](std::string_view key, const std::vector<std::string>& patterns,
                          const std::vector<std::string>& names,
                          const std::function<bool(const std::string&, const std::string&)>& fits) {
     for (const std::string& pattern : patterns) {
+      if (messages.size() == kMostMessages) return;
       if (std::ranges::any_of(names, [&](const std::string& name) { return fits(name, pattern); })) continue;
       std::set<std::string> short_names;
       for (const std::string& name : names) {
@@ -146,10 +171,11 @@ std::vector<std::string> Targets::unmatched() const {
   check("target_modules", config_.target_modules.names, modules_, matches_suffix);
   check("target_parameters", config_.target_parameters, parameters_, matches_suffix);
   check("modules_to_save", config_.modules_to_save, saveable_, within_saved);
-  if (target_regex_) {
-    check(
-        "target_modules", {*config_.target_modules.regex}, modules_,
-        [&](const std::string& name, const std::string&) { return std::regex_match(name, *target_regex_); });
+  if (config_.target_modules.regex) {
+    check("target_modules", {*config_.target_modules.regex}, modules_,
+          [&](const std::string& name, const std::string&) {
+            return patterns_->first_match(patterns_->targeted, name).has_value();
+          });
   }
   return messages;
 }

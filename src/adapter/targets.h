@@ -1,7 +1,7 @@
 // Which modules and parameters the adapter's settings select, by PEFT's rules.
 #pragma once
 
-#include <regex>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -27,14 +27,10 @@ class Targets {
   std::vector<std::string> unmatched() const;
 
  private:
-  bool in_chosen_layer(const std::string& module) const;
+  class Patterns;
 
   AdapterConfig config_;
-  std::optional<std::regex> target_regex_;
-  std::optional<std::regex> exclude_regex_;
-  std::vector<std::regex> layer_regexes_;
-  std::vector<std::pair<std::regex, int64_t>> ranks_;
-  std::vector<std::pair<std::regex, double>> alphas_;
+  std::shared_ptr<Patterns> patterns_;
 
   std::vector<std::string> modules_;
   std::vector<std::string> parameters_;

@@ -7,6 +7,7 @@
 
 #include "src/config/schema.h"
 #include "src/support/error.h"
+#include "src/support/utf8.h"
 
 namespace upcast {
 namespace {
@@ -14,6 +15,8 @@ namespace {
 using Kind = YamlNode::Kind;
 
 constexpr int64_t kMaxConfigBytes = 1 << 20;
+constexpr size_t kMaxDottedEntries = 5'000;
+constexpr size_t kMaxSuggestions = 100;
 constexpr const char* kCommandLine = "command line";
 
 // Flattens sections into dotted keys.
@@ -73,7 +76,7 @@ class Collector {
         std::ranges::find_if(keys_, [&](const Key& key) { return lies_under(key.name, name); });
     if (member == keys_.end()) {
       problems.push_back(fmt::format("{}: unknown key {}.{}", origin, yaml_from_json(name).describe(),
-                                     suggest_key(name, keys_)));
+                                     problems.size() < kMaxSuggestions ? suggest_key(name, keys_) : ""));
     } else if (value.kind == Kind::map) {
       for (const YamlNode& item : value.items) add(name + "." + item.key, item);
     } else if (value.kind != Kind::null) {
@@ -89,6 +92,10 @@ class Collector {
                   const std::string& origin) {
     Assignment& map = assignments[name];
     if (map.value.kind != Kind::map) map.value = {.kind = Kind::map};
+    if (map.value.items.size() >= kMaxDottedEntries) {
+      throw InputError("{}: {} has more entries than the limit of {} for setting them one by one", origin,
+                       name, kMaxDottedEntries);
+    }
     map.origin = origin;
     value.key = entry;
     const auto old = std::ranges::find(map.value.items, entry, &YamlNode::key);
@@ -111,6 +118,18 @@ void forget_default_folders(Assignments& assignments) {
     const auto found = assignments.find(key);
     if (found != assignments.end() && found->second.value.text == output->second.value.text + name)
       assignments.erase(found);
+  }
+}
+
+// The settings are recorded in JSON and YAML, which hold only Unicode. A path can still bring other bytes
+// from the folder that it is relative to.
+void require_utf8(const std::vector<Key>& keys) {
+  for (const Key& key : keys) {
+    for (const Json& value : key.field.get()) {
+      if (!value.is_string() || is_utf8(value.get_ref<const std::string&>())) continue;
+      throw InputError("{} is {}, which is not UTF-8. Rename that folder, or give a path outside it",
+                       key.name, value.get_ref<const std::string&>());
+    }
   }
 }
 
@@ -198,6 +217,7 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
   if (config.cache_dir.empty()) config.cache_dir = default_cache_dir(config.output);
   if (config.merge.output.empty()) config.merge.output = config.output / "merged";
   if (config.export_adapter.output.empty()) config.export_adapter.output = config.output / "adapter";
+  require_utf8(keys);
   return config;
 }
 

@@ -7,7 +7,6 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
-#include <regex>
 
 #include "src/support/error.h"
 
@@ -69,7 +68,9 @@ std::optional<double> in_range(const Given& given, fields::Range range) {
   const auto value = given.number();
   if (!value || *value < 0) return std::nullopt;
   if (range == fields::Range::positive && *value == 0) return std::nullopt;
-  if (range == fields::Range::below_one && *value >= 1) return std::nullopt;
+  // The kernels hold these in fp32, which rounds the last numbers below 1 up to it.
+  if (range == fields::Range::below_one && static_cast<float>(std::min(*value, 1.0)) == 1)
+    return std::nullopt;
   return value;
 }
 
@@ -91,7 +92,9 @@ std::optional<milliseconds> parse_duration(const Given& given) {
     total += *amount * static_cast<double>(unit->second);
     start = end;
   }
-  if (total < 1 || total > 1e12) return std::nullopt;  // clocks overflow after some centuries
+  // Clocks overflow after some centuries.
+  if (total > 1e12) throw InputError("{} is over the limit of 31 years", given.node.describe());
+  if (total < 1) return std::nullopt;
   return milliseconds(std::llround(total));
 }
 
@@ -105,13 +108,13 @@ Json duration_json(milliseconds duration) {
   return text;
 }
 
-// By YAML 1.2's core schema.
+// Unless it is quoted, a scalar is true, false or a number wherever another key would take it for one.
 Json typed(const Given& given) {
   const YamlNode& node = given.node;
   if (node.kind == Kind::null) return nullptr;
   if (node.kind == Kind::scalar) {
     if (node.quoted) return node.text;
-    if (lower(node.text) == "true" || lower(node.text) == "false") return *given.boolean();
+    if (const auto truth = given.boolean()) return *truth;
     if (const auto whole = parse_number<int64_t>(node.text)) return *whole;
     return given.number() ? Json(*given.number()) : Json(node.text);
   }
@@ -136,17 +139,6 @@ std::optional<NewToken> new_token(const Given& given) {
   return entry.token.empty() ? std::nullopt : std::optional(entry);
 }
 
-void check_regex(const std::string& pattern) {
-  // The compiler of regular expressions recurses.
-  if (pattern.size() > 2000) throw InputError("a regular expression may have at most 2000 characters");
-  try {
-    [[maybe_unused]] const std::regex compiled(pattern);
-  } catch (const std::regex_error& error) {
-    throw InputError("{} is not a regular expression in ECMAScript's syntax: {}", brief(pattern),
-                     error.what());
-  }
-}
-
 template <class T, class Read>
 Field pattern(std::vector<std::pair<std::string, T>>& value, const std::string& of, Read read) {
   return {.type = "a map from regular expressions to " + of,
@@ -161,7 +153,6 @@ Field pattern(std::vector<std::pair<std::string, T>>& value, const std::string& 
                 value.clear();
                 if (given.node.kind != Kind::map) return false;
                 return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
-                  check_regex(item.key);
                   return assign(value.emplace_back(item.key, T{}).second, read(Given{item, given.base}));
                 });
               },
@@ -193,7 +184,9 @@ std::optional<double> Given::number() const {
 std::optional<int64_t> Given::integer(int64_t minimum, int64_t maximum) const {
   auto value = parse_number<int64_t>(node.text);
   if (const auto real = number(); !value && real && is_whole(*real)) value = static_cast<int64_t>(*real);
-  return value && *value >= minimum && *value <= maximum ? value : std::nullopt;
+  if (value ? *value > maximum : number().value_or(0) >= static_cast<double>(maximum))
+    throw InputError("{} is over the limit of {}", node.describe(), maximum);
+  return value && *value >= minimum ? value : std::nullopt;
 }
 
 std::optional<fs::path> Given::path() const {
@@ -226,7 +219,10 @@ Field boolean_or_auto(std::optional<bool>& value) {
 }
 
 Field integer(int64_t& value, int64_t minimum, int64_t maximum) {
-  return {fmt::format("a whole number, {} or more", minimum), [&] { return Json(value); },
+  const bool is_bounded = maximum < std::numeric_limits<int32_t>::max();
+  return {is_bounded ? fmt::format("a whole number from {} to {}", minimum, maximum)
+                     : fmt::format("a whole number, {} or more", minimum),
+          [&] { return Json(value); },
           [=, &value](const Given& given) { return assign(value, given.integer(minimum, maximum)); }};
 }
 
@@ -387,7 +383,6 @@ Field modules(ModuleSelector& value, bool offer_all_linear) {
         if (value.all_linear) return offer_all_linear;
         if (given.node.kind == Kind::list) return name_set(value.names).set(given);
         if (given.is("all_linear")) throw InputError("did you mean 'all-linear'?");
-        check_regex(given.node.text);
         return assign(value.regex, given.text());
       }};
 }

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "src/config/schema.h"
+#include "src/support/printable.h"
 
 namespace upcast {
 namespace {
@@ -83,6 +84,8 @@ std::string starter_config(const Config& config, const fs::path& file) {
   static const std::set<std::string> usual = {"output",
                                               "model.storage",
                                               "model.new_tokens",
+                                              "model.special_tokens",
+                                              "model.eos_token",
                                               "adapter.r",
                                               "adapter.target_modules",
                                               "adapter.lora_alpha",
@@ -91,7 +94,9 @@ std::string starter_config(const Config& config, const fs::path& file) {
                                               "adapter.oft_block_size",
                                               "precision.compute",
                                               "data.eval",
+                                              "data.text_unit",
                                               "data.columns",
+                                              "data.ignore",
                                               "data.chat_template",
                                               "data.train_on",
                                               "data.max_length",
@@ -112,7 +117,7 @@ std::string starter_config(const Config& config, const fs::path& file) {
   outline.text = fmt::format(
       "#   upcast prepare {0}\n#   mpirun -np 2 upcast train {0}\n#\n"
       "# A key behind a '#' has the value shown. `upcast train --help` lists all the keys.\n\n",
-      file.empty() ? "CONFIG.yaml" : yaml_text(file.string()));
+      file.empty() ? "CONFIG.yaml" : shell_word(file.string()));
   for (const Key& key : schema(copy)) {
     const bool given = config.set_at.contains(key.name);
     if (!given && !(usual.contains(key.name) && key.applies_to(copy.adapter.type))) continue;

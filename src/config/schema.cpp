@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
+#include "src/config/limits.h"
+#include "src/config/peft_patterns.h"
+
 namespace upcast {
 namespace {
 
@@ -71,22 +74,25 @@ std::vector<Key> model_keys(ModelConfig& model) {
 
 std::vector<Key> adapter_keys(AdapterConfig& adapter) {
   using enum AdapterType;
+  using enum PatternUse;
+  constexpr int64_t kMaxRank = 65'536;
+  const auto scaling = [](Field field) { return between(std::move(field), 1e-12, 1e12); };
   return {
       {"adapter.type", result, one_of(adapter.type),
        "The kind of adapter. A key of another kind is an error."},
-      {"adapter.r", result, integer(adapter.r, 0),
+      {"adapter.r", result, integer(adapter.r, 0, kMaxRank),
        "The rank; 8 by default for LoHa and LoKr. For OFT, the number of blocks, in place of "
        "oft_block_size."},
-      {"adapter.target_modules", result, modules(adapter.target_modules, true),
+      {"adapter.target_modules", result, of_patterns(modules(adapter.target_modules, true), whole_name),
        "What to adapt. A listed name matches the end of a module's name, and an expression all of it. "
        "all-linear is never the head, experts or routers."},
-      {"adapter.exclude_modules", result, modules(adapter.exclude_modules, false),
+      {"adapter.exclude_modules", result, of_patterns(modules(adapter.exclude_modules, false), whole_name),
        "Modules to leave out, matched in the same way."},
       {"adapter.layers_to_transform", result, index_set(adapter.layers_to_transform),
        "Adapt only these layers. Needs a list in target_modules."},
-      {"adapter.layers_pattern", result, texts(adapter.layers_pattern),
+      {"adapter.layers_pattern", result, of_patterns(texts(adapter.layers_pattern), layers),
        "What precedes the layer's number in a module's name. Default: the first number counts."},
-      {"adapter.modules_to_save", result, name_set(adapter.modules_to_save),
+      {"adapter.modules_to_save", result, of_patterns(name_set(adapter.modules_to_save), saved),
        "Modules to train in full, such as lm_head."},
       {"adapter.autocast_adapter_dtype", result, boolean(adapter.autocast_adapter_dtype),
        "Keep trainable values in fp32. false keeps them in the base's 16-bit dtype."},
@@ -94,12 +100,12 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
        "A PEFT adapter folder to start from. Its config and weights are used, and a conflict is an error."},
       {"adapter.rank_pattern",
        result,
-       rank_pattern(adapter.rank_pattern),
+       of_patterns(at_most(rank_pattern(adapter.rank_pattern), kMaxRank), name_end),
        "Other ranks for some modules. The first match wins.",
        {lora, loha, lokr}},
       {"adapter.alpha_pattern",
        result,
-       alpha_pattern(adapter.alpha_pattern),
+       of_patterns(scaling(alpha_pattern(adapter.alpha_pattern)), name_end),
        "Other alphas for some modules. The first match wins.",
        {lora, loha, lokr}},
       {"adapter.bias",
@@ -109,7 +115,7 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
        {lora, oft}},
       {"adapter.lora_alpha",
        result,
-       number(adapter.lora_alpha, positive),
+       scaling(number(adapter.lora_alpha, positive)),
        "The update is scaled by lora_alpha / r.",
        {lora}},
       {"adapter.lora_dropout",
@@ -151,7 +157,7 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
        {lora}},
       {"adapter.alpha",
        result,
-       number(adapter.alpha, positive),
+       scaling(number(adapter.alpha, positive)),
        "The update is scaled by alpha / r.",
        {loha, lokr}},
       {"adapter.decompose_both",
@@ -181,7 +187,7 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
        {oft}},
       {"adapter.num_cayley_neumann_terms",
        result,
-       integer(adapter.num_cayley_neumann_terms, 1),
+       integer(adapter.num_cayley_neumann_terms, 1, 100),
        "The length of that series.",
        {oft}},
   };
@@ -189,15 +195,16 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
 
 std::vector<Key> precision_keys(PrecisionConfig& precision) {
   LossScaleConfig& scale = precision.loss_scale;
+  // Under a smaller scale, fp16 rounds whole gradients to 0. A larger one is not an fp32 number.
+  const auto loss_scale = [](double& value) { return between(number(value, positive), 1e-6, kMostFp32); };
   return {
       {"precision.compute", result, one_of(precision.compute),
        "The type of matrix products. auto: bf16 on Ampere and later, fp16 on older GPUs, and the fastest "
        "native type on a CPU."},
-      {"precision.loss_scale.initial", result, number(scale.initial, positive),
-       "The first loss scale, with fp16."},
+      {"precision.loss_scale.initial", result, loss_scale(scale.initial), "The first loss scale, with fp16."},
       {"precision.loss_scale.growth_interval", result, integer(scale.growth_interval, 1),
        "The scale doubles after this many updates without overflow."},
-      {"precision.loss_scale.minimum", result, number(scale.minimum, positive),
+      {"precision.loss_scale.minimum", result, loss_scale(scale.minimum),
        "An overflow at this scale stops the run."},
   };
 }
@@ -218,7 +225,8 @@ std::vector<Key> data_keys(DataConfig& data) {
       {"data.ignore", result, name_set(data.ignore), "Fields to leave out on purpose."},
       {"data.chat_template", location, path(data.chat_template),
        "A Jinja file. Default: the tokenizer's template."},
-      {"data.template_kwargs", result, json_object(data.template_kwargs), "Variables for the chat template."},
+      {"data.template_kwargs", result, json_object(data.template_kwargs),
+       "Variables for the chat template. Unless they are quoted, yes and on are true, and no and off false."},
       {"data.train_on", result, one_of(data.train_on),
        "completion supervises answers, assistant turns and all of a plain text."},
       {"data.max_length", result, count(data.max_length, "auto"),
@@ -234,7 +242,7 @@ std::vector<Key> data_keys(DataConfig& data) {
 
 std::vector<Key> train_keys(TrainConfig& train) {
   return {
-      {"train.global_batch_size", result, integer(train.global_batch_size, 1),
+      {"train.global_batch_size", result, integer(train.global_batch_size, 1, 10'000'000),
        "Examples per update, over all ranks. An epoch's last batch may be short."},
       {"train.micro_batch_tokens", neutral, count(train.micro_batch_tokens, "auto"),
        "Tokens that a rank computes on at once. It changes memory and speed only."},
@@ -242,7 +250,8 @@ std::vector<Key> train_keys(TrainConfig& train) {
        "Recompute activations in the backward pass, to save memory."},
       {"train.offload_activations", neutral, boolean(train.offload_activations),
        "Keep each stage's input in host memory."},
-      {"train.epochs", result, number(train.epochs, positive), "Passes over the data. It may be fractional."},
+      {"train.epochs", result, at_most(number(train.epochs, positive), 1e6),
+       "Passes over the data. It may be fractional."},
       {"train.max_steps", result, count(train.max_steps), "The number of updates. It wins over epochs."},
       {"train.stop_after_steps", command, count(train.stop_after_steps),
        "Checkpoint and stop at this step. The schedule is unchanged."},
@@ -261,16 +270,20 @@ std::vector<Key> train_keys(TrainConfig& train) {
 std::vector<Key> optimizer_keys(OptimizerConfig& optimizer) {
   return {
       {"optimizer.name", result, one_of(optimizer.name), "adamw_8bit keeps the moments in 8 bits."},
-      {"optimizer.learning_rate", result, number(optimizer.learning_rate, not_negative), "The peak rate."},
+      {"optimizer.learning_rate", result, at_least(number(optimizer.learning_rate, not_negative), kLeastFp32),
+       "The peak rate."},
       {"optimizer.betas", result, betas(optimizer.betas), "The decay rates of Adam's moments."},
-      {"optimizer.eps", result, number(optimizer.eps, positive), "Added to Adam's denominator."},
-      {"optimizer.weight_decay", result, number(optimizer.weight_decay, not_negative),
+      {"optimizer.eps", result, between(number(optimizer.eps, positive), kLeastFp32, 1000),
+       "Added to Adam's denominator."},
+      {"optimizer.weight_decay", result,
+       between(number(optimizer.weight_decay, not_negative), kLeastFp32, kMostFp32),
        "Decoupled decay. It never applies to biases or norms."},
-      {"optimizer.max_grad_norm", result, limit(optimizer.max_grad_norm),
+      {"optimizer.max_grad_norm", result, between(limit(optimizer.max_grad_norm), kLeastFp32, kMostFp32),
        "Clip gradients to this global norm. 0 or null: no clipping."},
       {"optimizer.schedule", result, one_of(optimizer.schedule),
        "The rate after warm-up, by transformers' formulas."},
-      {"optimizer.warmup_steps", result, number(optimizer.warmup_steps, not_negative),
+      {"optimizer.warmup_steps", result,
+       at_most(number(optimizer.warmup_steps, not_negative), std::numeric_limits<int32_t>::max()),
        "Steps of linear warm-up, under every schedule. Below 1, a fraction of all steps."},
   };
 }

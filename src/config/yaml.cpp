@@ -8,11 +8,14 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <map>
 #include <set>
 #include <sstream>
 
 #include "src/support/error.h"
+#include "src/support/printable.h"
+#include "src/support/utf8.h"
 
 namespace upcast {
 namespace {
@@ -22,18 +25,28 @@ using Kind = YamlNode::Kind;
 constexpr size_t kMaxDepth = 32;
 constexpr size_t kMaxExpandedBytes = 32 << 20;
 
-bool is_utf8(const std::string& text) {
-  try {
-    return !Json(text).dump().empty();
-  } catch (const Json::type_error&) {
-    return false;
+constexpr size_t kMaxPlainKeyBytes = 1000;  // YAML wants a '?' before a key of over 1024 characters
+
+bool is_utf16(std::string_view text) {
+  return text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
+}
+
+// yaml-cpp reads the escapes \_ and \N as one byte each, where UTF-8 has two.
+std::string with_whole_escapes(std::string_view text) {
+  std::string whole;
+  while (!text.empty()) {
+    const Character character = take_character(text);
+    if (character.bytes == "\xa0" || character.bytes == "\x85") whole += '\xc2';
+    whole += character.bytes;
   }
+  return whole;
 }
 
 // Builds the tree from the parser's events, so that an alias is charged for before it is copied.
 class Builder final : public YAML::EventHandler {
  public:
-  explicit Builder(std::string_view source) : source_(source) {}
+  Builder(std::string_view text, std::string_view source)
+      : source_(source), is_unicode_(is_utf16(text) || is_utf8(text)) {}
   YamlNode root;
 
   void OnDocumentStart(const YAML::Mark&) override {}
@@ -43,8 +56,9 @@ class Builder final : public YAML::EventHandler {
   }
 
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
-                const std::string& text) override {
+                const std::string& read) override {
     check_tag(mark, tag);
+    const std::string text = is_unicode_ ? with_whole_escapes(read) : read;
     if (!is_utf8(text)) fail(mark.line + 1, "this text is not UTF-8. Save the file as UTF-8");
     if (text.find('\0') != std::string::npos) fail(mark.line + 1, "this text holds a NUL character");
     const bool quoted = tag == "!" || tag.ends_with(":str");
@@ -156,6 +170,7 @@ class Builder final : public YAML::EventHandler {
   }
 
   std::string_view source_;
+  bool is_unicode_;  // otherwise a stray byte may be the file's own
   std::vector<std::pair<YamlNode, YAML::anchor_t>> open_;
   std::map<YAML::anchor_t, YamlNode> anchors_;
   size_t spent_ = 0;
@@ -182,6 +197,9 @@ std::string with_end_marker(std::string_view text) {
 std::string explain(const YAML::Exception& error, std::string_view text) {
   if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR) return "a quotation is never closed";
   if (error.msg == YAML::ErrorMsg::UNKNOWN_ANCHOR) return "unknown alias. Quote a value that starts with '*'";
+  if (error.msg.starts_with(YAML::ErrorMsg::INVALID_UNICODE)) {
+    return error.msg + ". YAML has no surrogate pairs: write the character itself";
+  }
   if (text.find("\n\t") != std::string_view::npos) return error.msg + ". Indent with spaces, not tabs";
   if (text.find("\u00a0") != std::string_view::npos) {
     return error.msg + ". The file has no-break spaces, as text from a web page may: make them plain spaces";
@@ -200,8 +218,15 @@ bool reads_as_itself(const std::string& text) {
     return std::isalnum(c) != 0 ||
            std::string_view("_-./").find(static_cast<char>(c)) != std::string_view::npos;
   };
+  std::string lowered = text;
+  for (char& c : lowered) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return !text.empty() && is_lower(text[0]) && std::ranges::all_of(text, is_simple) &&
-         !keywords.contains(text);
+         !keywords.contains(lowered);
+}
+
+std::string key_text(const std::string& key) {
+  const std::string text = yaml_text(key);
+  return text.size() > kMaxPlainKeyBytes ? "? " + text + " : " : text + ": ";
 }
 
 }  // namespace
@@ -216,7 +241,7 @@ std::string YamlNode::describe() const {
 
 YamlNode parse_yaml(std::string_view text, std::string_view source) {
   std::istringstream stream(with_end_marker(text));
-  Builder builder(source);
+  Builder builder(text, source);
   try {
     YAML::Parser parser(stream);
     // On some malformed input, such as a leading comma, the parser yields empty documents for ever.
@@ -234,7 +259,8 @@ YamlNode parse_yaml(std::string_view text, std::string_view source) {
 YamlNode yaml_from_json(const Json& value) {
   if (value.is_null()) return {};
   if (value.is_string()) return {.kind = Kind::scalar, .text = value.get<std::string>(), .quoted = true};
-  if (value.is_number_float()) return {.kind = Kind::scalar, .text = fmt::to_string(value.get<double>())};
+  if (value.is_number_float() && !std::isfinite(value.get<double>()))
+    return {.kind = Kind::scalar, .text = fmt::to_string(value.get<double>())};
   if (!value.is_structured()) return {.kind = Kind::scalar, .text = value.dump()};
   YamlNode node{.kind = value.is_array() ? Kind::list : Kind::map};
   for (const auto& member : value.items()) {
@@ -248,13 +274,13 @@ std::string yaml_text(const Json& value) {
   if (value.is_structured()) {
     std::vector<std::string> items;
     for (const auto& member : value.items()) {
-      items.push_back((value.is_object() ? yaml_text(member.key()) + ": " : "") + yaml_text(member.value()));
+      items.push_back((value.is_object() ? key_text(member.key()) : "") + yaml_text(member.value()));
     }
     const std::string joined = fmt::to_string(fmt::join(items, ", "));
     return value.is_object() ? "{" + joined + "}" : "[" + joined + "]";
   }
   if (value.is_string() && reads_as_itself(value.get<std::string>())) return value.get<std::string>();
-  std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  std::string text = printable_json(value.dump(-1, ' ', false, Json::error_handler_t::replace));
   // YAML 1.1 takes 1e-08 for text.
   if (value.is_number_float() && text.find('.') == std::string::npos && text.find('e') != std::string::npos) {
     text.insert(text.find('e'), ".0");

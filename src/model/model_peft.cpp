@@ -1,6 +1,5 @@
 // Where a Model's adapter and PEFT's idea of the same adapter differ.
 #include <algorithm>
-#include <regex>
 #include <set>
 
 #include "src/adapter/folding.h"
@@ -54,6 +53,14 @@ bool copies_table(const BaseLayout& on_disk, const Table& table, const at::Tenso
   return std::ranges::all_of(changed_rows(on_disk, table.source, copy), [&](int64_t id) {
     return table.rows && std::ranges::count(table.rows->ids(), id) > 0;
   });
+}
+
+// The name that the tensor under `key` has in the base.
+std::string without_wrappers(std::string key) {
+  for (const std::string_view wrapper : {".token_adapter", ".base_layer", ".original_module"}) {
+    if (const size_t at = key.find(wrapper); at != std::string::npos) key.erase(at, wrapper.size());
+  }
+  return key;
 }
 
 }  // namespace
@@ -118,12 +125,11 @@ PeftExport Model::peft_export() const {
 }
 
 void Model::check_unused(const StartingTensors& tensors) const {
-  static const std::regex kWrappers(R"(\.(token_adapter|base_layer|original_module))");
   const BaseLayout on_disk(layout_.source(), Storage::automatic);
   for (const auto& [key, stored] : tensors.others(adapter_.parameters)) {
     // With bias: all, PEFT saves a saved module's bias a second time, under a key that it never reads.
     if (key.find(".modules_to_save.") != std::string::npos) continue;
-    WeightRequest request{.name = std::regex_replace(key, kWrappers, ""), .shape = stored.sizes().vec()};
+    WeightRequest request{.name = without_wrappers(key), .shape = stored.sizes().vec()};
     if (const auto buffer = builder_.saved_buffers.find(key); buffer != builder_.saved_buffers.end())
       request = buffer->second;
     const auto differs = [&, &name = key] {
