@@ -42,11 +42,27 @@ std::string with_whole_escapes(std::string_view text) {
   return whole;
 }
 
+// PyYAML writes a newline within single quotes as an empty line, and yaml-cpp drops those that end the text.
+// `written` is the source from the scalar on.
+void restore_final_newlines(std::string& text, std::string_view written) {
+  if (!written.starts_with('\'')) return;
+  size_t end = written.find('\'', 1);
+  while (end != std::string_view::npos && written.substr(end).starts_with("''"))
+    end = written.find('\'', end + 2);
+  const std::string_view quoted = written.substr(0, end);
+  const auto breaks = std::ranges::count(quoted.substr(quoted.find_last_not_of(" \t\r\n")), '\n');
+  if (breaks < 2) return;
+  text.erase(text.find_last_not_of('\n') + 1);
+  text.append(breaks - 1, '\n');
+}
+
 // Builds the tree from the parser's events, so that an alias is charged for before it is copied.
 class Builder final : public YAML::EventHandler {
  public:
   Builder(std::string_view text, std::string_view source)
-      : source_(source), is_unicode_(is_utf16(text) || is_utf8(text)) {}
+      : text_(is_utf16(text) ? "" : text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0)),
+        source_(source),
+        is_unicode_(is_utf16(text) || is_utf8(text)) {}
   YamlNode root;
 
   void OnDocumentStart(const YAML::Mark&) override {}
@@ -58,7 +74,8 @@ class Builder final : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& read) override {
     check_tag(mark, tag);
-    const std::string text = is_unicode_ ? with_whole_escapes(read) : read;
+    std::string text = is_unicode_ ? with_whole_escapes(read) : read;
+    restore_final_newlines(text, text_.substr(std::min<size_t>(mark.pos, text_.size())));
     if (!is_utf8(text)) fail(mark.line + 1, "this text is not UTF-8. Save the file as UTF-8");
     if (text.find('\0') != std::string::npos) fail(mark.line + 1, "this text holds a NUL character");
     const bool quoted = tag == "!" || tag.ends_with(":str");
@@ -169,6 +186,7 @@ class Builder final : public YAML::EventHandler {
     }
   }
 
+  std::string_view text_;  // as the parser's marks count it; empty for UTF-16
   std::string_view source_;
   bool is_unicode_;  // otherwise a stray byte may be the file's own
   std::vector<std::pair<YamlNode, YAML::anchor_t>> open_;

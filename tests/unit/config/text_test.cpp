@@ -43,6 +43,14 @@ TEST(Yaml, PyYamlsEscapesAreRead) {
   EXPECT_THAT(refusal([] { parse_yaml("\"a\xa0\"", "a"); }), HasSubstr("not UTF-8"));
 }
 
+TEST(Yaml, EmptyLinesThatEndAQuotationAreNewlines) {
+  const YamlNode list =
+      parse_yaml("\xef\xbb\xbf- é\n- '\n\n  '\n- 'it''s\r\n\r\n\r\n  '\n- ''\n- 'a\n  '", "a");
+  std::vector<std::string> texts(list.items.size());
+  std::ranges::transform(list.items, texts.begin(), &YamlNode::text);
+  EXPECT_THAT(texts, testing::ElementsAre("é", "\n", "it's\n\n", "", "a "));
+}
+
 TEST(Yaml, TemplateVariablesKeepTheirTypes) {
   const Config config = load_config(
       "", {"data.template_kwargs={a: no, b: 'no', c: [On, 'oFF', y], d: 1.0}", "data.template_kwargs.e=yes"});
