@@ -28,6 +28,7 @@ def test_config_opens_with_its_command_and_trains(tiny_model, tmp_path, config):
     overrides = {
         "model.path": tiny_model(family, "bf16", tokenizer=True),
         "data.chat_template": launch.ROOT / "configs" / "data" / "plain-chat.jinja",  # a tiny model has none
+        "data.ignore": ["unknown_characters"],  # and its tokenizer knows few of the words
         "cache_dir": tmp_path / "cache",
         "train.max_steps": 3,
         "parallel.device": "cpu",

@@ -1,18 +1,21 @@
-// upcast plan: the memory model's answer for any hardware, from the model's config.json alone.
+// upcast plan: the memory model's answer for any hardware, without the model's weights.
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>
 
+#include "src/checkpoint/together.h"
 #include "src/cli/commands.h"
-#include "src/config/settings.h"
-#include "src/data/prepare.h"
-#include "src/model/adapter_defaults.h"
+#include "src/data/data_files.h"
+#include "src/data/tokenizer_entry.h"
 #include "src/model/families.h"
-#include "src/run/run_folder.h"
+#include "src/run/rehearsal.h"
+#include "src/run/training_start.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
+#include "src/support/printable.h"
 #include "src/train/engine.h"
+#include "src/train/memory_check.h"
 #include "src/train/overview.h"
 
 namespace upcast {
@@ -76,44 +79,93 @@ int64_t gathered_per_walk(const Model& model, const std::vector<int64_t>& sizes)
   return bytes;
 }
 
-}  // namespace
-
-int plan_command(dist::Job& job, const Arguments& arguments) {
-  Config config = load_config(arguments.target, arguments.overrides);
-  const Json recorded = read_run_folder(job, config.output).settings;
-  if (!recorded.is_null()) {
-    // The other keys are those of the run, but this one may be planned for other hardware.
-    const Compute compute = config.precision.compute;
-    config = with_recorded_settings(config, recorded, (config.output / kConfigFile).string());
-    if (!arguments.options.empty()) config.precision.compute = compute;
-  } else if (config.adapter.init_from) {
-    adopt_init_from(config);
+// Empty if the data is on this machine.
+std::string why_no_data(const Config& config) {
+  if (config.data.train.empty()) return "data.train is not set";
+  Python unused;
+  for (const auto& [key, patterns] :
+       {std::pair{"data.train", &config.data.train}, {"data.eval", &config.data.eval.files}}) {
+    for (const std::string& pattern : *patterns) {
+      if (pattern.starts_with("hf://")) return fmt::format("a plan does not download {}", pattern);
+      if (std::error_code ignored; fs::exists(pattern, ignored)) continue;
+      try {
+        find_data_files(unused, key, {pattern});
+      } catch (const InputError&) {
+        return fmt::format("{} is not here", pattern);
+      }
+    }
   }
-  require_key(config, "model.path");
-  const Hardware hardware = hardware_for(job, config, arguments);
-  if (job.rank() != 0) return kExitFinished;
+  return "";
+}
 
-  const BaseSource source = BaseSource::from_config(resolve_model(config, ModelFiles::kConfigOnly).model);
-  const ModelSpec spec = read_model_spec(source.config());
-  if (recorded.is_null() && !config.adapter.init_from) default_adapter_for(spec, config);
-  Vocabulary vocabulary{spec.vocabulary};
-  for (size_t i = 0; i < config.model.new_tokens.size(); ++i) vocabulary.fresh.push_back(vocabulary.rows++);
-  const Model model(source, config.model.storage, config.adapter, vocabulary);
+struct Planned {
+  OpenedBase base;
+  Rehearsal rehearsal;
+  std::string why_no_data;  // under data.max_length: auto
+};
 
-  int64_t length = config.data.max_length.value_or(DataConfig::kUsualLength);
-  if (spec.position_rows > 0) length = std::min(length, spec.position_rows - spec.position_offset);
-  if (spec.encoder) length += config.data.max_target_length.value_or(length);
+// The data is read only if it decides the length.
+Planned rehearse(dist::Job& job, const ChosenAdapter& start, const RunFolder& folder) {
+  const Config& config = start.config;
+  std::string why = config.data.max_length ? "" : on_rank_zero(job, [&] { return why_no_data(config); });
+  const bool reads_data = !config.data.max_length && why.empty();
+  const OpenedBase base =
+      preview_base(job, start, reads_data ? ModelFiles::kNoWeights : ModelFiles::kConfigOnly);
+  if (reads_data) {
+    try {
+      return {base, rehearse_training(job, start, folder, base, {})};
+    } catch (const InputError& error) {
+      // A config.json that was copied to plan with has no tokenizer beside it.
+      if (start.record || !lacks_weights(config) || has_tokenizer(base.folders.tokenizer)) throw;
+      Rehearsal without = rehearse_training(job, start, folder, base, {.reads_data = false});
+      warn("{}", error.what());
+      return {base, std::move(without), "it cannot be read with this model's folder"};
+    }
+  }
+  return {base, rehearse_training(job, start, folder, base, {.reads_data = false}), std::move(why)};
+}
+
+// Of every example, where the data is not read.
+int64_t assumed_length(const Planned& planned) {
+  const DataConfig& data = planned.rehearsal.config.data;
+  const ModelSpec& spec = planned.base.spec;
+  int64_t length = data.max_length.value_or(DataConfig::kUsualLength);
+  const std::optional<int64_t> context = model_context(spec, planned.base.source.config());
+  if (context && (!data.max_length || spec.position_rows > 0)) length = std::min(length, *context);
+  if (!data.max_length) {
+    fmt::print("Without data ({}), data.max_length: auto is taken as {}{}.\n",
+               printable_line(planned.why_no_data), length,
+               length < DataConfig::kUsualLength ? ", the model's context" : "");
+  }
+  return spec.encoder ? length + data.max_target_length.value_or(length) : length;
+}
+
+void print_plan(const Planned& planned, const Hardware& hardware) {
+  const auto& [config, data, built] = planned.rehearsal;
+  const Model& model = *built.model;
   const int64_t examples = (config.train.global_batch_size + hardware.ranks - 1) / hardware.ranks;
-  const MemoryModel memory(model, config, hardware,
-                           {.longest_example = length, .rank_tokens = examples * length});
+  Workload workload;
+  if (data.train) {
+    const TokenStore train(*data.train);
+    const std::optional<TokenStore> eval(data.eval);
+    std::vector<const TokenStore*> stores = {&train};
+    if (eval) stores.push_back(&*eval);
+    workload = workload_of(stores, config.train.global_batch_size, hardware.ranks, /*training=*/true);
+    fmt::print("The longest example is {}, with {} tokens.\n", printable_line(longest_origin(stores)),
+               workload.longest_example);
+  } else {
+    workload.longest_example = assumed_length(planned);
+    workload.rank_tokens = examples * workload.longest_example;
+  }
+  const MemoryModel memory(model, config, hardware, workload);
   const MemoryPlan plan = memory.choose();
   const MemoryEstimate bytes = memory.estimate(plan);
 
   fmt::print(
-      "An estimate for {} {} rank(s) computing in {}, each with {} example(s) of {} tokens per "
+      "An estimate for {} {} rank(s) computing in {}, each with {} example(s) of {}{} tokens per "
       "update.\n{}.\n\nPer rank:\n",
       hardware.ranks, hardware.device == at::kCUDA ? "GPU" : "CPU", compute_name(hardware.compute), examples,
-      length, describe(plan));
+      data.train ? "up to " : "", workload.longest_example, describe(plan));
   const auto line = [](const char* kind, int64_t size) {
     if (size > 0) fmt::print("  {:<16} {:>10} {:>15}\n", kind, human_bytes(size), size);
   };
@@ -138,11 +190,27 @@ int plan_command(dist::Job& job, const Arguments& arguments) {
     fmt::print("\nIt fits.\n");
   } else {
     fmt::print("\nIt does not fit. Try {}.\n", fmt::join(memory.advice(plan), "; "));
+    if (const auto remedy = length_remedy(model, config, hardware, workload))
+      fmt::print("Shorter examples fit: {}.\n", *remedy);
   }
   if (config.train.global_batch_size < hardware.ranks) {
     fmt::print("Only {} ranks get an example: raise train.global_batch_size.\n",
                config.train.global_batch_size);
   }
+}
+
+}  // namespace
+
+int plan_command(dist::Job& job, const Arguments& arguments) {
+  const Config given = load_config(arguments.target, arguments.overrides);
+  const RunFolder folder = read_run_folder(job, given.output);
+  ChosenAdapter start = choose_training_start(job, given, folder);
+  // The other keys are those of the run, but precision.compute may be planned for other hardware.
+  const bool is_elsewhere = start.checkpoint && !arguments.options.empty();
+  const Hardware hardware = hardware_for(job, is_elsewhere ? given : start.config, arguments);
+  if (is_elsewhere) start.config.precision.compute = Compute::automatic;
+  const Planned planned = rehearse(job, start, folder);
+  if (job.rank() == 0) print_plan(planned, hardware);
   return kExitFinished;
 }
 

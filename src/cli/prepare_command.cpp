@@ -8,9 +8,11 @@
 #include "src/config/config.h"
 #include "src/data/prepare.h"
 #include "src/data/store_summary.h"
-#include "src/run/set_up.h"
+#include "src/run/rehearsal.h"
+#include "src/run/training_start.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
+#include "src/support/printable.h"
 
 namespace upcast {
 namespace {
@@ -18,7 +20,7 @@ namespace {
 // A held-out fraction has no records of its own to show.
 void print_store(std::string_view key, const StoreRef& store, bool with_records) {
   const StoreSummary summary(store);
-  fmt::print("\n{}: {}\n  store: {}\n", key, summary.totals(store), store.path.string());
+  fmt::print("\n{}: {}\n  store: {}\n", key, summary.totals(store), printable_line(store.path.string()));
   if (with_records) {
     for (const std::string& remark : summary.remarks()) fmt::print("  {}\n", remark);
     if (!summary.lost_tokens()) fmt::print("  nothing was truncated or dropped\n");
@@ -31,21 +33,11 @@ void print_store(std::string_view key, const StoreRef& store, bool with_records)
              summary.samples(colour));
 }
 
-// `start` is what `upcast train` would go on from, so that this fills the cache with what that needs.
-void prepare(const ChosenAdapter& start) {
-  const Config& config = start.config;
-  require_key(config, "data.train");
-  const ModelFolders folders = fetch_base(start);
-  ModelFacts facts = read_model_facts(folders.model);
-  if (start.record) facts.embedding_rows = start.record->vocabulary.rows;
-  const KeptText kept =
-      kept_text(start, asks_for_new_template(start, config.set_at.contains("data.chat_template")));
-  const PreparedData data = find_or_build_data(config, folders, facts, {.kept = kept});
-
-  fmt::print("model: {}\n", folders.model.string());
+void print_data(const Config& config, const ModelFolders& folders, const PreparedData& data) {
+  fmt::print("model: {}\n", printable_line(folders.model.string()));
   if (data.tokenizer.size > 0) {
     fmt::print("tokenizer: {} tokens, {} of them new\n  files: {}\n", data.tokenizer.size,
-               data.tokenizer.new_token_ids.size(), data.tokenizer.folder.string());
+               data.tokenizer.new_token_ids.size(), printable_line(data.tokenizer.folder.string()));
   }
   print_store("data.train", *data.train, true);
   if (data.eval) print_store("data.eval", *data.eval, !config.data.eval.fraction);
@@ -55,14 +47,29 @@ void prepare(const ChosenAdapter& start) {
   std::fflush(stdout);
 }
 
+OpenedBase find_base(dist::Job& job, const ChosenAdapter& start, const RunFolder& folder) {
+  if (lacks_weights(start.config)) {
+    OpenedBase base = preview_base(job, start, ModelFiles::kNoWeights);
+    warn("{} holds no weights yet, so only its config.json is checked", base.folders.model.string());
+    return base;
+  }
+  const auto rehearse = [&](const OpenedBase& preview) {
+    rehearse_training(job, start, folder, preview, {});
+  };
+  // Hashing reads every weight, which is of use only where there is a record to compare with.
+  return start.base ? open_base(job, start, rehearse) : fetch_base(job, start, rehearse);
+}
+
 }  // namespace
 
 int prepare_command(dist::Job& job, const Arguments& arguments) {
   const Config given = load_config(arguments.target, arguments.overrides);
   const RunFolder folder = read_run_folder(job, given.output);
-  const ChosenAdapter start =
-      folder.newest_step ? choose_start(job, given, folder) : ChosenAdapter{.config = given};
-  if (job.rank() == 0) prepare(start);
+  const ChosenAdapter start = choose_training_start(job, given, folder);
+  require_key(start.config, "data.train");
+  const OpenedBase base = find_base(job, start, folder);
+  const Rehearsal rehearsal = rehearse_training(job, start, folder, base, {});
+  if (job.rank() == 0) print_data(rehearsal.config, base.folders, rehearsal.data);
   job.barrier();
   return kExitFinished;
 }

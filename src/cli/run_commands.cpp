@@ -4,6 +4,7 @@
 #include "src/cli/shared_config.h"
 #include "src/run/ending.h"
 #include "src/run/publish.h"
+#include "src/run/rehearsal.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/train/evaluation.h"
@@ -32,9 +33,14 @@ void require_something_to_write(const ChosenAdapter& chosen, std::string_view ve
   require_finite_start(chosen);
 }
 
-OpenedBase open_trained_base(dist::Job& job, const ChosenAdapter& chosen) {
+using ReadData = std::function<PreparedData(const OpenedBase&)>;
+
+OpenedBase open_trained_base(dist::Job& job, const ChosenAdapter& chosen, const ReadData& read,
+                             bool merges = false) {
   require_trained_tokenizer(job, chosen);
-  OpenedBase base = open_base(job, chosen);
+  OpenedBase base = open_base(job, chosen, [&](const OpenedBase& preview) {
+    rehearse_use(job, chosen, preview, read(preview), merges);
+  });
   require_trained_base(chosen, base);
   return base;
 }
@@ -90,8 +96,11 @@ int eval_command(dist::Job& job, const Arguments& arguments) {
          config.output.string());
   const bool new_template = takes_new_template(chosen);
   const Platform platform(job, config);
-  const OpenedBase base = open_trained_base(job, chosen);
-  const PreparedData data = read_data(job, config, chosen, base, DataParts::kEvalOnly, new_template);
+  const auto read = [&](const OpenedBase& model) {
+    return read_data(job, config, chosen, model, DataParts::kEvalOnly, new_template);
+  };
+  const OpenedBase base = open_trained_base(job, chosen, read);
+  const PreparedData data = read(base);
   platform.check_attention(base.spec);
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
 
@@ -112,18 +121,20 @@ int merge_command(dist::Job& job, const Arguments& arguments) {
   require_something_to_write(chosen, "merge");
   const bool new_template = takes_new_template(chosen);
   const Platform platform(job, config);
-  const OpenedBase base = open_trained_base(job, chosen);
-  PreparedData data;
-  try {
-    data = read_data(job, config, chosen, base,
-                     config.evaluates() ? DataParts::kEvalOnly : DataParts::kTokenizerOnly, new_template);
-  } catch (const InputError& error) {
-    if (!config.evaluates()) throw;
-    throw InputError(
-        "{}\nA merge reads data.eval only to check its loss. To go without, add data.eval= train.eval_every= "
-        "train.early_stopping=",
-        error.what());
-  }
+  const auto read = [&](const OpenedBase& model) {
+    try {
+      return read_data(job, config, chosen, model,
+                       config.evaluates() ? DataParts::kEvalOnly : DataParts::kTokenizerOnly, new_template);
+    } catch (const InputError& error) {
+      if (!config.evaluates()) throw;
+      throw InputError(
+          "{}\nA merge reads data.eval only to check its loss. To go without, add data.eval= "
+          "train.eval_every= train.early_stopping=",
+          error.what());
+    }
+  };
+  const OpenedBase base = open_trained_base(job, chosen, read, /*merges=*/true);
+  const PreparedData data = read(base);
   platform.check_attention(base.spec);
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
 
@@ -156,8 +167,11 @@ int export_command(dist::Job& job, const Arguments& arguments) {
   Config on_cpu = config;
   on_cpu.parallel.device = DeviceChoice::cpu;
   const Platform platform(job, on_cpu);
-  const OpenedBase base = open_trained_base(job, chosen);
-  const PreparedData data = read_data(job, config, chosen, base, DataParts::kTokenizerOnly, new_template);
+  const auto read = [&](const OpenedBase& model) {
+    return read_data(job, config, chosen, model, DataParts::kTokenizerOnly, new_template);
+  };
+  const OpenedBase base = open_trained_base(job, chosen, read);
+  const PreparedData data = read(base);
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
   export_adapter(job, trained_adapter(chosen, base, built, data));
   report_outputs(job, config);

@@ -3,10 +3,11 @@
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
 #include "src/cli/shared_config.h"
-#include "src/model/adapter_defaults.h"
 #include "src/run/ending.h"
 #include "src/run/owed_outputs.h"
 #include "src/run/plan_changes.h"
+#include "src/run/rehearsal.h"
+#include "src/run/training_start.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -18,25 +19,6 @@ namespace {
 void require_model_and_data(const Config& config) {
   require_key(config, "model.path");
   require_key(config, "data.train");
-}
-
-// Settles what depends on the hardware, the model and the run so far. The config does not change after this.
-Config resolve(const ChosenAdapter& start, const RunFolder& folder, const Platform& platform,
-               const ModelSpec& spec) {
-  Config config = start.config;
-  config.precision.compute = compute_setting(platform.compute);
-  if (!config.named.contains("checkpoint.result") && start.checkpoint)
-    config.checkpoint.result = folder.result;
-  if (!start.exists()) default_adapter_for(spec, config);
-  if (needs_loss_scaling(platform.compute) && !config.adapter.autocast_adapter_dtype) {
-    throw InputError(
-        "this run computes in fp16, which needs loss scaling, and that needs an fp32 adapter. Set "
-        "adapter.autocast_adapter_dtype=true, or precision.compute=fp32, or bf16 where the device has it");
-  }
-  if (config.checkpoint.result == RunResult::best && !config.evaluates())
-    throw InputError(
-        "checkpoint.result is best, which needs data.eval. Give that, or set checkpoint.result=last");
-  return config;
 }
 
 RunRecord new_record(dist::Job& job, const Config& config, const ChosenAdapter& start, const OpenedBase& base,
@@ -136,16 +118,16 @@ int train_command(dist::Job& job, const Arguments& arguments) {
     require_model_and_data(given);
   const OutputLease lease(job, given.output, written_by_training(given));
   const RunFolder folder = read_run_folder(job, given.output);
-  if (!folder.has_started) require_room_for_run(given.output);
 
-  ChosenAdapter start = choose_start(job, given, folder);
+  ChosenAdapter start = choose_training_start(job, given, folder);
   require_model_and_data(start.config);
-  if (start.checkpoint) settle_resumed_settings(start);
-  require_trained_tokenizer(job, start);
   const Platform platform(job, start.config);
-  const OpenedBase base = open_base(job, start);
+  const Compute compute = compute_setting(platform.compute);
+  const OpenedBase base = open_base(job, start, [&](const OpenedBase& preview) {
+    rehearse_training(job, start, folder, preview, {.compute = compute, .obeys_time_limit = true});
+  });
   if (!start.checkpoint) require_trained_base(start, base);
-  const Config config = resolve(start, folder, platform, base.spec);
+  const Config config = settle_training(start, folder, base.spec, compute);
   const bool new_template = asks_for_new_template(start, given.set_at.contains("data.chat_template"));
   const PreparedData data = read_data(job, config, start, base, DataParts::kTrainAndEval, new_template);
 

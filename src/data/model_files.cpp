@@ -2,8 +2,6 @@
 #include "src/data/prepare.h"
 #include "src/data/python.h"
 #include "src/data/tokenizer_entry.h"
-#include "src/formats/model_config.h"
-#include "src/formats/model_folder.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 
@@ -12,7 +10,7 @@ namespace {
 
 // A Hub repository often holds the weights in several formats, and much else.
 Json hub_patterns(ModelFiles files) {
-  if (files == ModelFiles::kConfigOnly) return Json::array({"config.json"});
+  if (files == ModelFiles::kConfigOnly) return Json::array({"config.json", "adapter_config.json"});
   return Json::array({"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
                       "tokenizer.model", "spiece.model", "vocab.json", "merges.txt",
                       "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
@@ -33,16 +31,6 @@ fs::path locate(const char* key, const std::string& name, const std::string& rev
             {"files", hub_patterns(files)},
             {"weights", weights}})
       .get<std::string>();
-}
-
-int64_t positive_setting(const Json& config, const char* key, const fs::path& folder) {
-  const auto found = config.find(key);
-  if (found == config.end() || !found->is_number_integer() || found->get<int64_t>() < 1) {
-    throw InputError("{}: '{}' must be a positive whole number, and is {}.",
-                     (folder / "config.json").string(), key,
-                     found == config.end() ? "missing" : brief(*found));
-  }
-  return found->get<int64_t>();
 }
 
 }  // namespace
@@ -83,18 +71,6 @@ std::string tokenizer_fingerprint(const std::string& location) {
     if (fs::exists(place / name)) return hash_file(place / name);
   }
   return "";
-}
-
-ModelFacts read_model_facts(const fs::path& model_folder) {
-  const Json config = settled_config(read_model_config(model_folder));
-  const Json type = config.value("model_type", Json());
-  ModelFacts facts{.encoder_decoder = type == "t5",
-                   .embedding_rows = positive_setting(config, "vocab_size", model_folder)};
-  const char* positions = type == "gpt2" ? "n_positions" : "max_position_embeddings";
-  facts.learned_positions = type == "gpt2" || type == "opt";
-  if (facts.learned_positions || (!facts.encoder_decoder && config.contains(positions)))
-    facts.context = positive_setting(config, positions, model_folder);
-  return facts;
 }
 
 }  // namespace upcast

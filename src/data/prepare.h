@@ -51,9 +51,6 @@ struct ModelFacts {
   bool learned_positions = false;  // then `context` also caps a data.max_length that the user sets
 };
 
-// Reads the facts from the folder's config.json.
-ModelFacts read_model_facts(const std::filesystem::path& model_folder);
-
 struct PreparedTokenizer {
   // Exactly the files that belong beside an adapter or a merged model: with the configured tokens, the chat
   // template that was trained, and the stop tokens in generation_config.json. Empty if there is no tokenizer.

@@ -211,6 +211,10 @@ std::vector<TensorInfo> MergePlan::tensors() const {
   return all;
 }
 
+void check_merge_dtype(const BaseLayout& layout, const MergeOptions& options) {
+  const Planner refuses_it(layout, options);
+}
+
 MergePlan plan_merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits,
                      const MergeOptions& options) {
   // They are copied last, which would be a late time to find one unreadable.

@@ -30,4 +30,7 @@ struct MergePlan {
 MergePlan plan_merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits,
                      const MergeOptions& options);
 
+// Throws InputError if merge.dtype can hold no layer of the model. It needs no weights.
+void check_merge_dtype(const BaseLayout& layout, const MergeOptions& options);
+
 }  // namespace upcast

@@ -104,10 +104,13 @@ void check_files(const BaseSource& source, const Settings& settings) {
         source.folder().string());
   }
   if (settings.has("configuration_files")) settings.refuse("configuration_files", "only config.json is read");
-  const bool single = fs::exists(source.folder() / "model.safetensors");
+  if (source.saved() || !settings.has("transformers_weights")) return;
+  const std::string named = settings.text("transformers_weights");
+  // Until the weights are here, either of the usual names may be right.
+  const bool single = source.has_weights() ? fs::exists(source.folder() / "model.safetensors")
+                                           : named != "model.safetensors.index.json";
   const std::string weights = single ? "model.safetensors" : "model.safetensors.index.json";
-  if (source.has_weights() && !source.saved() && settings.text("transformers_weights", weights) != weights)
-    settings.refuse("transformers_weights", "the weights are read from " + weights);
+  if (named != weights) settings.refuse("transformers_weights", "the weights are read from " + weights);
 }
 
 }  // namespace

@@ -9,6 +9,9 @@ namespace upcast {
 // Refuses, by name, a family or a setting that changes the maths and is not supported.
 ModelSpec read_model_spec(const Json& config);
 
+// The most tokens that the model was made for, unless it has no such limit. `spec` is that of `config`.
+std::optional<int64_t> model_context(const ModelSpec& spec, const Json& config);
+
 namespace families {
 
 // rotary_families.cpp

@@ -84,6 +84,7 @@ void Model::check_mergeable() const {
         "adapter unmerged, or train without adapter.lora_bias",
         parameter.name);
   }
+  tables_.check_mergeable();
 }
 
 std::vector<WeightEdit> Model::merge_edits(MergeOptions& options) const {

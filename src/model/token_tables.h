@@ -26,6 +26,8 @@ class TokenTables {
 
   // Whether the embedding and the head are still one table.
   bool stay_tied() const { return tied() && trained_alike(tables_.front(), head()); }
+  // Throws InputError if a merge would untie tables that are served only tied.
+  void check_mergeable() const;
   // Modules that are tied and trained alike stay tied; any other gets a tensor of its own.
   void add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& options) const;
 

@@ -29,7 +29,7 @@ at::Tensor TokenTables::delta(const Table& table, const at::Tensor& base, int64_
   return change;
 }
 
-void TokenTables::add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& options) const {
+void TokenTables::check_mergeable() const {
   // The other types have no ensure_weight_tying with which to ask for this, or to prevent it.
   const AdapterConfig& config = adapter_->config;
   if (served_only_tied(*spec_) && tied() && config.type != AdapterType::lora && !config.init_from &&
@@ -41,6 +41,9 @@ void TokenTables::add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& opt
         "transformers is to load, export the adapter and merge it as adapter.init_from",
         choice_name(config.type));
   }
+}
+
+void TokenTables::add_to_merge(std::vector<WeightEdit>& edits, MergeOptions& options) const {
   for (const Table& table : tables_) {
     const Table& owner = *std::ranges::find_if(
         tables_, [&](const Table& other) { return other.source.name == table.source.name; });

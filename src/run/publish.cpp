@@ -2,6 +2,7 @@
 
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
+#include "src/merge/plan.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -38,6 +39,21 @@ MergeOptions merge_options(const Trained& trained) {
           .seed = static_cast<uint64_t>(trained.config.train.seed),
           .step = trained.origin.step,
           .tokenizer = trained.tokenizer};
+}
+
+void check_mergeable(const Trained& trained) {
+  const Config& config = trained.config;
+  std::vector<fs::path> kept = {checkpoints_folder(config.output), config.export_adapter.output,
+                                saved_base_folder(config.output), trained.base.source.folder()};
+  if (config.adapter.init_from) kept.push_back(*config.adapter.init_from);
+  for (const fs::path& folder : kept) {
+    if (!is_within(folder, config.merge.output)) continue;
+    throw InputError(
+        "merge.output: {} would replace {}, which the merge reads or must keep. Choose another folder.",
+        config.merge.output.string(), folder.string());
+  }
+  check_destination(request_for(trained, OutputKind::merge));
+  trained.built.model->check_mergeable();
 }
 
 // Scores a merge against the adapter that went into it.
@@ -89,20 +105,14 @@ void check_export(const Trained& trained) {
   check_destination(request_for(trained, OutputKind::adapter));
 }
 
+void check_merge_settings(const Trained& trained) {
+  check_mergeable(trained);
+  check_merge_dtype(trained.built.model->layout(), merge_options(trained));
+}
+
 void check_merge(const Trained& trained) {
-  const Config& config = trained.config;
-  std::vector<fs::path> kept = {checkpoints_folder(config.output), config.export_adapter.output,
-                                saved_base_folder(config.output), trained.base.source.folder()};
-  if (config.adapter.init_from) kept.push_back(*config.adapter.init_from);
-  for (const fs::path& folder : kept) {
-    if (!is_within(folder, config.merge.output)) continue;
-    throw InputError(
-        "merge.output: {} would replace {}, which the merge reads or must keep. Choose another folder.",
-        config.merge.output.string(), folder.string());
-  }
-  check_destination(request_for(trained, OutputKind::merge));
+  check_mergeable(trained);
   const Model& model = *trained.built.model;
-  model.check_mergeable();
   MergeOptions options = merge_options(trained);
   const std::vector<WeightEdit> edits = model.merge_edits(options);
   check_merge(model.layout(), edits, options);

@@ -21,6 +21,8 @@ struct Trained {
 // to ask before training.
 void check_export(const Trained& trained);
 void check_merge(const Trained& trained);
+// The part of check_merge that needs neither weights nor the adapter's values.
+void check_merge_settings(const Trained& trained);
 
 // Collective. Writes the PEFT folder export.output, unless it holds this adapter already.
 void export_adapter(dist::Job& job, const Trained& trained);

@@ -5,6 +5,8 @@
 
 #include "src/base/save_base.h"
 #include "src/checkpoint/together.h"
+#include "src/formats/model_folder.h"
+#include "src/model/contradictions.h"
 #include "src/model/families.h"
 #include "src/model/spec_hashes.h"
 #include "src/support/error.h"
@@ -74,14 +76,10 @@ std::string template_text(std::string text) {
   return text;
 }
 
-}  // namespace
-
-ModelFolders fetch_base(const ChosenAdapter& chosen) {
-  const Config config = model_to_fetch(chosen);
-  require_key(config, "model.path");
+ModelFolders find_or_fall_back(const Config& config, ModelFiles files) {
   const fs::path saved = saved_base_folder(config.output);
   try {
-    return resolve_model(config);
+    return resolve_model(config, files);
   } catch (const InputError& error) {
     if (!has_saved_base(saved)) throw;
     info("Using the copy of the base in {}, because {}", saved.string(), error.what());
@@ -90,23 +88,88 @@ ModelFolders fetch_base(const ChosenAdapter& chosen) {
   }
 }
 
-OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen) {
-  require_key(chosen.config, "model.path");
-  const ModelFolders folders = ModelFolders::deserialize(
-      from_rank_zero(job, "fetching the model", [&] { return fetch_base(chosen).serialize(); }));
-  const bool is_saved = folders.model == saved_base_folder(chosen.config.output);
-  BaseSource source =
-      is_saved ? BaseSource::from_saved(folders.model) : BaseSource::from_folder(folders.model);
+ModelFolders find_on_rank_zero(dist::Job& job, const Config& config, ModelFiles files) {
+  require_key(config, "model.path");
+  return ModelFolders::deserialize(from_rank_zero(
+      job, "fetching the model", [&] { return find_or_fall_back(config, files).serialize(); }));
+}
+
+OpenedBase base_from(const ChosenAdapter& chosen, const ModelFolders& folders, BaseSource source) {
   if (chosen.record && chosen.record->first_reading) source.keep_first_reading();
   const ModelSpec spec = read_model_spec(source.config());
-  OpenedBase base{folders, source, spec, identify(job, source, spec)};
-  if (is_hub_id(chosen.config.model.path) && !is_saved) base.snapshot = folders.model.string();
+  refuse_contradictions(spec, source);
+  return {folders, std::move(source), spec};
+}
+
+OpenedBase preview_of(const ChosenAdapter& chosen, const ModelFolders& folders) {
+  return base_from(chosen, folders, BaseSource::from_config(folders.model));
+}
+
+// A file appears in the Hub's cache only once it is whole.
+bool is_downloaded(const fs::path& snapshot) {
+  try {
+    return !ModelFolder(snapshot).tensors().empty();
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+// For as long as it lives, rank 0 is as silent as the others.
+class Silence {
+ public:
+  explicit Silence(const dist::Job& job) : rank_(job.rank()) { set_log_rank(1); }
+  ~Silence() { set_log_rank(rank_); }
+  Silence(const Silence&) = delete;
+  Silence& operator=(const Silence&) = delete;
+
+ private:
+  int rank_;
+};
+
+}  // namespace
+
+OpenedBase preview_base(dist::Job& job, const ChosenAdapter& chosen, ModelFiles files) {
+  return preview_of(chosen, find_on_rank_zero(job, model_to_fetch(chosen), files));
+}
+
+OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download) {
+  Config config = model_to_fetch(chosen);
+  ModelFolders folders = find_on_rank_zero(job, config, ModelFiles::kNoWeights);
+  const auto is_saved = [&] { return folders.model == saved_base_folder(config.output); };
+  if (is_hub_id(config.model.path) && !is_saved() &&
+      !rank_zero_finds(job, [&] { return is_downloaded(folders.model); })) {
+    {
+      const Silence silence(job);
+      before_download(preview_of(chosen, folders));
+    }
+    config.model.revision = folders.model.filename().string();  // the branch may have moved meanwhile
+    folders = find_on_rank_zero(job, config, ModelFiles::kAll);
+  }
+  OpenedBase base =
+      base_from(chosen, folders,
+                is_saved() ? BaseSource::from_saved(folders.model) : BaseSource::from_folder(folders.model));
+  if (is_hub_id(chosen.config.model.path) && !is_saved()) base.snapshot = folders.model.string();
+  return base;
+}
+
+OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download) {
+  OpenedBase base = fetch_base(job, chosen, before_download);
+  base.identity = identify(job, base.source, base.spec);
   // The copy knows less about the original than the run does.
-  if (is_saved && chosen.base && compare_bases(*chosen.base, base.identity) == Likeness::same) {
+  if (base.source.saved() && chosen.base && compare_bases(*chosen.base, base.identity) == Likeness::same) {
     base.identity = *chosen.base;
     if (chosen.record) base.snapshot = chosen.record->snapshot;
   }
   return base;
+}
+
+bool lacks_weights(const Config& config) {
+  std::error_code ignored;
+  if (is_hub_id(config.model.path) || !fs::is_directory(config.model.path, ignored)) return false;
+  return std::ranges::none_of(fs::directory_iterator(config.model.path, ignored), [](const auto& entry) {
+    const fs::path ending = entry.path().extension();
+    return ending == ".safetensors" || ending == ".bin" || ending == ".gguf" || ending == ".pth";
+  });
 }
 
 void require_trained_base(const ChosenAdapter& chosen, const OpenedBase& base) {
@@ -178,35 +241,52 @@ void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen) {
   });
 }
 
+ModelFacts model_facts(const Config& config, const ChosenAdapter& chosen, const OpenedBase& base) {
+  const ModelSpec& spec = base.spec;
+  return {.encoder_decoder = spec.encoder.has_value(),
+          .embedding_rows = chosen.checkpoint ? chosen.record->vocabulary.rows
+                                              : rows_at_start(spec, config.adapter,
+                                                              chosen.tensors ? &*chosen.tensors : nullptr),
+          .context = model_context(spec, base.source.config()),
+          .learned_positions = spec.position_rows > 0};
+}
+
 PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, DataParts parts, bool new_template) {
   return PreparedData::deserialize(from_rank_zero(job, "preparing the data", [&] {
-    ModelFacts facts = read_model_facts(base.folders.model);
-    facts.embedding_rows = chosen.checkpoint ? chosen.record->vocabulary.rows
-                                             : rows_at_start(base.spec, config.adapter,
-                                                             chosen.tensors ? &*chosen.tensors : nullptr);
     DataRequest request{parts, kept_text(chosen, new_template)};
     if (parts == DataParts::kTrainAndEval) request.time_limit = config.train.time_limit;
-    return prepare_data(config, base.folders, facts, request).serialize();
+    return prepare_data(config, base.folders, model_facts(config, chosen, base), request).serialize();
   }));
+}
+
+Vocabulary vocabulary_for(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
+                          const OpenedBase& base, const PreparedData& data) {
+  if (chosen.checkpoint) {
+    require_rows(data, chosen.record->vocabulary.rows);
+    return chosen.record->vocabulary;
+  }
+  return choose_vocabulary(job, config, base.source, base.spec, data,
+                           chosen.tensors ? &*chosen.tensors : nullptr);
+}
+
+void require_parameters(const Model& model) {
+  if (model.parameters().size() > 0) return;
+  throw InputError(
+      "the adapter's settings leave nothing to train: check adapter.target_modules, exclude_modules and "
+      "layers_to_transform");
 }
 
 BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, const PreparedData& data, bool fresh_adapter) {
   dist::Job& job = platform.job;
   const StartingTensors* start = chosen.tensors ? &*chosen.tensors : nullptr;
-  BuiltModel built{chosen.checkpoint ? chosen.record->vocabulary
-                                     : choose_vocabulary(job, config, base.source, base.spec, data, start)};
-  if (chosen.checkpoint) require_rows(data, built.vocabulary.rows);
+  BuiltModel built{vocabulary_for(job, config, chosen, base, data)};
   const bool has_adapter = fresh_adapter || chosen.exists();
   built.model = std::make_unique<Model>(base.source, config.model.storage,
                                         has_adapter ? config.adapter : no_adapter(), built.vocabulary);
   Parameters& parameters = built.model->parameters();
-  if (has_adapter && parameters.size() == 0) {
-    throw InputError(
-        "the adapter's settings leave nothing to train: check adapter.target_modules, exclude_modules and "
-        "layers_to_transform");
-  }
+  if (has_adapter) require_parameters(*built.model);
   if (start) {
     const dist::Job::LongWork patience(job, "checking the adapter");
     built.model->check_unused(*start);

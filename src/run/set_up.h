@@ -13,14 +13,25 @@ struct OpenedBase {
   ModelFolders folders;
   BaseSource source;
   ModelSpec spec;
-  BaseIdentity identity;
-  std::string snapshot;  // RunRecord::snapshot
+  BaseIdentity identity;  // only from open_base
+  std::string snapshot;   // RunRecord::snapshot
 };
 
-// Not collective. The model, at the commit that the run recorded, or else the run's saved base.
-ModelFolders fetch_base(const ChosenAdapter& chosen);
-// Fetches it on rank 0, and hashes it.
-OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen);
+// Called with preview_base() before weights are downloaded, to refuse what can be refused without them. The
+// command goes through the same steps afterwards, so this one's messages are not shown.
+using BeforeDownload = std::function<void(const OpenedBase& preview)>;
+
+// Each of these takes the model at the commit that the run recorded, or else the run's saved base.
+
+// As its config.json shows it, without weights. Throws InputError if that is a model that Upcast cannot read.
+OpenedBase preview_base(dist::Job& job, const ChosenAdapter& chosen, ModelFiles files);
+// With its weights, which rank 0 downloads if need be.
+OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download);
+// The same, and hashes them.
+OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download);
+
+// Whether model.path is a local folder without weights in any format.
+bool lacks_weights(const Config& config);
 
 // Throws InputError if the adapter was trained on another model, unless checkpoint.allow_changes has
 // model.path. The same model in another precision is accepted.
@@ -37,15 +48,26 @@ KeptText kept_text(const ChosenAdapter& chosen, bool new_template);
 // Throws InputError if model.tokenizer names another vocabulary than the run's.
 void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen);
 
+// Not collective.
+ModelFacts model_facts(const Config& config, const ChosenAdapter& chosen, const OpenedBase& base);
+
 // With the run's tokenizer, template and date, if it has any.
 PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, DataParts parts, bool new_template);
 
-// With its parameters on the device: the chosen ones, or fresh ones if `fresh_adapter`, or none.
 struct BuiltModel {
   Vocabulary vocabulary;
   std::unique_ptr<Model> model;
 };
+
+// The checkpoint's, or else what the data and the starting adapter call for.
+Vocabulary vocabulary_for(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
+                          const OpenedBase& base, const PreparedData& data);
+
+// Not collective. Throws InputError if the adapter would have no parameter.
+void require_parameters(const Model& model);
+
+// With its parameters on the device: the chosen ones, or fresh ones if `fresh_adapter`, or none.
 BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, const PreparedData& data, bool fresh_adapter);
 

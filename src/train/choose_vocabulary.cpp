@@ -58,6 +58,7 @@ std::string listing(const std::vector<int64_t>& ids) {
 // The rows that model.untrained_rows has repaired.
 std::vector<int64_t> untrained_rows(const Config& config, const ModelSpec& spec, const BaseSource& source,
                                     const PreparedData& data, const std::function<bool(int64_t)>& exempt) {
+  if (!source.has_weights()) return {};  // a rehearsal, before they are downloaded
   const BaseLayout layout(source, config.model.storage);
   std::vector<int64_t> ids =
       negligible_rows(layout, input_table(spec, layout), TokenStore(*data.train).used_ids());

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "src/train/memory_check.h"
 #include "src/train/nan_report.h"
 
 namespace upcast {
@@ -32,6 +33,7 @@ std::optional<Evaluation> evaluate_model(const Platform& platform, const Config&
   const int64_t batch_size = std::max<int64_t>(config.train.global_batch_size, platform.job.size());
   const Workload workload =
       workload_of(std::array{&store}, batch_size, platform.job.size(), /*training=*/false);
+  check_memory(model, config, hardware_of(platform), workload, std::array{&store});
   Engine engine(platform, model, MemoryModel(model, config, hardware_of(platform), workload).choose());
   engine.should_stop = should_stop;
   return evaluate(engine, store, batch_size, /*updated=*/false);

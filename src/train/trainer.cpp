@@ -1,7 +1,6 @@
 #include "src/train/trainer.h"
 
 #include <ATen/TensorOperators.h>
-#include <fmt/ranges.h>
 
 #include <cmath>
 
@@ -10,6 +9,7 @@
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/train/evaluation.h"
+#include "src/train/memory_check.h"
 #include "src/train/nan_report.h"
 #include "src/train/optimizer.h"
 #include "src/train/overview.h"
@@ -123,9 +123,9 @@ MemoryPlan Trainer::choose_plan() {
   std::vector<const TokenStore*> stores = {&train_};
   if (eval_) stores.push_back(&*eval_);
   const Hardware hardware = hardware_of(platform_);
-  const MemoryModel memory(
-      training_.model, config_, hardware,
-      workload_of(stores, config_.train.global_batch_size, job_.size(), /*training=*/true));
+  const Workload workload =
+      workload_of(stores, config_.train.global_batch_size, job_.size(), /*training=*/true);
+  const MemoryModel memory(training_.model, config_, hardware, workload);
   const MemoryPlan plan = memory.choose();
 
   info("Training {} parameters of a {} model for {} steps, on {} x {}", parameters_.count(),
@@ -133,11 +133,7 @@ MemoryPlan Trainer::choose_plan() {
   info("{}", describe(plan));
   precision_ = precision_table(training_.model, config_, platform_.compute, memory.estimate(plan));
   print_precision_table(precision_);
-  if (!memory.fits(plan)) {
-    warn("this run may need {} per rank, and {} is usable. If it runs out of memory, try {}",
-         human_bytes(memory.estimate(plan).total()), human_bytes(hardware.usable_bytes()),
-         fmt::join(memory.advice(plan), "; "));
-  }
+  check_memory(training_.model, config_, hardware, workload, stores);
   return plan;
 }
 

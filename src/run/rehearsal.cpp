@@ -1,0 +1,136 @@
+#include "src/run/rehearsal.h"
+
+#include "src/checkpoint/together.h"
+#include "src/run/plan_changes.h"
+#include "src/run/publish.h"
+#include "src/run/training_start.h"
+
+namespace upcast {
+namespace {
+
+BuiltModel declare_model(const Config& config, const OpenedBase& base, AdapterConfig adapter,
+                         Vocabulary vocabulary) {
+  // A T5 that does not scale its head's input has a head of its own, which only its weights would show.
+  if (!base.source.has_weights() && base.spec.encoder && base.spec.head_input_scale == 1)
+    adapter.ensure_weight_tying = false;
+  auto model = std::make_unique<Model>(base.source, config.model.storage, adapter, vocabulary);
+  return {std::move(vocabulary), std::move(model)};
+}
+
+Vocabulary vocabulary_from_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
+                                const OpenedBase& base, PreparedData data) {
+  // A renumbered token is welcome to a row that was never trained, and only the weights show which those are.
+  if (!base.source.has_weights()) data.tokenizer.renumbered_ids.clear();
+  return vocabulary_for(job, config, chosen, base, data);
+}
+
+// Without the tokenizer, each configured token is taken to need a row.
+Vocabulary vocabulary_from_config(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
+                                  const OpenedBase& base) {
+  Vocabulary vocabulary = vocabulary_for(job, config, chosen, base, {});
+  if (chosen.checkpoint) return vocabulary;
+  const size_t added = config.model.new_tokens.size() + config.model.special_tokens.size();
+  for (size_t i = 0; i < added; ++i) vocabulary.fresh.push_back(vocabulary.rows++);
+  return vocabulary;
+}
+
+void check_adapter(dist::Job& job, const Config& config, const ChosenAdapter& chosen, const Model& model) {
+  require_parameters(model);
+  if (!chosen.tensors) return;
+  const dist::Job::LongWork patience(job, "checking the adapter");
+  on_rank_zero(job, [&] {
+    const bool has_weights = model.layout().source().has_weights();
+    if (has_weights) model.check_unused(*chosen.tensors);
+    for (const Parameter& parameter : model.parameters().all()) {
+      // The rows that a table has gained start from the base's.
+      if (has_weights || parameter.layout != FileLayout::growing)
+        chosen.tensors->values(parameter, static_cast<uint64_t>(config.train.seed));
+    }
+    return "";
+  });
+}
+
+void check_outputs(dist::Job& job, const Config& config, const OpenedBase& base, const BuiltModel& built) {
+  const Trained trained{.config = config, .base = base, .built = built, .asker = Asker::training};
+  const dist::Job::LongWork patience(job, "checking the outputs");
+  on_rank_zero(job, [&] {
+    check_export(trained);
+    if (config.merge.after_training) check_merge_settings(trained);
+    return "";
+  });
+}
+
+// Tokenising can take long, and most faults of a new adapter's settings do not depend on it.
+void check_new_adapter(const Config& config, const OpenedBase& base) {
+  AdapterConfig adapter = config.adapter;
+  adapter.trainable_token_indices = {};  // they may be tokens that the tokenizer adds
+  declare_model(config, base, adapter, {base.spec.vocabulary});
+}
+
+PreparedData find_data(dist::Job& job, const Config& config, const ChosenAdapter& start,
+                       const OpenedBase& base, const DataRequest& request) {
+  const dist::Job::LongWork patience(job, "preparing the data");
+  return PreparedData::deserialize(on_rank_zero(job, [&] {
+    return find_or_build_data(config, base.folders, model_facts(config, start, base), request).serialize();
+  }));
+}
+
+// Whatever is not known here is taken to be as the run recorded it.
+void check_resume(dist::Job& job, const Config& config, const ChosenAdapter& start, const RunFolder& folder,
+                  const OpenedBase& base, const PreparedData& data, bool new_template) {
+  const int64_t examples = data.train ? TokenStore(*data.train).size() : start.progress.examples;
+  if (examples == 0) return;  // checkpoints of version 1 do not record them
+  RunRecord now{.settings = result_settings(config),
+                .fingerprints = start.record->fingerprints,
+                .base = base.identity.sampled.empty() ? start.record->base : base.identity};
+  if (config.precision.compute == Compute::automatic)
+    now.settings["precision.compute"] = start.record->settings.at("precision.compute");
+  if (data.train) {
+    now.fingerprints["data.train"] = data.train->fingerprint;
+    now.fingerprints["data.files"] = data.train_files;
+  }
+  const bool is_own =
+      rank_zero_finds(job, [&] { return is_own_checkpoint(config.output, start.checkpoint->folder()); });
+  resume_under(config, now, examples, start, is_own && folder.config_is_as_written ? folder.settings : Json(),
+               new_template);
+}
+
+}  // namespace
+
+Rehearsal rehearse_training(dist::Job& job, const ChosenAdapter& start, const RunFolder& folder,
+                            const OpenedBase& base, const RehearsalOptions& options) {
+  if (!start.checkpoint && !base.identity.sampled.empty()) require_trained_base(start, base);
+  Rehearsal rehearsal{
+      settle_training(start, folder, base.spec, options.compute.value_or(start.config.precision.compute))};
+  const Config& config = rehearsal.config;
+  const bool new_template = asks_for_new_template(start, config.set_at.contains("data.chat_template"));
+  if (options.reads_data) {
+    if (!start.exists()) check_new_adapter(config, base);
+    DataRequest request{.kept = kept_text(start, new_template)};
+    if (options.obeys_time_limit) request.time_limit = config.train.time_limit;
+    rehearsal.data = find_data(job, config, start, base, request);
+  }
+  if (start.checkpoint) check_resume(job, config, start, folder, base, rehearsal.data, new_template);
+  rehearsal.built =
+      declare_model(config, base, config.adapter,
+                    options.reads_data ? vocabulary_from_data(job, config, start, base, rehearsal.data)
+                                       : vocabulary_from_config(job, config, start, base));
+  check_adapter(job, config, start, *rehearsal.built.model);
+  check_outputs(job, config, base, rehearsal.built);
+  return rehearsal;
+}
+
+void rehearse_use(dist::Job& job, const ChosenAdapter& chosen, const OpenedBase& base,
+                  const PreparedData& data, bool merges) {
+  const Config& config = chosen.config;
+  const BuiltModel built = declare_model(config, base, chosen.exists() ? config.adapter : no_adapter(),
+                                         vocabulary_from_data(job, config, chosen, base, data));
+  if (chosen.exists()) check_adapter(job, config, chosen, *built.model);
+  if (!merges) return;
+  on_rank_zero(job, [&] {
+    check_merge_settings({.config = config, .base = base, .built = built, .asker = chosen.asker});
+    return "";
+  });
+}
+
+}  // namespace upcast

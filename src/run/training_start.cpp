@@ -1,0 +1,37 @@
+#include "src/run/training_start.h"
+
+#include "src/model/adapter_defaults.h"
+#include "src/run/plan_changes.h"
+#include "src/run/set_up.h"
+#include "src/support/error.h"
+
+namespace upcast {
+
+ChosenAdapter choose_training_start(dist::Job& job, const Config& given, const RunFolder& folder) {
+  if (!folder.has_started) require_room_for_run(given.output);
+  ChosenAdapter start = choose_start(job, given, folder);
+  require_key(start.config, "model.path");
+  if (start.checkpoint) settle_resumed_settings(start);
+  require_trained_tokenizer(job, start);
+  return start;
+}
+
+Config settle_training(const ChosenAdapter& start, const RunFolder& folder, const ModelSpec& spec,
+                       Compute compute) {
+  Config config = start.config;
+  config.precision.compute = compute;
+  if (!config.named.contains("checkpoint.result") && start.checkpoint)
+    config.checkpoint.result = folder.result;
+  if (!start.exists()) default_adapter_for(spec, config);
+  if (compute == Compute::fp16 && !config.adapter.autocast_adapter_dtype) {
+    throw InputError(
+        "this run computes in fp16, which needs loss scaling, and that needs an fp32 adapter. Set "
+        "adapter.autocast_adapter_dtype=true, or precision.compute=fp32, or bf16 where the device has it");
+  }
+  if (config.checkpoint.result == RunResult::best && !config.evaluates())
+    throw InputError(
+        "checkpoint.result is best, which needs data.eval. Give that, or set checkpoint.result=last");
+  return config;
+}
+
+}  // namespace upcast
