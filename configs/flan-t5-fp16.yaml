@@ -5,6 +5,7 @@
 
 model:
   path: google/flan-t5-base
+  new_tokens: ["{", "}"]  # the answers are JSON, and T5 has no braces
 
 precision:
   compute: fp16

@@ -48,7 +48,7 @@ def test_an_entry_that_has_lost_or_changed_any_file_is_built_again(tmp_path):
 
 def test_what_a_killed_job_left_is_swept_and_a_live_jobs_work_is_not(tmp_path):
     job = make_job(tmp_path)
-    with job.start("prepare", env=python_that(job, "sleep 600")) as slow:
+    with job.start("prepare", env=python_that(job, "exec cat 3>&1 >/dev/null")) as slow:
         wait_until(
             lambda: any(
                 (folder / "builder").is_file() and (folder / "builder").read_text()
@@ -58,7 +58,8 @@ def test_what_a_killed_job_left_is_swept_and_a_live_jobs_work_is_not(tmp_path):
         )
         job.run("prepare")
         assert len(half_built(job)) == 1
-        slow.kill()
+        slow.popen.kill()
+        slow.wait(status=None)
 
     elsewhere = [tmp_path / "cache" / "stores" / f"{name}.partial-0" for name in ("old", "recent")]
     for folder in elsewhere:

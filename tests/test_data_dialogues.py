@@ -74,6 +74,13 @@ def test_reasoning_goes_to_the_template_under_the_name_that_it_reads(template, n
 def test_a_token_inside_an_answer_is_no_stop_token():
     messages = [QUESTION, answer("One"), QUESTION, calling(), RESULT, answer("Two")]
     assert sorted(chat(GPT_OSS, messages).end_tokens) == ["<|call|>", "<|done|>"]
+    assert sorted(chat(GPT_OSS, messages, train_on="all").end_tokens) == ["<|call|>", "<|done|>"]
+    assert chat(GPT_OSS, messages[:3]).end_tokens == ["<|done|>"]
+
+
+def test_an_answer_that_a_later_one_follows_is_history_even_if_that_one_is_not_learned():
+    messages = [QUESTION, answer("One", reasoning_content="old"), QUESTION, answer("Two", weight=0)]
+    assert_as_transformers(chat(QWEN_3, messages), QWEN_3, messages)
 
 
 def test_reasoning_that_a_template_has_no_place_for_is_refused():
@@ -176,6 +183,8 @@ def test_marks_on_parts_ranges_and_questions():
     ]
     for last in (answer(parts), answer("Wrong. Right.", train_detail=detail)):
         assert chat(LLAMA_3, [QUESTION, last]).supervised() == [" Right.<|turn|>"]
+    quoted = chat(QWEN_3, [QUESTION, answer(parts, reasoning="Wrong. Right.")])
+    assert quoted.supervised() == ["<think>\nWrong. Right.\n</think>\n\n", " Right.<|turn|>"]
     assert chat(LLAMA_3, [{**QUESTION, "train": True}, answer("b")]).supervised() == ["When?", "b<|turn|>"]
     assert chat(LLAMA_3, [{**QUESTION, "weight": 1}, answer("b")]).supervised() == ["b<|turn|>"]
 
@@ -204,8 +213,20 @@ def test_the_layout_of_instructions_is_saved_and_gives_the_ids_of_its_text():
     )
 
 
-def test_a_template_that_always_prints_the_generation_prompt():
-    built = chat(LLAMA_3.replace(" if add_generation_prompt", ""), dialogue("a", "One", "b", "Two"))
+def test_a_call_that_nothing_would_end_is_refused():
+    template = (
+        "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}\n{% endfor %}"
+    )
+    with pytest.raises(InputError, match="ends a tool call with no token"):
+        chat(template, [QUESTION, calling(), RESULT, answer("b")])
+
+
+@pytest.mark.parametrize("otherwise", ["", " if messages[-1].role == 'user' else '<|head|>user<|body|>'"])
+def test_a_template_that_always_prints_the_next_header(otherwise):
+    template = SKIPS.replace("KEPT", "1").replace("<|head|>", "<|head|>{{ m.role }}<|body|>")
+    built = chat(
+        template + "{{ '<|head|>assistant<|body|>'" + otherwise + " }}", dialogue("a", "One", "b", "Two")
+    )
     assert (built.supervised(), built.end_tokens) == (["One<|turn|>", "Two<|turn|>"], ["<|turn|>"])
 
 

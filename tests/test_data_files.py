@@ -1,5 +1,6 @@
 """Which files train: a glob brings neither the evaluation's data nor a folder's notes."""
 
+import gzip
 import re
 import shutil
 
@@ -24,6 +25,15 @@ def test_a_glob_leaves_out_the_evaluations_files_and_copies_of_them(job):
     assert "data.train: 8 examples" in result.stdout and "overlap" not in result.stdout
     assert result.stderr.count("which is evaluation data") == 2
     assert "every file" in job.run("prepare", {"data.eval": job.settings["data.train"]}, status=2).stderr
+
+
+def test_a_glob_leaves_out_the_evaluations_records_in_any_form(job):
+    evaluation = job.settings["data.eval"]
+    evaluation.with_name("all.jsonl.gz").write_bytes(
+        gzip.compress(evaluation.read_bytes() + b'{"input_ids": [5, 5]}')
+    )
+    shown = job.run("prepare").stdout
+    assert "data.train: 9 examples" in shown and "3 of 12 records dropped for being evaluation data" in shown
 
 
 @pytest.mark.parametrize("name", ["README.md", "LICENSE.txt"])

@@ -116,6 +116,16 @@ def test_padding_that_the_mask_hides_is_removed():
         ({"conversation": [{"human": "a", "assistant": "b"}]}, {"messages": dialogue("a", "b")}),
         ({"problem": "a", "solution": "So 4.", "answer": "4"}, {"messages": dialogue("a", "So 4.")}),
         ({"instruction": "a", "output": "b", "prompt": "Q: a A:"}, {"messages": dialogue("a", "b")}),
+        ({"instruction": "", "question": "a", "output": "b"}, {"messages": dialogue("a", "b")}),
+        (
+            {"question": "Who?", "prompt": "Ann. Who?", "answer": "b"},
+            {"messages": dialogue("Ann. Who?", "b")},
+        ),
+        ({"question": "a", "choices": [10, 12], "answer": 1}, {"messages": dialogue("a\n\n10\n12", "1")}),
+        (
+            {"messages": dialogue("a", [{"text": "b"}, {"text": "c", "thought": False}])},
+            {"messages": dialogue("a", "bc")},
+        ),
         ({"response": "a"}, {"text": "a"}),
         ({"text": "a", "images": [], "label": None}, {"text": "a"}),
         (
@@ -146,6 +156,12 @@ def test_segments_are_used_as_they_are_written():
         ({"messages": dialogue([{"type": "image"}, {"type": "text", "text": "a"}], "b")}, ["image"]),
         ({"messages": dialogue("Who?", "b"), "context": "Ann."}, ["context"]),
         ({"prompt": "Who?", "completion": "b", "history": [["c", "d"]]}, ["history"]),
+        ({"prompt": "Good or bad: ", "input": "dull", "completion": "b"}, ["input"]),
+        ({"question": "a", "options": {"A": 12}, "answer": "A"}, ["options"]),
+        ({"messages": dialogue("a", "b", "c"), "response": "d"}, ["response"]),
+        ({"messages": dialogue("a", "b"), "should_train": False}, ["should_train"]),
+        ({"messages": dialogue("a", "b"), "image_paths": ["cat.png"]}, ["image_paths"]),
+        ({"input_ids": [5, 6], "label_mask": [0, 1]}, ["label_mask"]),
         ({"text": "Who?", "answer": "Ann"}, ["answer"]),
         ({"question": "a", "response": "Four", "answer": "Five"}, ["answer"]),
         ({"text": "a", "completion_mask": [0, 1]}, ["completion_mask"]),
@@ -162,6 +178,14 @@ def test_a_label_that_data_columns_maps_is_an_answer():
     assert built.supervised() == ["bad<|im_end|>"]
 
 
+def test_the_fields_beside_a_nested_one_count_too():
+    with pytest.raises(InputError, match="'label'"):
+        build(
+            [{"data": {"q": "a", "a": "b", "label": False}}],
+            columns={"question": "data.q", "answer": "data.a"},
+        )
+
+
 def test_unused_fields_are_named_once_with_their_count():
     messages = dialogue([{"type": "text", "text": "a", "lang": "en"}], "b")
     messages[1]["mood"] = "calm"
@@ -171,7 +195,7 @@ def test_unused_fields_are_named_once_with_their_count():
         for owners, name in [("parts", "lang"), ("records", "id"), ("turns", "mood")]
     }
     assert build(records, ignore=["ID", "lang", "mood"]).facts["notes"] == {}
-    assert "'pair.fr'" in build([{"pair": {"en": "a", "fr": "b"}}], columns={"text": "pair.en"}).notes
+    assert "'fr'" in build([{"pair": {"en": "a", "fr": "b"}}], columns={"text": "pair.en"}).notes
     assert len(build([{"text": "a", f"field{n}": 1} for n in range(500)]).facts["notes"]) == 41
 
 

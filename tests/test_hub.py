@@ -10,23 +10,29 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from harness import fixed_run
 from harness.launch import Job, write_jsonl
+from safetensors.numpy import save
 
 TOKEN = "hf_made_up_for_this_test"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
+WEIGHTS = fixed_run.make_weights()
+WEIGHT_MAP = {name: SHARDS[n % 2] for n, name in enumerate(WEIGHTS)}
 MODEL = {
-    "config.json": json.dumps({"model_type": "llama", "vocab_size": 32}),
-    INDEX: json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}),
-    **{name: name for name in [*SHARDS, "consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"]},
+    "config.json": json.dumps(fixed_run.CONFIG),
+    INDEX: json.dumps({"weight_map": WEIGHT_MAP}),
+    **{shard: save({k: v for k, v in WEIGHTS.items() if WEIGHT_MAP[k] == shard}) for shard in SHARDS},
+    **{name: name for name in ["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"]},
 }
+V2 = {"config.json": MODEL["config.json"], "model.safetensors": save(WEIGHTS)}
 RECORD = '{"input_ids": [1, 2]}\n'
 NESTED = [
     *(".gitattributes", "a.jsonl", "a1.jsonl", "a[1].jsonl"),
     *("data/b.jsonl", "data/more/c.jsonl", "v1/d.jsonl", "v[1]/d.jsonl"),
 ]
 REPOSITORIES = {
-    "acme/tiny": {"main": MODEL, "v2": {"config.json": '{"vocab_size": 64}', "model.safetensors": "v2"}},
+    "acme/tiny": {"main": MODEL, "v2": V2},
     "acme/gated": {"main": MODEL},
     "acme/pickled": {"main": {"config.json": MODEL["config.json"], "pytorch_model.bin": ""}},
     "acme/extras": {"main": MODEL | {"hf_quant_config.json": "{}"}},
@@ -39,8 +45,12 @@ INFO = r"/api/(?:models|datasets)/(\w+/\w+)/(revision|tree)/(\w+)"
 FILE = r"(?:/datasets)?/(\w+/\w+)/(resolve)/(\w+)/(.+)"
 
 
-def sha1(text):
-    return hashlib.sha1(text.encode()).hexdigest()
+def as_bytes(contents):
+    return contents if isinstance(contents, bytes) else contents.encode()
+
+
+def sha1(contents):
+    return hashlib.sha1(as_bytes(contents)).hexdigest()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -81,7 +91,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body.encode())
+            self.wfile.write(as_bytes(body))
 
     def log_message(self, *_):
         pass
@@ -186,7 +196,8 @@ def test_a_hub_that_fails_is_not_needed_for_what_is_cached(hub, prepare):
 
 
 def test_a_revision(prepare):
-    assert (model_folder(prepare({"model.revision": "v2"})) / "model.safetensors").read_text() == "v2"
+    folder = model_folder(prepare({"model.revision": "v2"}))
+    assert (folder / "model.safetensors").read_bytes() == V2["model.safetensors"]
 
 
 def test_a_gated_model_needs_the_token(prepare):

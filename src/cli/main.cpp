@@ -29,7 +29,7 @@ constexpr std::array kCommands = {
     Command{"merge", merge_command, "Write base + adapter as a Hugging Face folder"},
     Command{"export", export_command, "Write a checkpoint's adapter as a PEFT folder"},
     Command{"prepare", prepare_command, "Fetch the model, build the token store and show what it holds"},
-    Command{"plan", plan_command, "Estimate memory and traffic from the model's config alone"},
+    Command{"plan", plan_command, "Estimate memory and traffic, without the model's weights"},
     Command{"inspect", inspect_command, "Describe and verify a run, checkpoint, adapter or model folder"},
     Command{"doctor", doctor_command, "Check each rank's device, libraries and collectives"},
     Command{"init", init_command, "Write a starter config for model.path and data.train"},

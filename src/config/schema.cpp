@@ -250,7 +250,7 @@ std::vector<Key> train_keys(TrainConfig& train) {
        "Recompute activations in the backward pass, to save memory."},
       {"train.offload_activations", neutral, boolean(train.offload_activations),
        "Keep each stage's input in host memory."},
-      {"train.epochs", result, at_most(number(train.epochs, positive), 1e6),
+      {"train.epochs", result, at_most(number(train.epochs, positive), 1e9),
        "Passes over the data. It may be fractional."},
       {"train.max_steps", result, count(train.max_steps), "The number of updates. It wins over epochs."},
       {"train.stop_after_steps", command, count(train.stop_after_steps),

@@ -126,7 +126,7 @@ std::vector<DataFile> find_data_files(Python& python, const std::string& key,
     const auto [files, by_glob] = expand(python, key, pattern);
     if (by_glob) refuse_stray_notes(key, pattern, files);
     for (const std::string& path : files) {
-      DataFile file{path, stamp_of(path), hash_file(path)};
+      DataFile file{path, stamp_of(path), hash_file(path), by_glob};
       if (by_glob && std::ranges::find(evaluation, file.hash, &DataFile::hash) != evaluation.end()) {
         info("{}: leaving out {}, which is evaluation data", key, path);
       } else {

@@ -13,6 +13,7 @@ struct DataFile {
   std::string path;
   std::string stamp;  // changes whenever the file is written or replaced
   std::string hash;   // of its contents
+  bool by_glob = false;
 
   // Whether it is no longer the file that was hashed.
   bool has_changed() const;

@@ -55,20 +55,21 @@ FoundStores find_or_build_stores(Python& python, const StoreMaker& maker, const 
   const EvalData& eval = config.data.eval;
   const std::vector<DataFile> eval_files = find_data_files(python, "data.eval", eval.files);
   FoundStores stores;
+  if (!eval_files.empty()) {
+    const StoreEntry entry = maker.find_or_build("data.eval", eval_files, std::nullopt);
+    stores.eval = StoreSummary(entry.path, entry.files).require_store("data.eval", /*held_out=*/false);
+  }
   if (parts == DataParts::kTrainAndEval || eval.fraction) {
     require_key(config, "data.train");
     const StoreEntry entry = maker.find_or_build(
-        "data.train", find_data_files(python, "data.train", config.data.train, eval_files), eval.fraction);
+        "data.train", find_data_files(python, "data.train", config.data.train, eval_files), eval.fraction,
+        stores.eval);
     const StoreSummary summary(entry.path, entry.files);
     if (parts == DataParts::kTrainAndEval) {
       stores.train = summary.require_store("data.train", /*held_out=*/false);
       stores.train_files = entry.files_hash;
     }
     if (eval.fraction) stores.eval = summary.require_store("data.eval", /*held_out=*/true);
-  }
-  if (!eval_files.empty()) {
-    const StoreEntry entry = maker.find_or_build("data.eval", eval_files, std::nullopt);
-    stores.eval = StoreSummary(entry.path, entry.files).require_store("data.eval", /*held_out=*/false);
   }
   return stores;
 }

@@ -41,18 +41,22 @@ StoreMaker::StoreMaker(Python& python, const Config& config, const ModelFacts& f
 }
 
 StoreEntry StoreMaker::find_or_build(const std::string& key, const std::vector<DataFile>& files,
-                                     std::optional<double> held_out_fraction) const {
+                                     std::optional<double> held_out_fraction,
+                                     const std::optional<StoreRef>& evaluation) const {
   StoreEntry store;
   Hasher hasher;
+  Json by_glob = Json::array();
   for (const DataFile& file : files) {
     // A name's endings, as in .csv.gz, decide how the contents are read.
     const fs::path path(file.path);
     hasher.add(path.stem().extension().string()).add(path.extension().string()).add(file.hash);
+    if (file.by_glob && evaluation) by_glob.push_back(store.files.size());
     store.files.push_back(file.path);
   }
   store.files_hash = hasher.hex();
   hasher.add(python_package_hash()).add(tokenizer_.hash());
   hasher.add(settings_.dump()).add(fmt::to_string(held_out_fraction.value_or(0)));
+  if (!by_glob.empty()) hasher.add(by_glob.dump()).add(evaluation->path.parent_path().filename().string());
   store.path = cache_ / "stores" / hasher.hex();
 
   require_entry(store.path, [&](const fs::path& folder) {
@@ -63,6 +67,8 @@ StoreEntry StoreMaker::find_or_build(const std::string& key, const std::vector<D
                               {"key", key},
                               {"files", store.files},
                               {"fraction", held_out_fraction.value_or(0)},
+                              {"by_glob", by_glob},
+                              {"evaluation", evaluation ? evaluation->path.string() : ""},
                               {"terminal_columns", terminal_columns()}});
     if (const auto changed = std::ranges::find_if(files, &DataFile::has_changed); changed != files.end()) {
       throw InputError("{}: {} changed while it was read. Run the command again once it is written.", key,

@@ -23,8 +23,10 @@ class StoreMaker {
              const std::string& date);
 
   // `key` is the setting that named the files. Python starts only if the entry is missing or damaged.
+  // Files that a glob has found bring no record of `evaluation`.
   StoreEntry find_or_build(const std::string& key, const std::vector<DataFile>& files,
-                           std::optional<double> held_out_fraction) const;
+                           std::optional<double> held_out_fraction,
+                           const std::optional<StoreRef>& evaluation = {}) const;
 
  private:
   Python& python_;

@@ -24,6 +24,7 @@ constexpr std::array kOutcomes = {
     Outcome{"dropped_overlong", "dropped for passing {0}"},
     Outcome{"dropped_answer_cut", "dropped because {0} cuts off the whole answer"},
     Outcome{"dropped_unsupervised", "dropped for having no answer to learn"},
+    Outcome{"dropped_evaluation", "dropped for being evaluation data too"},
     Outcome{"dropped_marked", "dropped for being marked as not to be learned"},
     Outcome{"unknown_characters", "with characters that the tokenizer lacks, whose labels are masked"},
     Outcome{"dropped_empty", "dropped for being empty"},

@@ -2,6 +2,7 @@
 
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
+#include "src/config/override_word.h"
 #include "src/config/settings.h"
 #include "src/data/tokenizer_entry.h"
 #include "src/run/migrate.h"
@@ -80,8 +81,8 @@ ChosenAdapter read_own_adapter(const Config& given, const RunFolder& folder, con
   if (!adapter.is_whole()) {
     throw InputError(
         "{} has no checkpoint of its result, and the files in {} are no longer those that it wrote. To use "
-        "them as they are, add adapter.init_from={}",
-        given.output.string(), path.string(), path.string());
+        "them as they are, add {}",
+        given.output.string(), path.string(), override_word("adapter.init_from", path.string()));
   }
   const Json settings = folder.settings.is_null() ? result_settings(given) : folder.settings;
   ChosenAdapter chosen{
@@ -147,7 +148,8 @@ void refuse_to_start_again(const Config& config) {
         "another output{}",
         config.output.string(), output.folder.string(), describe(output, std::nullopt),
         output.kind == OutputKind::adapter
-            ? fmt::format(", with adapter.init_from={} to train on from there", output.folder.string())
+            ? fmt::format(", with {} to train on from there",
+                          override_word("adapter.init_from", output.folder.string()))
             : "");
   }
 }

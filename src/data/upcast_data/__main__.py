@@ -36,6 +36,8 @@ def _serve(request: Json) -> Any:
     builder = StoreBuilder(
         Path(request["folder"]), request["settings"], lambda: source and load_shared(source)
     )
+    if request["by_glob"]:
+        builder.leave_out(Path(request["evaluation"]), request["by_glob"])
     return builder.build(request["key"], request["files"], request["fraction"], request["terminal_columns"])
 
 

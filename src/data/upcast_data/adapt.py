@@ -106,7 +106,7 @@ def _hand_over_reasoning(
 
 
 def _hand_over_calls(calls: list[Json], message: Json, template: Template) -> None:
-    forms = template.call_forms or [(False, "")]
+    forms = template.call_forms
     as_text = forms[0][0]
     if not message["content"] and (as_text, message["content"]) not in forms:
         message["content"] = forms[0][1]

@@ -21,7 +21,7 @@ from .lengths import Example, Lengths
 from .readers import read_records
 from .records import RecordParser, Text, Tokens
 from .split import Splitter
-from .store import Origin, StoreWriter
+from .store import Origin, StoreWriter, read_record_hashes
 from .values import Notes
 
 if TYPE_CHECKING:
@@ -50,11 +50,17 @@ class StoreBuilder:
         self._writer = StoreWriter(folder / "examples.h5", self._encoder_decoder)
         self._splitter: Splitter | None = None
         self._samples: list[Json] = []
+        self._evaluation: set[int] = set()
+        self._by_glob: set[int] = set()
         self._counts: Counter[str] = Counter()
         self._first: dict[
             str, tuple[int, int]
         ] = {}  # for each count, the source and position of its first record
         self._records = self._answers = self._supervised = 0
+
+    def leave_out(self, evaluation: Path, sources: list[int]) -> None:
+        """Those files, which a glob has found, do not bring the records of the store `evaluation`."""
+        self._evaluation, self._by_glob = read_record_hashes(evaluation), set(sources)
 
     def build(self, label: str, files: list[str], fraction: float | None, terminal_columns: int) -> Json:
         """Returns the statistics."""
@@ -118,6 +124,9 @@ class StoreBuilder:
 
     def _add(self, draft: Draft, encoded: list[Iterable[Piece]], origin: Origin) -> Iterator[str]:
         """Yields the name of each thing that happens to the record."""
+        if origin.hash in self._evaluation and origin.source in self._by_glob:
+            yield "dropped_evaluation"
+            return
         record, lengths = draft.record, self._lengths
         whole, has_unknown = self._maker.finish(draft, encoded)
         is_ids = isinstance(record, Tokens)

@@ -16,6 +16,7 @@ from .messages import Turn
 from .records import Chat
 from .rendering import Rendering
 from .template import Template, limits
+from .tools import usual_tools
 from .values import Notes
 
 if TYPE_CHECKING:
@@ -45,8 +46,12 @@ class ChatRenderer:
             raise RecordError(
                 "this record is a dialogue, and the tokenizer has no chat template. Set data.chat_template."
             )
+        variables = dict(chat.variables)
+        tools = chat.tools
+        if given := variables.pop("tools", None) or self._variables.get("tools"):
+            tools = tools or usual_tools(given, "the template's variable 'tools'")
         with limits():
-            template = self._template(json.dumps(chat.variables, default=str), bool(chat.tools))
+            template = self._template(json.dumps(variables, default=str), bool(tools))
             if self.written:
                 self._notes[
                     "dialogues whose answers get the end token, which the chat template lacks"
@@ -54,9 +59,7 @@ class ChatRenderer:
                     else "records given the '### Instruction:' layout, for want of a chat template"
                 ] += 1
             turns = with_system_in_reach(self._marked(chat, template), template, self._notes)
-            return Rendering(template, turns, chat.tools, self._notes, self._learns_all).finish(
-                self.end_tokens
-            )
+            return Rendering(template, turns, tools, self._notes, self._learns_all).finish(self.end_tokens)
 
     def _marked(self, chat: Chat, template: Template) -> list[Turn]:
         """Each assistant's turn then says whether it is learned."""
@@ -66,8 +69,10 @@ class ChatRenderer:
                 turn = replace(turn, learn=number >= chat.context or self._learns_all)
             elif number < chat.context and not self._learns_all:
                 turn = replace(turn, learn=False)
-            if turn.role == "assistant" and turn.content and self._ignores_reasoning and not turn.skipped:
-                turn = replace(turn, content=split_reasoning(turn.content, template)[1])
+            content = turn.content or ""
+            has_block = turn.role == "assistant" and content.lstrip().startswith(template.tags[0])
+            if has_block and self._ignores_reasoning and not turn.skipped:
+                turn = replace(turn, content=split_reasoning(content, template)[1])
             turns.append(turn)
         return turns
 

@@ -45,5 +45,9 @@ def instruction_template(tokenizer: TextTokenizer) -> str:
     return f"{{{{- {start + gap!r} }}}}\n{_INSTRUCTIONS}"
 
 
+def has_added_end_token(source: str) -> bool:
+    return source.startswith(_END_ANSWERS)
+
+
 def with_end_token(source: str) -> str:
     return _END_ANSWERS + source

@@ -11,7 +11,7 @@ from . import Json, RecordError, brief, to_ignore
 from .adapt import split_reasoning, without_tags
 from .messages import TEXT_BESIDE_CALLS, Turn
 from .template import Template
-from .values import decoded, strings_in
+from .values import decoded, strings_in, texts_in
 
 _WORD = re.compile(r"\w+|[^\w\s\"'\\]")
 _ESCAPE = re.compile(
@@ -33,6 +33,8 @@ def require_every_word(
         raise _refusal(Passage("", "the tools", "tools"))
     if template.skips_questions and any(turn.role == "user" for turn in turns):
         raise _refusal(Passage("", "the user's turns"))
+    if any(turn.role == "tool" for turn in turns) and template.skips_results:
+        raise _refusal(Passage("", "a tool turn", "tool"))
     documents = strings_in(template.variables.get("documents"))
     elsewhere = [Passage(words, "the documents", "documents") for words in documents]
     for function in (tool["function"] for tool in tools if "function" in tool):
@@ -59,7 +61,7 @@ def _passages(turn: Turn, is_last: bool, template: Template) -> Iterator[Passage
         yield Passage(answer, "the text beside a tool call", TEXT_BESIDE_CALLS)
     for function in (call["function"] for call in turn.calls):
         name = f"the call to {brief(function['name'])}"
-        for words in strings_in([function["name"], decoded(function["arguments"])]):
+        for words in texts_in([function["name"], decoded(function["arguments"])]):
             yield Passage(words, name, "tool_calls")
 
 

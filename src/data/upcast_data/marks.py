@@ -3,43 +3,45 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from . import Json, RecordError, brief, to_ignore
 from .values import as_flag, decoded, is_given
 
 # Each is true, or 1, where the text is to be learned.
 _LEARN = {
-    *("weight", "loss_weight", "loss_scale", "loss", "has_loss", "compute_loss", "calculate_loss"),
-    *("loss_mask", "step_loss_mask", "train", "training", "trainable", "train_on", "learn", "supervise"),
-    *("supervised",),
+    *(
+        "weight",
+        "loss_weight",
+        "loss_scale",
+        "loss",
+        "has_loss",
+        "compute_loss",
+        "calculate_loss",
+        "loss_mask",
+    ),
+    *("step_loss_mask", "train", "training", "trainable", "train_on", "learn", "supervise", "supervised"),
 }
-_SKIP = frozenset(["masked", "mask_loss", "no_loss", "ignore_loss", "skip_loss"])
-_UNCLEAR = frozenset(["mask"])  # some tools mask what is learned, and others what is not
-_MEDIA = {
-    *("image", "images", "image_url", "image_urls", "image_path", "pixel_values", "video", "videos"),
-    *("video_url", "audio", "audios", "audio_url", "input_audio"),
-}
+_SKIP = {"masked", "mask_loss", "no_loss", "ignore_loss", "skip_loss"}
+# Other names count by the words in them. Some tools mask what is learned, and others what is not.
+_MAY_LEARN = re.compile(r"(^|_)(train|training|trainable|learn|loss|supervised?)(_|$)")
+_MAY_SKIP = re.compile(r"^(is_|should_)?(skip|skipped|ignore|ignored|exclude|excluded)$")
+_MAY_MASK = re.compile(r"(^|(?<!special_tokens)_)masks?$|train(ing)?_detail$")
+_MEDIA = re.compile(r"^(input_)?(image|img|video|audio|pixel)s?(_(url|path|file|value|byte|base64)s?)?$")
 _INLINE_IMAGE = re.compile(r"<img>[^<>\s]+\.(?:jpe?g|png|webp|gif|bmp)</img>")  # ms-swift's and Qwen-VL's
-_JUDGEMENTS = {
-    *("label", "labels", "kto_tag", "preference", "chosen", "rejected", "chosen_ids", "rejected_ids"),
-    *("chosen_response", "rejected_response", "rejected_messages", "response_chosen"),
-    *("response_rejected",),
-}
-_MARKS = _LEARN | _SKIP | _UNCLEAR
+_JUDGEMENT = re.compile(r"^(labels?|kto_tag|preference)$|(^|_)(chosen|rejected)(_|$)")
 
 
 def take_mark(fields: Json, owner: str) -> bool | None:
     """Removes the marks from `fields`. Whether they ask to learn the text; None if there are none."""
     marks = []
-    for name in sorted(_MARKS.intersection(fields)):
+    for name in list(fields):
+        if name not in _LEARN and name not in _SKIP:
+            _refuse_unclear_mark(name, fields[name], owner)
+            continue
         value = fields.pop(name)
         if not is_given(value):
             continue
-        if name in _UNCLEAR:
-            raise RecordError(
-                f"{owner} has the field {brief(name)}, which may mark what to learn or what to skip. Write "
-                f'"train": false on the turns to skip. {to_ignore(name)}'
-            )
         if (flag := as_flag(value)) is None:
             raise RecordError(
                 f"{owner} has {brief(name)}: {brief(value)}, and text is either learned (true or 1) or not "
@@ -49,9 +51,21 @@ def take_mark(fields: Json, owner: str) -> bool | None:
     return all(marks) if marks else None
 
 
+def _refuse_unclear_mark(name: str, value: Any, owner: str) -> None:
+    if (
+        (_MAY_MASK.search(name) and is_given(value))
+        or (_MAY_LEARN.search(name) and as_flag(value) is False)
+        or (_MAY_SKIP.search(name) and as_flag(value))
+    ):
+        raise RecordError(
+            f"{owner} has the field {brief(name)}, which may mark what to learn. Write "
+            f'"train": false on what to skip, or -100 in labels. {to_ignore(name)}'
+        )
+
+
 def refuse_media(fields: Json, owner: str) -> None:
-    for name in sorted(_MEDIA.intersection(fields)):
-        if is_given(decoded(fields[name])):
+    for name, value in fields.items():
+        if _MEDIA.search(name) and is_given(decoded(value)) and as_flag(value) is None:
             raise RecordError(
                 f"{owner} has the field {brief(name)}, and Upcast trains on text alone, so the answer would "
                 f"be learned without it. {to_ignore(name)}"
@@ -67,7 +81,9 @@ def refuse_inline_image(text: str) -> None:
 
 
 def refuse_judgements(fields: Json, owner: str) -> None:
-    found = [name for name in sorted(_JUDGEMENTS.intersection(fields)) if is_given(decoded(fields[name]))]
+    found = [name for name, value in fields.items() if _JUDGEMENT.search(name) and is_given(decoded(value))][
+        :10
+    ]
     if found:
         names = " and ".join(map(brief, found))
         raise RecordError(

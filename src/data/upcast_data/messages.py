@@ -131,11 +131,11 @@ class TurnReader:
         turn = Turn(_ROLES[spelling], None, continues=spelling in _CALL_ROLES)
         content = _pop_first(message, self._content_keys)
         refuse_media(message, name)
-        if as_flag(message.get("label")) is not None:
-            message["train"] = message.pop("label")
+        _label_as_mark(message)
         refuse_judgements(message, name)
         if turn.role != "assistant" and as_flag(message.get("weight")):
             del message["weight"]  # OpenAI's weight chooses among the assistant's turns alone
+        detail = _pop_first(message, ["train_detail", "training_detail"])
         turn.learn = take_mark(message, name)
         for key in REASONING_NAMES:
             if turn.role == "assistant" and is_given(message.get(key)):
@@ -143,8 +143,20 @@ class TurnReader:
         for key in ("tool_calls", "function_call"):
             if is_given(calls := decoded(message.pop(key, None))):
                 turn.calls += usual_calls(calls, name)
-        if content is None:
+        if not content and message.keys() & {"refusal", "parts"}:
             content = _pop_first(message, ["refusal", "parts"])
+        if turn.role == "assistant" and (details := message.pop("reasoning_details", None)):  # OpenRouter's
+            texts = (
+                part.get("text") or part.get("summary")
+                for part in as_list(details, name)
+                if isinstance(part, dict)
+            )
+            turn.add_reasoning("".join(text for text in texts if isinstance(text, str)), "reasoning_details")
+        if turn.role == "assistant" and message.get("channel") == "analysis" and not turn.calls:  # Harmony's
+            if "reasoning" not in self._ignored:
+                turn.add_reasoning(self._plain_text(content, f"the content of {name}"), "reasoning")
+            yield turn
+            return
 
         results: list[Turn] = []
         if turn.continues and content is not None:
@@ -159,7 +171,7 @@ class TurnReader:
             raise RecordError(
                 f"{name} has null or no {brief(self._content_keys[0])}. Fill it in, or remove the record."
             )
-        if is_given(detail := _pop_first(message, ["train_detail", "training_detail"])):
+        if is_given(detail) and not (turn.role == "assistant" and turn.learn is False):
             turn.learn, turn.skipped = True, _skipped_ranges(detail, len(turn.content or ""), name)
         if turn.calls and turn.role != "assistant":
             raise RecordError(f"{name} has tool calls, and is not the assistant's.")
@@ -189,17 +201,25 @@ class TurnReader:
             given = raw if isinstance(raw, dict) else {"text": as_text(raw, f"a part of {name}")}
             part = {key: value for key, value in folded(given, self._ignored).items() if value is not None}
             kind = str(part.pop("type", "text")).lower()
+            if given.get("thought") is True:  # Gemini's
+                kind = "thought"
+                part.pop(kind, None)
             if kind in self._ignored or (kind in _CALL_ROLES and "tool_calls" in self._ignored):
                 continue
+            _label_as_mark(part)
             mark = take_mark(part, f"a part of {name}")
             if kind in _CALL_ROLES:
                 inner = _pop_first(part, ["value", kind])
                 turn.calls += usual_calls(part if inner is None else inner, name)
                 part = {}
             elif kind in _RESULT_ROLES:
-                result = _pop_first(part, ["content", "output", "value"]) or ""
+                result = _pop_first(part, ["content", "output", "value"])
                 is_data = isinstance(result, dict | list) and not _are_parts(result)
-                text = json.dumps(result, ensure_ascii=False) if is_data else self._plain_text(result, name)
+                text = (
+                    json.dumps(result, ensure_ascii=False)
+                    if is_data
+                    else self._plain_text("" if result is None else result, name)
+                )
                 call = _pop_first(part, ["tool_use_id", "call_id", "tool_call_id"])
                 yield Turn("tool", text, extra={} if call is None else {"tool_call_id": call})
             elif kind in REASONING_NAMES:
@@ -240,15 +260,28 @@ def _pop_first(fields: Json, keys: Collection[str]) -> Any:
 
 def _are_parts(content: Any) -> bool:
     """A tool's result may be any JSON."""
-    kinds = (*_TEXT_PARTS, "image", "image_url", "input_image")
-    return isinstance(content, list) and any(isinstance(p, dict) and p.get("type") in kinds for p in content)
+    return isinstance(content, list) and bool(content) and all(map(_is_part, content))
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    keys = {key for key, value in item.items() if is_given(value)} - {"type", "cache_control", "annotations"}
+    is_text = item.get("type") in _TEXT_PARTS and keys.issubset(_TEXT_KEYS)
+    return is_text or item.get("type") in ("image", "image_url", "input_image")
+
+
+def _label_as_mark(fields: Json) -> None:
+    if as_flag(fields.get("label")) is not None:
+        fields["supervised"] = fields.pop("label")
 
 
 def _join(first: Turn, second: Turn, name: str) -> None:
     """Some formats give reasoning, text and each call a message, where templates expect one for all."""
-    if None not in (first.learn, second.learn) and first.learn != second.learn:
+    differ = (first.learn is False) != (second.learn is False)
+    if differ and (first.content or first.calls or first.learn is False):
         raise RecordError(f"{name} continues a turn that is marked otherwise. Mark them alike.")
-    first.learn = second.learn if first.learn is None else first.learn
+    first.learn = first.learn if second.learn is None else second.learn
     first.add_reasoning(second.reasoning, second.reasoning_name)
     first.calls += second.calls
     first.extra.update(second.extra)
@@ -257,7 +290,7 @@ def _join(first: Turn, second: Turn, name: str) -> None:
 
 
 def _apply_part_marks(turn: Turn, texts: list[tuple[str, bool | None]]) -> None:
-    if all(mark is None for _, mark in texts):
+    if all(mark is None for _, mark in texts) or (turn.role == "assistant" and turn.learn is False):
         return
     usually = turn.role == "assistant" if turn.learn is None else turn.learn
     at = 0

@@ -22,6 +22,7 @@ from .values import (
     is_given,
     require_shallow,
     strings_in,
+    texts_in,
 )
 
 
@@ -67,11 +68,15 @@ _DIALOGUES = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input")
 _ANSWERS = ("output", "response", "solution", "answer", "completion")
 _SYSTEMS = ("system", "system_prompt", "system_message", "instructions")
-_CONTEXTS = ("input", "context", "contexts", "passage", "passages", "document", "choices", "options")
+_PASSAGES = ("context", "contexts", "passage", "passages")
+_CHOICES = ("choices", "options")
 _TOOLS = ("tools", "functions")
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
 # An answer rests on these, or is made of them, so none may be passed over.
-_MEANINGFUL = (*_SYSTEMS, *_CONTEXTS, *_TOOLS, *REASONING_NAMES, "instruction", "history", "documents")
+_MEANINGFUL = (
+    *(*_SYSTEMS, *_PASSAGES, *_CHOICES, *_TOOLS, *REASONING_NAMES),
+    *("instruction", "input", "history", "document", "documents"),
+)
 
 # A record is of the first kind whose fields it has. Data sets often carry a spare rendering beside the real
 # thing: `prompt` beside `messages`, `text` beside `instruction`.
@@ -122,6 +127,8 @@ class RecordParser:
                 )
         self._notes = notes
         self._ignored = {name.strip().lower() for name in ignore}
+        if "reasoning" in self._ignored:
+            self._ignored |= {*REASONING_NAMES, "reasoning_details"}
         self._turns = TurnReader(columns, self._ignored, notes)
         self.columns = {ours: theirs for ours, theirs in columns.items() if ours in _FIELDS}
         # What the user has mapped is what they mean to train on.
@@ -172,11 +179,12 @@ class RecordParser:
         }
         taken = [theirs.lower() for theirs in self.columns.values()]
         for outer in {name.partition(".")[0] for name in taken if name not in fields} & fields.keys():
+            # The fields beside a mapped one count as the record's own.
             if isinstance(nested := decoded(fields.pop(outer)), dict):
-                others = (f"{outer}.{key}" for key in folded(nested))
-                fields |= {
-                    name: True for name in others if not any(f"{t}.".startswith(f"{name}.") for t in taken)
-                }
+                for key, value in folded(nested, self._ignored).items():
+                    is_taken = any(f"{name}.".startswith(f"{outer}.{key}.") for name in taken)
+                    if not is_taken and not _has(fields, key):
+                        fields[key] = value
         for name in taken:
             fields.pop(name, None)
         for ours in mapped.keys() & fields.keys():
@@ -221,7 +229,7 @@ class RecordParser:
             return self._chat(fields, prompt, self._either(fields, answer, "assistant"))
         if kind == ("prompt", "completion"):
             prompt_text = self._string(fields, "prompt")
-            before = self._take_texts(fields, (*_SYSTEMS, "instruction", *_CONTEXTS), [prompt_text])
+            before = self._take_texts(fields, (*_SYSTEMS, "instruction", *_PASSAGES), prompt_text)
             return Pair("\n\n".join([*before, prompt_text]), self._string(fields, "completion"))
         return self._question(fields, question, answer)
 
@@ -237,21 +245,30 @@ class RecordParser:
         texts = [self._string(fields, question)]
         if _has(fields, "input"):
             texts.append(self._string(fields, "input"))
-        # One that holds this question is a spare rendering of it.
-        others = [name for name in _QUESTIONS if texts[0].strip() not in str(fields.get(name))]
-        texts += self._take_texts(fields, (*others, *_CONTEXTS), texts)
+        for other in _QUESTIONS if (question, answer) != ("instruction", "output") else ["question"]:
+            if _has(fields, other) and texts[0].strip() in str(fields[other]):  # it says the same, and more
+                texts[0] = self._string(fields, other)
+            texts += self._take_texts(fields, [other], "\n".join(texts))
+        texts += self._take_texts(fields, (*_PASSAGES, *_CHOICES), "\n".join(texts))
         turns += [Turn("user", "\n\n".join(texts)), Turn("assistant", self._string(fields, answer))]
-        chat = self._chat(fields, [], turns)
+        chat = self._chat(fields, [], turns, REASONING_NAMES)
         chat.from_instruction = True
         if answer != "output":
             self._refuse_unread(fields, _ANSWERS, chat)
         return chat
 
-    def _chat(self, fields: Json, context: list[Turn], answer: list[Turn]) -> Chat:
-        spoken = [
-            turn.content or "" for turn in (context + answer)[:1] if turn.role in ("system", "developer")
+    def _chat(
+        self,
+        fields: Json,
+        context: list[Turn],
+        answer: list[Turn],
+        reasoning_names: Iterable[str] = REASONING_NAMES[:3],
+    ) -> Chat:
+        """`reasoning_names` are the fields that count as the last answer's reasoning."""
+        spoken = [turn.content for turn in (context + answer)[:1] if turn.role in ("system", "developer")]
+        systems = [
+            Turn("system", text) for text in self._take_texts(fields, _SYSTEMS, "") if [text] != spoken
         ]
-        systems = [Turn("system", text) for text in self._take_texts(fields, _SYSTEMS, spoken)]
         chat = Chat(systems + context + answer, len(systems + context))
 
         variables = decoded(fields.pop("chat_template_kwargs", None))
@@ -271,7 +288,7 @@ class RecordParser:
                 refuse_inline_image(turn.content or "")
 
         last = next((turn for turn in reversed(answer) if turn.role == "assistant"), None)
-        for name in REASONING_NAMES:
+        for name in reasoning_names:
             if (
                 last
                 and not last.reasoning
@@ -320,6 +337,8 @@ class RecordParser:
         elif not isinstance(record, Tokens):  # ids come with the text that they were made from
             spare = ("instruction", "input") if _has(fields, "output") else ()
             self._refuse_unread(fields, [name for name in _MEANINGFUL if name not in spare], record)
+        if isinstance(record, Chat) and record.turns and record.turns[-1].role != "assistant":
+            self._refuse_unread(fields, _ANSWERS, record)
         for name, value in fields.items():
             if is_given(value):
                 self._notes.unused("records", name)
@@ -332,22 +351,28 @@ class RecordParser:
                     f"Put its text in the record's own, or map it in data.columns. {to_ignore(name)}"
                 )
 
-    def _take_texts(self, fields: Json, names: Iterable[str], others: list[str]) -> list[str]:
-        """The text of those fields, unless `others` have it already."""
+    def _take_texts(self, fields: Json, names: Iterable[str], prompt: str) -> list[str]:
+        """The text of those fields, unless `prompt` has it already."""
         texts: list[str] = []
         for name in names:
             if not _has(fields, name):
                 continue
             value = fields[name]
-            if name != "input" and isinstance(value, Cell) and _are_texts(items := decoded(value)):
+            if isinstance(value, Cell) and _are_texts(items := decoded(value)):
                 value = items
-            if _are_texts(value):
-                value = "\n".join(value)
-            if not isinstance(value, list | dict):  # those are left for _account_for
-                del fields[name]
-                text = as_text(value, self._name(name))
-                if not any(_holds(other, text) for other in others + texts):
-                    texts.append(text)
+            if name not in _SYSTEMS and _are_texts(value):
+                value = "\n".join(as_text(item, self._name(name)) for item in value)
+            if isinstance(value, list | dict):  # left for _account_for
+                continue
+            del fields[name]
+            text = as_text(value, self._name(name))
+            # A single word may be there by chance.
+            is_there = text.strip() in prompt and (len(text.split()) != 1 or text.strip() == prompt.strip())
+            if not is_there and text not in texts:
+                texts.append(text)
+                self._notes[
+                    f"records whose field {brief(self.columns.get(name, name))} joins the prompt"
+                ] += name not in ("system", "input")
         return texts
 
     def _name(self, ours: str) -> str:
@@ -383,27 +408,17 @@ def texts_of(record: Record) -> Iterator[str]:
 
 
 def _are_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
 
 
 def _has(fields: Json, name: str) -> bool:
     return name in fields and is_given(fields[name])
 
 
-def _holds(text: str, part: str) -> bool:
-    """Whether `text` has `part`, and not only within a word."""
-    part = part.strip()
-    at = text.find(part)
-    end = at + len(part)
-    return not part or (
-        at >= 0 and not text[max(at - 1, 0) : at].isalnum() and not text[end : end + 1].isalnum()
-    )
-
-
 def _repeats(value: Any, record: Record) -> bool:
     whole = "\n".join(texts_of(record))
     return all(
-        text.strip() in whole for text in strings_in(decoded(value) if isinstance(value, Cell) else value)
+        text.strip() in whole for text in texts_in(decoded(value) if isinstance(value, Cell) else value)
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from . import Json, RecordError, Span, outside, to_ignore
 from .adapt import as_message, split_reasoning, without_tags
+from .layouts import has_added_end_token
 from .lost_words import require_every_word
 from .messages import Turn
 from .template import Template
@@ -27,7 +28,11 @@ class Rendering:
         self._notes = notes
         self._learns_all = learns_all
         self._answers = [n for n, turn in enumerate(turns) if turn.role == "assistant" and turn.learn]
+        # The answer that is being generated, as the template sees it. The others are history.
         self._last = self._answers[-1] if self._answers else -1
+        is_history = any(turn.role == "assistant" for turn in turns[self._last + 1 :])
+        if is_history and not (turns[0].role == "system" and template.shows_system_only_in_prompts):
+            self._last = -1
         adapted = [
             as_message(turn, template, notes, bool(turn.learn), n == self._last)
             for n, turn in enumerate(turns)
@@ -45,16 +50,19 @@ class Rendering:
         unlearned = [n for n, turn in enumerate(self._turns) if turn.role == "assistant" and not turn.learn]
         partial = [n for n in self._answers if self._turns[n].skipped]
         skipped = [part for n, span in self._spans_by_turn(partial) for part in self._skipped_parts(n, span)]
+        self._count_end_tokens(end_tokens)
+        self._notes["empty answers"] += sum(
+            not (self._turns[n].content or "").strip() and not self._turns[n].calls for n in self._answers
+        )
         if self._learns_all:
-            if self._last + 1 == len(self._turns):
-                self._count_end_tokens(
-                    [(0, len(self._text.removesuffix(self._template.trailer)))], end_tokens
-                )
-            return self._text, outside(
-                self._spans(unlearned) + self._other_turns(False) + skipped, len(self._text)
-            )
+            unlearned_text = self._spans(unlearned) + self._other_turns(False) + skipped
+            return self._text, outside(unlearned_text, len(self._text))
         spans = self._spans(self._answers)
-        self._count_end_tokens(spans, end_tokens)
+        if len(spans) == len(self._answers):
+            self._notes["earlier answers without their reasoning, which the chat template drops"] += sum(
+                n != self._last and self._reasoning(n) not in self._text[start:end]
+                for n, (start, end) in zip(self._answers, spans, strict=True)
+            )
         learned = spans + self._other_turns(True)
         if len(learned) > len(spans) or skipped:
             learned = outside(outside(learned, len(self._text)) + skipped, len(self._text))
@@ -100,9 +108,7 @@ class Rendering:
             answer = answer.lstrip() if prompt.text[-1].isspace() else answer
         elif lacking and not withheld:
             is_inserted = answer.lstrip().startswith(content) if content else closing in lacking
-            if (
-                reasoning or not is_inserted
-            ):  # the template opens this turn in another way than a plain answer
+            if reasoning or not is_inserted:  # it opens this turn otherwise than a plain answer
                 self._dialogue = finished
                 return
             answer = answer.lstrip()
@@ -134,7 +140,18 @@ class Rendering:
         turn = self._turns[number]
         content = turn.content or ""
         words = content.strip()
-        at = self._text.find(words, *span)
+        # The reasoning before it may quote it, and so may a call after it.
+        start, end = span
+        reasoning = without_tags(turn.reasoning, self._template)
+        if reasoning and (at := self._text.find(reasoning, start, end)) >= 0:
+            start = at + len(reasoning)
+        if (
+            turn.role == "assistant"
+            and (token := self._dialogue.final_token(self._text, end))
+            and token not in words
+        ):
+            end = self._text.rfind(token, start, end)
+        at = (self._text.find if turn.calls else self._text.rfind)(words, start, end)
         if at < 0:
             raise RecordError(
                 f"turn {number + 1} is marked in part, and the chat template rewrites its text."
@@ -154,7 +171,7 @@ class Rendering:
         spans = []
         offsets = {number: len(content) - len(content.lstrip()) for number, content in marked.items()}
         starts = self._dialogue.positions(offsets) if marked else {}
-        if starts is None:
+        if starts.keys() != marked.keys():
             raise RecordError(
                 "a turn that is not the assistant's is marked, and the chat template rewrites it."
             )
@@ -166,23 +183,32 @@ class Rendering:
             spans += outside([(0, start), *skipped], end) if learn else skipped
         return spans
 
-    def _count_end_tokens(self, spans: list[Span], end_tokens: Counter[str]) -> None:
-        template = self._template
-        by_turn = len(spans) == len(self._answers)
-        for number, (start, end) in zip(
-            reversed(self._answers), reversed(spans if by_turn else spans[-1:]), strict=False
-        ):
-            turn = self._turns[number]
-            token = self._dialogue.final_token(self._text, end)
-            if token is None or (turn.content or "").rstrip().endswith(token):  # the answer's own, then
-                token = template.end_token if (template.end_token or "") in self._text[start:end] else None
-            if token and (number == self._last or token not in template.inner_tokens):
-                end_tokens[token] += 1
-            elif not token and number == self._last:
-                raise RecordError(
-                    "the chat template ends its last answer with no token, so the model could not learn to "
-                    "stop. Give data.chat_template a copy that prints eos_token there."
-                )
-            self._notes["empty answers"] += not (turn.content or "").strip() and not turn.calls
-            if by_turn and number != self._last and self._reasoning(number) not in self._text[start:end]:
-                self._notes["earlier answers without their reasoning, which the chat template drops"] += 1
+    def _count_end_tokens(self, end_tokens: Counter[str]) -> None:
+        """They come from the template's own habits, since an answer may end in any token."""
+        template, count = self._template, len(self._shown())
+        for number in self._answers:
+            if self._turns[number].calls:
+                if has_added_end_token(template.source):
+                    raise _endless("a tool call")
+                tokens = {template.call_end_token}
+            elif template.after_answer is not None:
+                earlier = template.earlier_end_token
+                is_used = earlier and (number + 1 < count or earlier in template.after_answer)
+                tokens = {
+                    template.end_token,
+                    earlier if is_used and earlier not in template.inner_tokens else None,
+                }
+            elif number + 1 == count:
+                tokens = {self._dialogue.final_token(self._text)}
+                if None in tokens:
+                    raise _endless("its last answer")
+            else:
+                continue
+            end_tokens.update(sorted(filter(None, tokens), key=lambda token: token != template.end_token))
+
+
+def _endless(what: str) -> RecordError:
+    return RecordError(
+        f"the chat template ends {what} with no token, so the model could not learn to stop. Give "
+        "data.chat_template a copy that prints eos_token there."
+    )

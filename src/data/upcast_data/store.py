@@ -107,3 +107,8 @@ def _copy_column(column: BinaryIO, file: h5py.File, name: str, dtype: np.dtype[n
     for first in range(0, size, _BUFFERED_VALUES):
         values = np.frombuffer(column.read(_BUFFERED_VALUES * dtype.itemsize), dtype)
         dataset[first : first + len(values)] = values
+
+
+def read_record_hashes(path: Path) -> set[int]:
+    with h5py.File(path, "r", locking=False) as file:
+        return set(file["record_hashes"][:].tolist())

@@ -27,6 +27,7 @@ OPEN_MARK, CLOSE_MARK = "\ufdd0", "\ufdd1"
 _MAX_SECONDS = 10  # of processor time, for one rendering
 _MAX_BYTES = 1 << 30
 _MAX_CHARACTERS = 1 << 27
+_LONGEST_HEADER = 256
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
 
@@ -103,19 +104,32 @@ class Template:
 
     @cached_property
     def after_answer(self) -> str | None:
-        """What follows the words of a dialogue's last answer. None if the template wants more than a probe."""
+        """What follows the words of a dialogue's last answer. None if the template refuses the probe."""
         _, found, after = self._try(_QUESTION, {**_ANSWER, "content": _PROBE}).partition(_PROBE)
-        return after.removesuffix(self.trailer) if found else None
+        return self.without_trailer(after) if found else None
+
+    def without_trailer(self, text: str) -> str:
+        return next((text.removesuffix(each) for each in self._trailers if text.endswith(each)), text)
 
     @cached_property
-    def trailer(self) -> str:
-        """The generation prompt, if the template prints it after every dialogue."""
+    def _trailers(self) -> list[str]:
+        """The next turn's header, if the template prints one after every dialogue."""
+        markup = self.tokenizer.markup
         question = {**_QUESTION, "content": _PROBE}
-        text = self._try(question)
-        after = text.partition(_PROBE)[2]
-        end = self.tokenizer.markup.search(after)
-        header = after[end.end() :] if end else ""
-        return header if header.strip() and self._try(question, _ANSWER).startswith(text) else ""
+        asked = self._try(question)
+        before, _, after_question = asked.partition(_PROBE)
+        after_answer = self._try(_QUESTION, {**_ANSWER, "content": _PROBE}).partition(_PROBE)[2]
+        # Each without the token that ends its turn.
+        answers, questions = (
+            "".join(markup.split(after, maxsplit=1)[1:]) for after in (after_question, after_answer)
+        )
+        questions = questions[-_LONGEST_HEADER:]
+        while not before.endswith(questions):
+            questions = questions[1:]
+        is_fixed = answers.strip() and self._try(question, _ANSWER).startswith(asked)
+        return [
+            header for header, holds in [(answers, is_fixed), (questions, markup.search(questions))] if holds
+        ]
 
     @cached_property
     def end_token(self) -> str | None:
@@ -130,11 +144,32 @@ class Template:
         return found[0] if found else None
 
     @cached_property
+    def call_end_token(self) -> str | None:
+        """The token that ends a turn of calls, and not just one call."""
+        once = self._plain_call
+        text = self._try(_QUESTION, {**once, "tool_calls": once["tool_calls"] * 2}) or self._try(
+            _QUESTION, once
+        )
+        return next(
+            iter(self.tokenizer.markup.findall(self.without_trailer(text).rpartition(_TOOL_NAME)[2])[-1:]),
+            None,
+        )
+
+    @cached_property
     def inner_tokens(self) -> set[str]:
-        """Those between an answer's reasoning and its words. Generation must not stop at one."""
+        """Those between an answer's reasoning and its words, or its words and a call. Generation must not
+        stop at one."""
         answer = {**_ANSWER, self.reasoning_names[0]: _PROBE} if self.reasoning_names else _ANSWER
-        between = self._try(_QUESTION, answer).partition(_PROBE)[2].partition(_ANSWER["content"])[0]
-        return set(self.tokenizer.markup.findall(between))
+        tokens = set()
+        for turn, later in ((answer, _ANSWER["content"]), (_calling({}, _PROBE), _TOOL_NAME)):
+            between, found, _ = self._try(_QUESTION, turn).partition(_PROBE)[2].partition(later)
+            tokens.update(self.tokenizer.markup.findall(between if found else ""))
+        return tokens
+
+    @cached_property
+    def shows_system_only_in_prompts(self) -> bool:
+        finished = self._text([{"role": "system", "content": _PROBE}, _QUESTION, _ANSWER], prompt=False)
+        return "system" in self.opening_roles and _PROBE not in finished.lower()
 
     @cached_property
     def opening_roles(self) -> list[str]:
@@ -154,6 +189,11 @@ class Template:
         return (
             self.takes_probes and _PROBE not in self._try({**_QUESTION, "content": _PROBE}, _ANSWER).lower()
         )
+
+    @cached_property
+    def skips_results(self) -> bool:
+        text = self._try(_QUESTION, self._plain_call, {**_RESULT, "content": _PROBE}, _ANSWER)
+        return bool(text) and _PROBE not in text.lower()
 
     @cached_property
     def skips_tools(self) -> bool:
@@ -180,7 +220,7 @@ class Template:
     @cached_property
     def call_forms(self) -> list[tuple[bool, str | None]]:
         """How it takes a call: whether the arguments are JSON text, and what stands for no content."""
-        return self._call_forms(_RESULT, _ANSWER) or self._call_forms()
+        return self._call_forms(_RESULT, _ANSWER) or self._call_forms() or [(False, "")]
 
     @cached_property
     def forgets_text_beside_calls(self) -> bool:
@@ -188,6 +228,11 @@ class Template:
         calling = _calling({"key": "value"}, _PROBE)
         later = self._try(_QUESTION, calling, _RESULT, _ANSWER, _QUESTION, _ANSWER)
         return bool(later) and _PROBE not in later and _PROBE in self._try(_QUESTION, calling)
+
+    @property
+    def _plain_call(self) -> Json:
+        as_text, content = self.call_forms[0]
+        return _calling("{}" if as_text else {}, content)
 
     def _call_forms(self, *later: Json) -> list[tuple[bool, str | None]]:
         forms = []

@@ -33,7 +33,8 @@ def drop_padding(call: Json, tools: list[Json]) -> None:
     for tool in tools:
         declared = tool.get("function", {})
         if declared.get("name") == function["name"] and isinstance(declared.get("parameters"), dict):
-            known = declared["parameters"].get("properties") or {}
+            properties = declared["parameters"].get("properties")
+            known = properties if isinstance(properties, dict) else {}
             function["arguments"] = {k: v for k, v in arguments.items() if v is not None or k in known}
 
 

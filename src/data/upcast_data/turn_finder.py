@@ -12,7 +12,7 @@ from itertools import accumulate
 from . import Json, RecordError, Span
 from .template import CLOSE_MARK, OPEN_MARK, Refusal, Template
 
-_ANCHOR = "\ufdd2"  # a noncharacter
+_ANCHOR = re.compile(r"zqanchor(\d+)zq")  # in letters, which no filter escapes
 # Each turn takes renderings of all that precedes it. Past this many messages, those are of an excerpt.
 _SHORT = 12
 _PIECE = re.compile(r"<[^<>\s]{1,40}>|\w+|.", re.DOTALL)
@@ -52,14 +52,15 @@ class Dialogue:
             return []
         if self._template.has_marks and (marked := self._marked_spans(turns)) is not None:
             return marked
-        anchors = None
+        anchors = {}
         if len(self.messages) > _SHORT:
-            anchors = self.positions({turn - 1: self._length(turn - 1) for turn in turns if turn})
+            # An anchor in an empty turn could change what the template prints.
+            anchors = self.positions({n - 1: length for n in turns if n and (length := self._length(n - 1))})
         spans: list[Span] = []
         question = 0
         for turn in turns:
             span = None
-            if anchors and turn:
+            if turn - 1 in anchors:
                 earlier = range(turn - 1, question, -1)
                 question = next((n for n in earlier if self.messages[n]["role"] == "user"), question)
                 span = self._span_from_excerpt(turn, question, anchors[turn - 1])
@@ -80,7 +81,7 @@ class Dialogue:
     def start(self, turn: int) -> tuple[int | None, str]:
         """Where generation would begin, and the end of the generation prompt that this text lacks there."""
         if turn == 0:
-            return (self.positions({0: 0}) or {}).get(0), ""
+            return self.positions({0: 0}).get(0), ""
         prompt = self.prompt_for(turn)
         if self.text.startswith(prompt.text):
             return len(prompt.text), ""
@@ -101,20 +102,23 @@ class Dialogue:
             done += len(piece)
         return at + done, bridge[done:]
 
-    def positions(self, offsets: dict[int, int]) -> dict[int, int] | None:
-        """Where a character of each turn's content lands in the text. None if the template does more to that
-        content than to print it."""
+    def positions(self, offsets: dict[int, int]) -> dict[int, int]:
+        """Where a character of each turn's content lands in the text. A turn is missing if the template does
+        more to its content than to print it."""
         messages = list(self.messages)
         for turn, offset in offsets.items():
-            content = messages[turn]["content"] or ""
-            messages[turn] = {**messages[turn], "content": content[:offset] + _ANCHOR + content[offset:]}
+            if (content := messages[turn]["content"]) is not None:
+                messages[turn] = {
+                    **messages[turn],
+                    "content": f"{content[:offset]}zqanchor{turn}zq{content[offset:]}",
+                }
         try:
-            pieces = self._template.render(messages, self._tools, self._prompt).split(_ANCHOR)
+            pieces = _ANCHOR.split(self._template.render(messages, self._tools, self._prompt))
         except Refusal:
-            return None
-        if len(pieces) != len(offsets) + 1 or "".join(pieces) != self.text:
-            return None
-        return dict(zip(sorted(offsets), accumulate(map(len, pieces)), strict=False))
+            return {}
+        if "".join(pieces[::2]) != self.text:
+            return {}
+        return dict(zip(map(int, pieces[1::2]), accumulate(map(len, pieces[::2])), strict=False))
 
     def final_token(self, text: str, end: int | None = None) -> str | None:
         """The token that ends text[:end], white space aside."""
@@ -168,7 +172,7 @@ class Dialogue:
             start += len(inside) + len(after)
 
         answers = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
-        if answers == turns and len(spans) >= len(turns):
+        if answers == turns:
             return spans
         if len(answers) != len(spans):
             return None
@@ -177,7 +181,7 @@ class Dialogue:
 
     def _end(self, turn: int, start: int) -> int | None:
         """After the end token: as far as the text of the dialogue cut after this turn goes."""
-        text, cut = self.text, self.ending_with(turn).text.removesuffix(self._template.trailer)
+        text, cut = self.text, self._template.without_trailer(self.ending_with(turn).text)
         token = self.final_token(cut)
         if token is None:
             return len(cut) if text.startswith(cut) else None

@@ -107,6 +107,15 @@ def strings_in(value: Any) -> Iterable[str]:
             yield from strings_in(item)
 
 
+def texts_in(value: Any) -> Iterable[str]:
+    """The same, with the whole numbers. Other numbers have more than one spelling."""
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+    elif isinstance(value, str) or type(value) is int:
+        yield str(value)
+
+
 def folded(raw: Json, ignored: Collection[str] = ()) -> Json:
     """The fields by lower-case name. Where two spellings differ in value, neither can be chosen."""
     fields: Json = {}

@@ -70,7 +70,7 @@ TEST(Yaml, ALongKeyIsReadBack) {
 TEST(Limits, ANumberPastOneIsRefusedWithIt) {
   const std::array<const char*, 4> cases[] = {
       // A key, a value within its limits, one beyond them, and what the refusal says.
-      {"train.epochs", "1e6", "1e19", "limit: 1000000"},
+      {"train.epochs", "1e9", "1e19", "limit: 1000000000"},
       {"train.max_steps", "2147483647", "1e19", "limit of 2147483647"},
       {"train.seed", "9223372036854775807", "9223372036854775808", "limit of 9223372036854775807"},
       {"train.global_batch_size", "1e7", "2e9", "limit of 10000000"},
