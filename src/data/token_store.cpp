@@ -96,6 +96,30 @@ std::vector<int32_t> TokenStore::used_ids() const {
   return reading(ref_, [&] { return read_whole(datasets_->file, "used_ids"); });
 }
 
+std::vector<int32_t> TokenStore::supervised_ids(bool encoder_decoder) const {
+  constexpr int64_t kChunk = 1 << 20;
+  std::vector<bool> seen(int64_t{largest_id()} + 1);
+  reading(ref_, [&] {
+    const Ragged& labels = datasets_->labels;
+    const std::vector<int64_t> starts = labels.offsets.read<int64_t>(0, encoder_decoder ? 0 : size());
+    auto start = starts.begin();
+    for (int64_t first = 0; first < labels.values.size(); first += kChunk) {
+      std::vector<int32_t> chunk =
+          labels.values.read<int32_t>(first, std::min(kChunk, labels.values.size() - first));
+      for (; start != starts.end() && *start < first + std::ssize(chunk); ++start)
+        chunk.at(*start - first) = -1;
+      for (const int32_t label : chunk) {
+        if (label >= 0) seen.at(label) = true;
+      }
+    }
+  });
+  std::vector<int32_t> ids;
+  for (int32_t id = 0; id < std::ssize(seen); ++id) {
+    if (seen[id]) ids.push_back(id);
+  }
+  return ids;
+}
+
 int32_t TokenStore::largest_id() const {
   return reading(
       ref_, [&] { return static_cast<int32_t>(datasets_->file.integers_attribute("largest_id").at(0)); });

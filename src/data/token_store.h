@@ -52,6 +52,8 @@ class TokenStore {
 
   // The distinct ids that are looked up in the embedding, ascending. An encoder-decoder's targets count.
   std::vector<int32_t> used_ids() const;
+  // The distinct labels that count in the loss, ascending. It reads every label.
+  std::vector<int32_t> supervised_ids(bool encoder_decoder) const;
   // The largest id or label.
   int32_t largest_id() const;
   // Throws an InputError, with file and line, unless every id and label is below `rows`.

@@ -119,10 +119,11 @@ void TokenTables::add_copies(Builder& builder, const Vocabulary& vocabulary, boo
       table.saved = tables_.front().saved;
       parameters.alias(key, *table.saved, /*transposed=*/false);
     } else if (tie || builder.adapter.targets.saves(table.module)) {
-      table.saved = &parameters.add({.name = key,
-                                     .shape = table.source.part_shape(),
-                                     .initialise = table_rows(*layout_, table.source, vocabulary, {}),
-                                     .layout = FileLayout::growing});
+      table.saved = &parameters.add(
+          {.name = key,
+           .shape = table.source.part_shape(),
+           .initialise = table_rows(*layout_, table.source, vocabulary, &table == &head(), {}),
+           .layout = FileLayout::growing});
     }
   }
 }
@@ -166,13 +167,13 @@ void TokenTables::add_rows(Builder& builder, const Vocabulary& vocabulary) {
       continue;
     }
     const std::string& module = &table == &first ? spec_->table : table.module;
-    table.rows.emplace(
-        builder.adapter.parameters.add({.name = module + ".token_adapter.trainable_tokens_delta",
-                                        .shape = {std::ssize(ids), spec_->table_width},
-                                        .initialise = table_rows(*layout_, table.source, vocabulary, ids),
-                                        .layout = FileLayout::growing,
-                                        .may_be_absent = !configured}),
-        ids);
+    table.rows.emplace(builder.adapter.parameters.add(
+                           {.name = module + ".token_adapter.trainable_tokens_delta",
+                            .shape = {std::ssize(ids), spec_->table_width},
+                            .initialise = table_rows(*layout_, table.source, vocabulary, is_head, ids),
+                            .layout = FileLayout::growing,
+                            .may_be_absent = !configured}),
+                       ids);
   }
 }
 

@@ -21,6 +21,7 @@ class TokenTables {
   const std::vector<Table>& all() const { return tables_; }
   const Table& embedding(const StackSpec& stack) const;
   const Table& head() const { return tables_.back(); }
+  bool adapted(const Table& table) const { return adapted_[&table - tables_.data()]; }
   // The head as a product, if any of it trains; its table is then one slice. Null otherwise.
   const Linear* trained_head() const { return trained_head_.get(); }
 
@@ -45,7 +46,6 @@ class TokenTables {
   void add_adapters(Builder& builder);
 
   bool tied() const { return head().source.name == tables_.front().source.name; }
-  bool adapted(const Table& table) const { return adapted_[&table - tables_.data()]; }
   bool changes(const Table& table) const { return table.trains() || adapted(table); }
   bool peft_can_hold_rows() const;
   bool trained_alike(const Table& first, const Table& second) const;

@@ -1,35 +1,18 @@
 #include "src/model/vocabulary.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 namespace upcast {
 namespace {
 
-// Trained rows lie within a factor of about ten of the median; untrained ones are many orders below it.
-constexpr float kNegligible = 0.01F;
-// In units of the table's deviation. It tells fresh rows apart, and keeps them clear of kNegligible when the
+// In units of the table's deviation. It tells fresh rows apart, and keeps them from being negligible when the
 // mean itself is near zero.
 constexpr double kFreshNoise = 0.05;
-
-at::Tensor read_rows(const BaseLayout& layout, WeightRequest table, int64_t first, int64_t count) {
-  table.first_row = first;
-  table.row_count = count;
-  return layout.read(table);
-}
-
-// Over the stored rows, a few megabytes at a time.
-void for_each_chunk(const BaseLayout& layout, const WeightRequest& table,
-                    const std::function<void(int64_t first, const at::Tensor& rows)>& visit) {
-  const int64_t step = std::max<int64_t>(1, (int64_t{1} << 20) / table.shape[1]);
-  for (int64_t first = 0; first < table.shape[0]; first += step) {
-    visit(first, read_rows(layout, table, first, std::min(step, table.shape[0] - first)));
-  }
-}
 
 struct RowDistribution {
   at::Tensor mean;
@@ -58,18 +41,18 @@ RowDistribution trained_rows(const BaseLayout& layout, const WeightRequest& tabl
 
 }  // namespace
 
-std::vector<int64_t> negligible_rows(const BaseLayout& layout, const WeightRequest& table,
-                                     std::span<const int32_t> used) {
-  const at::Tensor norms = at::empty({table.shape[0]}, at::kFloat);
-  for_each_chunk(layout, table, [&](int64_t first, const at::Tensor& rows) {
-    norms.narrow(0, first, rows.size(0)).copy_(rows.norm(2, 1));
-  });
-  const float limit = kNegligible * norms.nanmedian().item<float>();
-  std::vector<int64_t> ids;
-  for (const int32_t id : used) {
-    if (id < table.shape[0] && norms.const_data_ptr<float>()[id] <= limit) ids.push_back(id);
+at::Tensor read_rows(const BaseLayout& layout, WeightRequest table, int64_t first, int64_t count) {
+  table.first_row = first;
+  table.row_count = count;
+  return layout.read(table);
+}
+
+void for_each_chunk(const BaseLayout& layout, const WeightRequest& table,
+                    const std::function<void(int64_t first, const at::Tensor& rows)>& visit) {
+  const int64_t step = std::max<int64_t>(1, (int64_t{1} << 20) / table.shape[1]);
+  for (int64_t first = 0; first < table.shape[0]; first += step) {
+    visit(first, read_rows(layout, table, first, std::min(step, table.shape[0] - first)));
   }
-  return ids;
 }
 
 at::Tensor same_to_16_bits(const at::Tensor& copy, const at::Tensor& stored) {
@@ -92,17 +75,20 @@ std::vector<int64_t> changed_rows(const BaseLayout& layout, const WeightRequest&
   return ids;
 }
 
-Initialiser table_rows(const BaseLayout& layout, WeightRequest table, Vocabulary vocabulary,
+Initialiser table_rows(const BaseLayout& layout, WeightRequest table, Vocabulary vocabulary, bool is_head,
                        std::vector<int64_t> ids) {
-  return [&layout, table = std::move(table), vocabulary = std::move(vocabulary), ids = std::move(ids)](
-             const at::Tensor& values, const at::Generator& random) {
+  return [&layout, table = std::move(table), vocabulary = std::move(vocabulary), is_head,
+          ids = std::move(ids)](const at::Tensor& values, const at::Generator& random) {
     if (ids.empty()) values.copy_(read_rows(layout, table, 0, vocabulary.rows));
     const auto copy = vocabulary.copies.find(table.name);
+    const RowStarts& starts = is_head ? vocabulary.head_starts : vocabulary.embedding_starts;
     std::optional<RowDistribution> trained;
     for (int64_t row = 0; row < values.size(0); ++row) {
       const int64_t id = ids.empty() ? row : ids[row];
       const bool kept = std::ranges::binary_search(vocabulary.kept, id);
-      if (kept && copy != vocabulary.copies.end() && id < copy->second.size(0)) {
+      if (const auto own = starts.find(id); own != starts.end()) {
+        values[row].copy_(own->second);
+      } else if (kept && copy != vocabulary.copies.end() && id < copy->second.size(0)) {
         values[row].copy_(copy->second[id]);
       } else if (std::ranges::binary_search(vocabulary.fresh, id) && !(kept && id < table.shape[0])) {
         if (!trained) trained = trained_rows(layout, table, vocabulary.fresh);

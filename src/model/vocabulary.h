@@ -1,15 +1,16 @@
-// The rows of the token tables that pretraining did not train: new ones, and stored ones that are nearly
-// zero.
+// The rows of the token tables that train because pretraining did not train them, and their first values.
 #pragma once
 
+#include <functional>
 #include <map>
-#include <span>
 #include <vector>
 
 #include "src/adapter/parameters.h"
 #include "src/base/layout.h"
 
 namespace upcast {
+
+using RowStarts = std::map<int64_t, at::Tensor>;  // by id; fp32
 
 struct Vocabulary {
   int64_t rows = 0;            // fewer than the model stores only if a starting adapter's tables shrank
@@ -19,12 +20,15 @@ struct Vocabulary {
   std::vector<int64_t> kept;  // ascending: fresh rows that start as a starting adapter saw them
   // That adapter's copies of frozen tables, by the name of the stored tensor.
   std::map<std::string, at::Tensor> copies;
+  // Fresh rows that start with these values instead.
+  RowStarts embedding_starts;
+  RowStarts head_starts;
 };
 
-// Of the `used` ids, those whose row is negligible beside the median row. Each norm multiplies the gradient
-// of such a row by up to 1 / sqrt(eps), which overflows even fp32 in a deep model.
-std::vector<int64_t> negligible_rows(const BaseLayout& layout, const WeightRequest& table,
-                                     std::span<const int32_t> used);
+at::Tensor read_rows(const BaseLayout& layout, WeightRequest table, int64_t first, int64_t count);
+// Over the stored rows, a few megabytes at a time.
+void for_each_chunk(const BaseLayout& layout, const WeightRequest& table,
+                    const std::function<void(int64_t first, const at::Tensor& rows)>& visit);
 
 // Value by value, allowing for a copy that was made of a model loaded in 16 bits.
 at::Tensor same_to_16_bits(const at::Tensor& copy, const at::Tensor& stored);
@@ -33,7 +37,7 @@ std::vector<int64_t> changed_rows(const BaseLayout& layout, const WeightRequest&
                                   const at::Tensor& copy);
 
 // Starts a parameter as the rows `ids` of a table (all of them, if empty), with the fresh ones renewed.
-Initialiser table_rows(const BaseLayout& layout, WeightRequest table, Vocabulary vocabulary,
+Initialiser table_rows(const BaseLayout& layout, WeightRequest table, Vocabulary vocabulary, bool is_head,
                        std::vector<int64_t> ids);
 
 }  // namespace upcast

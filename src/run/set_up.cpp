@@ -15,6 +15,7 @@
 #include "src/train/choose_vocabulary.h"
 #include "src/train/memory_plan.h"
 #include "src/train/parameter_values.h"
+#include "src/train/starting_rows.h"
 
 namespace upcast {
 namespace {
@@ -300,7 +301,8 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
   const auto seed = static_cast<uint64_t>(config.train.seed);
   set_parameters(platform, parameters, [&](const Parameter& parameter, size_t index) {
     if (static_cast<int>(index % job.size()) != job.rank()) return at::Tensor();
-    return start ? start->values(parameter, seed) : starting_values(parameter, seed);
+    return start ? with_own_starts(built.vocabulary, base.spec, parameter, start->values(parameter, seed))
+                 : starting_values(parameter, seed);
   });
   return built;
 }

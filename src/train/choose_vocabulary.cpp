@@ -1,13 +1,11 @@
 #include "src/train/choose_vocabulary.h"
 
-#include <fmt/ranges.h>
-
 #include <set>
 
 #include "src/model/token_tables.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
-#include "src/train/platform.h"
+#include "src/train/starting_rows.h"
 
 namespace upcast {
 namespace {
@@ -49,42 +47,6 @@ std::map<std::string, at::Tensor> frozen_copies(const ModelSpec& spec, const Bas
   return copies;
 }
 
-std::string listing(const std::vector<int64_t>& ids) {
-  constexpr size_t kShown = 10;
-  return fmt::format("{}{}", fmt::join(std::span(ids).first(std::min(ids.size(), kShown)), ", "),
-                     ids.size() > kShown ? ", ..." : "");
-}
-
-// The rows that model.untrained_rows has repaired.
-std::vector<int64_t> untrained_rows(const Config& config, const ModelSpec& spec, const BaseSource& source,
-                                    const PreparedData& data, const std::function<bool(int64_t)>& exempt) {
-  if (!source.has_weights()) return {};  // a rehearsal, before they are downloaded
-  const BaseLayout layout(source, config.model.storage);
-  std::vector<int64_t> ids =
-      negligible_rows(layout, input_table(spec, layout), TokenStore(*data.train).used_ids());
-  std::erase_if(ids, [&](int64_t id) {
-    return id == spec.padding_row || std::ranges::binary_search(data.tokenizer.new_token_ids, id) ||
-           exempt(id);
-  });
-  if (ids.empty()) return ids;
-
-  const std::string found = fmt::format(
-      "the training data uses {} token(s) whose embedding rows are nearly zero, and so were never trained "
-      "(ids {})",
-      ids.size(), listing(ids));
-  if (config.model.untrained_rows == UntrainedRows::error) {
-    throw InputError(
-        "{}. Their gradients can overflow even fp32. model.untrained_rows=repair trains them as new rows",
-        found);
-  }
-  if (config.model.untrained_rows == UntrainedRows::keep) {
-    warn("{}. They are kept as they are, and their gradients may overflow", found);
-    return {};
-  }
-  warn("{}. Repairing them: they start near the mean row and train, and the adapter carries them", found);
-  return ids;
-}
-
 bool uses_rows_beyond(const std::optional<StoreRef>& store, int64_t rows) {
   return store && TokenStore(*store).largest_id() >= rows;
 }
@@ -124,7 +86,7 @@ void refuse_frozen_renumbering(const Config& config, const BaseSource& source, c
       "stand for the wrong tokens. Keep the old tokens at their ids and append the new ones, or train the "
       "rows of both tables: adapter.modules_to_save=[{}, {}], or list the ids for each in "
       "adapter.trainable_token_indices",
-      frozen.size(), listing({frozen.begin(), frozen.end()}), leaf_name(spec.decoder.embedding), spec.head);
+      frozen.size(), list_ids({frozen.begin(), frozen.end()}), leaf_name(spec.decoder.embedding), spec.head);
 }
 
 }  // namespace
@@ -179,15 +141,11 @@ Vocabulary choose_vocabulary(dist::Job& job, const Config& config, const BaseSou
     }
     if (!fresh.empty())
       info("Training {} new token row(s); the tables have {} rows", fresh.size(), vocabulary.rows);
-    for (const int64_t id : Json::parse(from_rank_zero(job, "checking the embedding's rows", [&] {
-           return Json(untrained_rows(config, spec, source, data, start_has_row)).dump();
-         }))) {
-      fresh.insert(id);
-    }
   }
   fresh.insert(kept.begin(), kept.end());
   vocabulary.fresh = {fresh.begin(), fresh.end()};
   vocabulary.kept = {kept.begin(), kept.end()};
+  choose_starting_rows(job, config, source, spec, data, start, vocabulary);
   refuse_frozen_renumbering(config, source, spec, vocabulary, tokenizer.renumbered_ids);
   return vocabulary;
 }

@@ -12,7 +12,7 @@ namespace upcast {
 // The rows that the base and a starting adapter (which may be null) have, before a tokenizer asks for more.
 int64_t rows_at_start(const ModelSpec& spec, const AdapterConfig& adapter, const StartingTensors* start);
 
-// Collective. With training data in `data`, the rows of new tokens and of untrained ones are fresh too.
+// Collective. With training data in `data`, the rows of new, untrained and `like` tokens are fresh too.
 // Throws InputError if the tokenizer gives other tokens to rows that will not train.
 Vocabulary choose_vocabulary(dist::Job& job, const Config& config, const BaseSource& source,
                              const ModelSpec& spec, const PreparedData& data, const StartingTensors* start);

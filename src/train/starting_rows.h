@@ -1,0 +1,26 @@
+// Which stored rows of the token tables must train after all, and what the rows that train start from.
+#pragma once
+
+#include "dist/job.h"
+#include "src/adapter/peft_tensors.h"
+#include "src/data/prepare.h"
+#include "src/model/spec.h"
+#include "src/model/vocabulary.h"
+
+namespace upcast {
+
+// Collective. `vocabulary` comes with the rows of new tokens. It gains those of tokens with `like`, those
+// that model.untrained_rows repairs, and the starts of any that do not start near the mean.
+void choose_starting_rows(dist::Job& job, const Config& config, const BaseSource& source,
+                          const ModelSpec& spec, const PreparedData& data, const StartingTensors* start,
+                          Vocabulary& vocabulary);
+
+// `values` of a parameter, from a starting adapter. If that is a whole table, it also holds rows that the
+// adapter never had a token for, and those get their starts.
+at::Tensor with_own_starts(const Vocabulary& vocabulary, const ModelSpec& spec, const Parameter& parameter,
+                           const at::Tensor& values);
+
+// The first few, for a message.
+std::string list_ids(const std::vector<int64_t>& ids);
+
+}  // namespace upcast
