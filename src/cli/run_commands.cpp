@@ -105,11 +105,12 @@ int eval_command(dist::Job& job, const Arguments& arguments) {
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
 
   const Evaluation evaluation =
-      evaluate_model(platform, config, *built.model, TokenStore(*data.eval)).value();
+      evaluate_model(platform, config, *built.model, TokenStore(*data.eval), data.stop_tokens).value();
   require_finite_start(chosen);
   Json result = {{"eval_loss", evaluation.loss},
                  {"eval_token_accuracy", evaluation.accuracy},
                  {"eval_tokens", evaluation.tokens}};
+  if (evaluation.end_accuracy) result["eval_end_token_accuracy"] = *evaluation.end_accuracy;
   if (chosen.origin.step) result["step"] = *chosen.origin.step;
   if (job.rank() == 0) fmt::print("{}\n", result.dump());
   return kExitFinished;

@@ -164,6 +164,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
                     .model = *built.model,
                     .train = *data.train,
                     .eval = data.eval,
+                    .stop_tokens = data.stop_tokens,
                     .scored_on = scored_on(config, base, data),
                     .progress = progress,
                     .resumed = start.checkpoint.get(),

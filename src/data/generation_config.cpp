@@ -11,7 +11,8 @@ namespace upcast {
 GenerationConfig::GenerationConfig(const Config& config, const ModelFolders& folders, const KeptText& kept) {
   fs::path file = folders.model / kGenerationFile;
   for (const fs::path& folder : {folders.tokenizer, config.adapter.init_from.value_or("")}) {
-    if (!kept.tokenizer && fs::exists(folder / "adapter_config.json") && fs::exists(folder / kGenerationFile))
+    if (kept.tokenizer || folder.empty()) continue;
+    if (fs::exists(folder / "adapter_config.json") && fs::exists(folder / kGenerationFile))
       file = folder / kGenerationFile;
   }
   if (kept.tokenizer && kept.tokenizer->contains(kGenerationFile)) {

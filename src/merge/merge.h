@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,9 @@ struct MergeOptions {
   std::optional<int64_t> step;         // for the report
   Json config_patch = Json::object();  // an RFC 7396 merge patch for config.json
   Files tokenizer;                     // with the generation config. Empty: the source's files
+  // The keys of that generation config which the user has set. They reach config.json even if the source's
+  // generation config has the same values.
+  std::set<std::string> chosen_tokens;
   // Stored tensors to leave out if they exist, such as the copy of a head that is still tied.
   std::vector<std::string> dropped;
   // Collective, and called between units: it may throw, to stop the merge. May be empty.

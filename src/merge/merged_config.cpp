@@ -5,6 +5,7 @@
 
 #include "src/formats/private_paths.h"
 #include "src/support/error.h"
+#include "src/support/files.h"
 
 namespace upcast {
 namespace {
@@ -130,6 +131,35 @@ void describe_dtype(Json& config, const BaseSource& source, Storage storage) {
   }
 }
 
+// Some consumers read only config.json. What the run left as it was stays, even if the two files disagree.
+void describe_tokens(Json& config, const BaseSource& source, const MergeOptions& options) {
+  constexpr const char* kFile = "generation_config.json";
+  const auto file = options.tokenizer.find(kFile);
+  if (file == options.tokenizer.end()) return;
+  const Json run = parse_json(file->second, kFile);
+  const Json base =
+      fs::exists(source.folder() / kFile) ? read_json(source.folder() / kFile) : source.config();
+  const auto changed = [&](const char* key) {
+    const Json value = run.value(key, Json());
+    const bool was_inherited = base.is_object() && value == base.value(key, Json());
+    return !value.empty() && (!was_inherited || options.chosen_tokens.contains(key));
+  };
+  if (changed("pad_token_id")) config["pad_token_id"] = run.at("pad_token_id");
+  if (!changed("eos_token_id")) return;
+
+  const Json& given = run.at("eos_token_id");
+  Json stops = given.is_array() ? given : Json::array({given});
+  Json& own = config["eos_token_id"];
+  if (!own.is_array()) {
+    own = stops.front();
+    return;
+  }
+  for (const Json& id : own) {
+    if (std::find(stops.begin(), stops.end(), id) == stops.end()) stops.push_back(id);
+  }
+  own = stops;
+}
+
 }  // namespace
 
 Json merged_config(const BaseSource& source, const MergeOptions& options,
@@ -139,6 +169,7 @@ Json merged_config(const BaseSource& source, const MergeOptions& options,
   // They point to files that a merge does not have. It is the model of transformers' own class that trained.
   for (const char* key : {"auto_map", "custom_pipelines", "configuration_files", "transformers_weights"})
     config.erase(key);
+  describe_tokens(config, source, options);
   describe_quantisation(config, source, options.settings.dtype, weights);
   describe_dtype(config, source, options.settings.dtype);
   return config;

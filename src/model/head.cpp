@@ -23,6 +23,18 @@ Softmax finish_softmax(const at::Tensor& largest, const at::Tensor& others, cons
   return {total, total.log() + below};
 }
 
+// A trained row that starts as a copy of a frozen one has the same logit but for rounding, and that varies
+// with the micro-batch's shape. So a trained row ranks first only once it is ahead by more than that.
+at::Tensor top_tokens(const at::Tensor& logits, const std::optional<TokenRows>& rows) {
+  if (!rows) return logits.argmax(1);
+  constexpr double kRounding = 1e-5;
+  const at::Tensor& ids = rows->device_ids();
+  const at::Tensor trained = logits.index_select(1, ids);
+  at::Tensor top = logits.index_copy_(1, ids, trained - kRounding * (trained.abs() + 1)).argmax(1);
+  logits.index_copy_(1, ids, trained);
+  return top;
+}
+
 }  // namespace
 
 int64_t Head::chunk_tokens(at::DeviceType device) const {
@@ -101,14 +113,15 @@ void Head::score_frozen(const StagePass& pass, size_t slice, std::optional<float
   pass.probe_forward(table_->module, "cross-entropy", losses);
   state = {.loss = losses.sum(at::kDouble),
            .gradient = gradient,
-           .correct = scale ? at::Tensor() : state.top_is_target.sum()};
+           .correct = scale ? at::Tensor() : state.top_is_target};
 }
 
 void Head::score_trained(const StagePass& pass, std::optional<float> scale, HeadState& state) const {
   const int64_t tokens = state.input.size(0);
   const at::Tensor loss = at::zeros({}, state.input.options().dtype(at::kDouble));
   const at::Tensor gradient = scale ? at::empty_like(state.input) : at::Tensor();
-  const at::Tensor correct = scale ? at::Tensor() : at::zeros({}, state.input.options().dtype(at::kLong));
+  const at::Tensor correct =
+      scale ? at::Tensor() : at::empty({tokens}, state.input.options().dtype(at::kBool));
 
   // Trainable rows act as a change to the frozen ones, so the table is not copied.
   const std::optional<TokenRows>& rows = table_->rows;
@@ -127,7 +140,7 @@ void Head::score_trained(const StagePass& pass, std::optional<float> scale, Head
 
     const at::Tensor logits = trained_->forward(chunk, x);
     if (rows) logits.index_add_(1, rows->device_ids(), chunk.product(x, row_change.t()));
-    if (!scale) correct.add_((logits.argmax(1) == targets).sum());
+    if (!scale) correct.narrow(0, first, count).copy_(top_tokens(logits, rows) == targets);
     const auto stats = pass.kernels->softmax_chunk(logits, targets, softcap_).split(1, 1);
     const Softmax softmax = finish_softmax(stats[0], stats[1], stats[2]);
     chunk.probe_forward(table_->module, "cross-entropy", softmax.loss);

@@ -14,7 +14,7 @@ struct HeadState {
   // Once every slice has been scored:
   at::Tensor loss;      // fp64: the sum over the tokens
   at::Tensor gradient;  // of `input`, and like it; only with a gradient scale
-  at::Tensor correct;   // int64: how many targets have the largest logit; only without one
+  at::Tensor correct;   // bool, for each token: whether its target has the largest logit; only without one
 
   // In between:
   kernels::HeadSums sums;

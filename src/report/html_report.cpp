@@ -27,6 +27,7 @@ constexpr std::array kCurves = {
     Curve{"loss", "Training loss"},
     Curve{"eval_loss", "Evaluation loss"},
     Curve{"eval_token_accuracy", "Evaluation token accuracy", false},
+    Curve{"eval_end_token_accuracy", "Evaluation end token accuracy", false},
     Curve{"grad_norm", "Gradient norm, before clipping"},
     Curve{"learning_rate", "Learning rate", false},
     Curve{"loss_scale", "Loss scale"},

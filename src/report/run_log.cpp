@@ -86,12 +86,14 @@ void RunLog::record(const UpdateRecord& update) {
 }
 
 void RunLog::record(const EvalRecord& evaluation) {
+  const std::optional<double>& ends = evaluation.end_token_accuracy;
   sinks_->write({{"step", evaluation.step},
                  {"eval_loss", evaluation.eval_loss},
                  {"eval_token_accuracy", evaluation.token_accuracy}},
-                {}, "eval");
-  info("step {}/{}  eval_loss {:.4f}  eval_token_accuracy {:.4f}", evaluation.step, sinks_->total_steps,
-       evaluation.eval_loss, evaluation.token_accuracy);
+                ends ? ExtraMetrics{{"eval_end_token_accuracy", *ends}} : ExtraMetrics(), "eval");
+  info("step {}/{}  eval_loss {:.4f}  eval_token_accuracy {:.4f}{}", evaluation.step, sinks_->total_steps,
+       evaluation.eval_loss, evaluation.token_accuracy,
+       ends ? fmt::format("  eval_end_token_accuracy {:.4f}", *ends) : "");
 }
 
 }  // namespace upcast

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -31,6 +32,7 @@ struct EvalRecord {
   int64_t step = 0;  // 0 is before the first update
   double eval_loss = 0;
   double token_accuracy = 0;
+  std::optional<double> end_token_accuracy;
 };
 
 // One rank owns it. Each record has reached the files when its call returns.

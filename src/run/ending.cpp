@@ -40,6 +40,11 @@ void print_comparison(const Config& config, const Progress& progress) {
         best->step, best->loss);
   }
   info("{}", line);
+  if (!result->end_accuracy) return;
+  const std::optional<double> start =
+      progress.first_evaluation ? progress.first_evaluation->end_accuracy : std::nullopt;
+  info("It predicts the end token at {:.1f}% of the ends in the evaluation data{}",
+       100 * *result->end_accuracy, start ? fmt::format(", against {:.1f}% at the start", 100 * *start) : "");
 }
 
 }  // namespace
@@ -66,6 +71,7 @@ void write_summary(const Config& config, const Outcome& outcome, bool outputs_wr
   if (const auto& latest = progress.latest_evaluation; latest && latest->step > 0) {
     summary["eval_loss"] = latest->loss;
     if (latest->accuracy) summary["eval_token_accuracy"] = *latest->accuracy;
+    if (latest->end_accuracy) summary["eval_end_token_accuracy"] = *latest->end_accuracy;
   }
   if (const auto& best = progress.best_evaluation)
     summary.update({{"best_eval_loss", best->loss}, {"best_step", best->step}});

@@ -35,10 +35,13 @@ Origin origin_for(const Trained& trained, OutputKind kind) {
 }
 
 MergeOptions merge_options(const Trained& trained) {
-  return {.settings = trained.config.merge,
-          .seed = static_cast<uint64_t>(trained.config.train.seed),
-          .step = trained.origin.step,
-          .tokenizer = trained.tokenizer};
+  MergeOptions options{.settings = trained.config.merge,
+                       .seed = static_cast<uint64_t>(trained.config.train.seed),
+                       .step = trained.origin.step,
+                       .tokenizer = trained.tokenizer};
+  if (!trained.config.model.eos_token.empty()) options.chosen_tokens.insert("eos_token_id");
+  if (!trained.config.model.pad_token.empty()) options.chosen_tokens.insert("pad_token_id");
+  return options;
 }
 
 void check_mergeable(const Trained& trained) {
@@ -81,7 +84,7 @@ class MergeJudge {
   double loss_of(const Model& model) const {
     options_.check_stop();
     const std::optional<Evaluation> evaluation =
-        evaluate_model(platform_, trained_.config, model, store_, should_stop_);
+        evaluate_model(platform_, trained_.config, model, store_, /*stop_tokens=*/{}, should_stop_);
     if (!evaluation) options_.check_stop();
     return evaluation.value().loss;
   }

@@ -19,6 +19,14 @@ std::string name_of(const Model& model, const Visit& visit) {
   return model.stages()[visit.index].name + (visit.kind == Visit::Kind::forward ? " forward" : " backward");
 }
 
+void count_targets(const Walk& walk, const at::Tensor& targets, const at::Tensor& correct) {
+  walk.counts[0].add_(correct.sum());
+  if (!walk.stop_tokens.defined()) return;
+  const at::Tensor is_end = targets.unsqueeze(1).eq(walk.stop_tokens).any(1);
+  walk.counts[1].add_(is_end.sum());
+  walk.counts[2].add_(is_end.logical_and(correct).sum());
+}
+
 }  // namespace
 
 at::Tensor to_host(const at::Tensor& tensor) {
@@ -122,7 +130,7 @@ void Driver::run(std::span<const MicroBatch> batches, const Walk& walk, const at
         model_.head().score(pass, visit->index, walk.gradient_scale, lane.head);
         if (!lane.head.loss.defined()) continue;
         loss.add_(lane.head.loss);
-        if (walk.correct.defined()) walk.correct.add_(lane.head.correct);
+        if (walk.counts.defined()) count_targets(walk, lane.batch->targets, lane.head.correct);
         lane.stream = {.hidden = std::move(lane.head.gradient)};
       }
     }

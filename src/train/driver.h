@@ -22,7 +22,10 @@ struct Walk {
   Probe* probe = nullptr;
   Trace* trace = nullptr;
   at::Tensor expert_load;
-  at::Tensor correct;  // a forward-only walk adds the targets that have the largest logit
+  at::Tensor stop_tokens;  // int64, on the device; may be undefined
+  // fp64 [3]. A forward-only walk adds the targets that have the largest logit, those that are stop tokens,
+  // and those that are both.
+  at::Tensor counts;
   // Told, as backward goes on, the offset from which this walk has done with the gradients. May be empty.
   std::function<void(int64_t offset)> gradients_done;
 };

@@ -12,7 +12,7 @@ namespace upcast {
 namespace {
 
 // The places of a batch's sums in the one tensor that is copied to the host. Experts' loads follow.
-enum Figure : int64_t { kLoss, kCorrect, kOwnSquares, kSummedSquares, kFigures };
+enum Figure : int64_t { kLoss, kCorrect, kEnds, kCorrectEnds, kOwnSquares, kSummedSquares, kFigures };
 
 struct RankReport {
   std::array<double, kFigures> figures;
@@ -159,7 +159,7 @@ BatchResult Engine::run(const StagedBatch& batch, Walk walk, const std::function
   if (training) {
     gradients.zero_();
   } else {
-    walk.correct = figures[kCorrect];
+    walk.counts = figures.slice(0, kCorrect, kCorrectEnds + 1);
   }
 
   GradientReducer reducer(platform_, gradients, figures);
@@ -192,6 +192,8 @@ BatchResult Engine::run(const StagedBatch& batch, Walk walk, const std::function
     std::memcpy(&report, bytes.data(), sizeof report);
     result.loss += report.figures[kLoss];
     result.correct += std::llround(report.figures[kCorrect]);
+    result.ends += std::llround(report.figures[kEnds]);
+    result.correct_ends += std::llround(report.figures[kCorrectEnds]);
     result.gradient_norm = std::sqrt(report.figures[kSummedSquares]);
     result.gradients_finite &= std::isfinite(report.figures[kOwnSquares] + report.figures[kSummedSquares]);
     result.stop_requested |= report.stop_requested != 0;

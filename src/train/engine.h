@@ -19,6 +19,8 @@ struct StagedBatch {
 struct BatchResult {
   double loss = 0;           // the sum over all supervised tokens
   int64_t correct = 0;       // forward only: those whose target has the largest logit
+  int64_t ends = 0;          // with Walk::stop_tokens: those whose target is one of them,
+  int64_t correct_ends = 0;  // and has the largest logit
   double gradient_norm = 0;  // of the summed gradients, still scaled
   // Whether every rank's own gradients, their sum and its norm are finite.
   bool gradients_finite = true;

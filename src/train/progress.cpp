@@ -73,6 +73,7 @@ Json Progress::json() const {
   const auto add = [&](const char* key, const std::optional<Score>& score) {
     if (score) json[key] = {{"step", score->step}, {"loss", score->loss}};
     if (score && score->accuracy) json[key]["accuracy"] = *score->accuracy;
+    if (score && score->end_accuracy) json[key]["end_accuracy"] = *score->end_accuracy;
   };
   add("first_evaluation", first_evaluation);
   add("latest_evaluation", latest_evaluation);
@@ -86,7 +87,8 @@ Progress Progress::from_json(const Json& json) {
   };
   const auto score = [&](const char* key) -> std::optional<Score> {
     if (!json.contains(key)) return std::nullopt;
-    return Score{json[key].at("step"), json[key].at("loss"), number(json[key], "accuracy")};
+    return Score{json[key].at("step"), json[key].at("loss"), number(json[key], "accuracy"),
+                 number(json[key], "end_accuracy")};
   };
   const Json& start = json.at("plan_start");
   Progress progress{.step = json.at("step"),

@@ -40,6 +40,7 @@ struct Progress {
     int64_t step = 0;
     double loss = 0;
     std::optional<double> accuracy;
+    std::optional<double> end_accuracy;
   };
   std::string scored_on;  // a hash of the evaluation data and the base that are behind these scores
   std::optional<Score> first_evaluation;  // of step 0, which is no candidate for the best

@@ -250,18 +250,19 @@ std::optional<Progress::Score> Trainer::score(int64_t step) {
   // An evaluation cannot go on where it stopped. Unless a launch gets past its first, the job may requeue for
   // ever.
   ignores_time_limit_ = tokens_ == 0;
-  const auto evaluation = evaluate(engine_, *eval_, config_.train.global_batch_size, step > 0);
+  const auto evaluation =
+      evaluate(engine_, *eval_, training_.stop_tokens, config_.train.global_batch_size, step > 0);
   ignores_time_limit_ = false;
   interrupted_ = !evaluation;
   if (!evaluation) return std::nullopt;
-  return Progress::Score{step, evaluation->loss, evaluation->accuracy};
+  return Progress::Score{step, evaluation->loss, evaluation->accuracy, evaluation->end_accuracy};
 }
 
 void Trainer::evaluate_now() {
   const std::optional<Progress::Score> now = score(progress_.step);
   if (!now) return;
   progress_.record_evaluation(*now);
-  if (log_) log_->record(EvalRecord{now->step, now->loss, *now->accuracy});
+  if (log_) log_->record(EvalRecord{now->step, now->loss, *now->accuracy, now->end_accuracy});
 }
 
 // Losses on other data, or on another base, cannot be compared with new ones.

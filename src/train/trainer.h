@@ -14,6 +14,7 @@ struct Training {
   const Model& model;  // with the parameters of `progress`
   StoreRef train;
   std::optional<StoreRef> eval;
+  std::vector<int64_t> stop_tokens;
   std::string scored_on;  // what Progress::scored_on is for this evaluation data and base
   Progress progress;
   const Checkpoint* resumed = nullptr;  // has the optimizer's moments
