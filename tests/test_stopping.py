@@ -86,6 +86,14 @@ def test_config_json_changes_only_where_the_run_chose_a_token(make_job, base):
         assert read_config(run.merged) == read_config(base) | {"eos_token_id": eos}
 
 
+def test_an_adapter_in_the_working_folder_lends_no_stop_token(make_job, base, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": 7}))
+    job = make_job(base, BRIEF, adapter=False)
+    job.run(ranks=None, cwd=tmp_path)
+    assert stop_tokens(job.merged) == [1]
+
+
 def test_the_stop_token_outlasts_init_from(make_job, base, tmp_path):
     settings = {
         "model.new_tokens": ["<over>"],
