@@ -48,14 +48,22 @@ def test_the_modules_and_ranks_are_pefts(make_job, tiny_model, tmp_path, name):
     peft.PeftModel.from_pretrained(load_model(tiny_model("llama")), job.adapter)
 
 
+@pytest.mark.parametrize("pattern", ["(layers|h)", "layers|h"])
+def test_layers_that_peft_would_misread_are_exported_by_name(make_job, tiny_model, tmp_path, pattern):
+    attach(load_model(tiny_model("llama")), **LISTED).save_pretrained(tmp_path)
+    job = make_job("llama", settings_of(LISTED | {"layers_pattern": pattern}), False)
+    job.run(ranks=None)
+    loaded = peft.PeftModel.from_pretrained(load_model(tiny_model("llama")), job.adapter)
+    loaded.save_pretrained(tmp_path / "again", save_embedding_layers=False)
+    assert shapes(job.adapter).keys() == shapes(tmp_path).keys() == shapes(tmp_path / "again").keys()
+
+
 @pytest.mark.parametrize(
     "fields",
     [
         {"target_modules": r".*\.(?<kind>q)_proj"},
         {"target_modules": r".*\p{L}_proj"},
         {"rank_pattern": {"(?i)Q_PROJ": 2}},
-        LISTED | {"layers_pattern": "(layers|h)"},
-        LISTED | {"layers_pattern": "layers|h"},
     ],
     ids=json.dumps,
 )

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -77,15 +76,7 @@ class Targets::Patterns {
 
   std::optional<int64_t> layer_of(const std::string& module) {
     const std::optional<Match> match = first_match(numbered, module);
-    if (!match) return std::nullopt;
-    const char* end = match->group.data() + match->group.size();
-    int64_t layer = 0;
-    const auto [last, error] = std::from_chars(match->group.data(), end, layer);
-    if (error == std::errc() && last == end) return layer;
-    throw InputError(
-        "{} has a group or a '|' of its own, so PEFT would find no layer's number in {}. List the "
-        "alternatives, or write them as (?:a|b)",
-        numbered.patterns[match->index].label(), module);
+    return match ? std::optional<int64_t>(std::stoll(match->group)) : std::nullopt;
   }
 
   List targeted;

@@ -10,7 +10,7 @@ constexpr size_t kMaxPatterns = 5'000;
 
 std::string expression(PatternUse use, const std::string& text) {
   if (use == PatternUse::name_end) return R"((.*\.)?()" + text + ")$";
-  if (use == PatternUse::layers) return R"(.*?\.)" + text + R"(\.(\d+)\.)";
+  if (use == PatternUse::layers) return R"(.*?\.(?:)" + text + R"()\.(\d+)\.)";
   if (use == PatternUse::saved) return R"((^|.*\.))" + text + R"(($|\..*))";
   return text;
 }

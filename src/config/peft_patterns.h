@@ -11,7 +11,7 @@ namespace upcast {
 enum class PatternUse {
   whole_name,  // target_modules and exclude_modules
   name_end,    // rank_pattern and alpha_pattern
-  layers,      // layers_pattern; group 1 is the layer's number
+  layers,      // layers_pattern; the last group is the layer's number
   saved,       // modules_to_save, where it keeps adapters out of what is saved
 };
 

@@ -23,6 +23,11 @@ void spell_out_targets(AdapterConfig& config, const std::vector<std::string>& mo
   config.layers_pattern.clear();
 }
 
+// PEFT pastes layers_pattern into an expression as it is, and takes the first group for the layer's number.
+bool may_mislead_peft(const std::string& layers_pattern) {
+  return layers_pattern.find_first_of("(|") != std::string::npos;
+}
+
 // In an expert model PEFT's LoRA takes these names to mean the experts, whatever comes before them.
 bool taken_for_experts(const AdapterConfig& config, const std::string& module) {
   return config.type == AdapterType::lora && module.find(".mlp.") != std::string::npos;
@@ -109,7 +114,8 @@ PeftExport Model::peft_export() const {
 
   Json trained = adapter_settings(config);
   if (expert_layers() > 0) retarget_as_parameters(config, adapter_.targets, modules);
-  if (config.target_modules.all_linear || !whole.empty() || expert_layers() > 0) {
+  if (config.target_modules.all_linear || !whole.empty() || expert_layers() > 0 ||
+      std::ranges::any_of(config.layers_pattern, may_mislead_peft)) {
     spell_out_targets(config, modules, /*full_names=*/!config.target_modules.all_linear);
   }
   // An expert model's targets are respelt for PEFT alone, and select the same tensors.

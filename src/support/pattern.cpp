@@ -73,7 +73,8 @@ Pattern::Pattern(std::string_view expression, Extent extent, std::string label) 
 
 std::optional<std::string> Pattern::match(std::string_view text, MatchBudget& budget) const {
   const auto context = own(pcre2_match_context_create(nullptr), pcre2_match_context_free);
-  const auto groups = own(pcre2_match_data_create(2, nullptr), pcre2_match_data_free);
+  const auto groups =
+      own(pcre2_match_data_create_from_pattern(compiled_->code.get(), nullptr), pcre2_match_data_free);
   pcre2_set_depth_limit(context.get(), kMaxDepth);
   pcre2_set_heap_limit(context.get(), kMaxHeapKiB);
 
@@ -98,9 +99,8 @@ std::optional<std::string> Pattern::match(std::string_view text, MatchBudget& bu
         "it: a repeat within a repeat, as in (.*)*, is the usual cause",
         label_, text, reason(result), kMaxSteps, kMaxDepth, kMaxHeapKiB >> 10);
   }
-  const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(groups.get());
-  if (result == 1 || bounds[2] == PCRE2_UNSET) return "";
-  return std::string(text.substr(bounds[2], bounds[3] - bounds[2]));
+  const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(groups.get()) + 2 * static_cast<size_t>(result - 1);
+  return std::string(text.substr(bounds[0], bounds[1] - bounds[0]));
 }
 
 }  // namespace upcast

@@ -22,7 +22,7 @@ class Pattern {
   // Throws InputError, as do the matches when they pass a limit. Those messages start with `label`.
   Pattern(std::string_view expression, Extent extent, std::string label);
 
-  // The text of group 1, which is empty if that took no part. Nothing if `text` does not match.
+  // The text of the last group that took part, or else of the match. Nothing if `text` does not match.
   std::optional<std::string> match(std::string_view text, MatchBudget& budget) const;
 
   const std::string& label() const { return label_; }
