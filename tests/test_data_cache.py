@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 from harness.launch import write_jsonl
 from harness.small_runs import make_job
@@ -79,6 +80,18 @@ def test_a_signal_to_the_program_alone_stops_the_tokenising(tmp_path, verb):
         process.popen.send_signal(signal.SIGTERM)
         assert "SIGTERM stopped the job" in process.wait(status=75).stderr
     assert not half_built(job)
+
+
+def test_a_signal_stops_the_hashing_of_a_large_file(tmp_path):
+    job = make_job(tmp_path)
+    data = job.settings["data.train"]
+    os.truncate(data, 1 << 42)  # sparse, and many minutes' reading
+    with job.start("prepare") as process:
+        program = psutil.Process(process.popen.pid)
+        wait_until(lambda: str(data) in [file.path for file in program.open_files()], process)
+        process.popen.send_signal(signal.SIGTERM)
+        assert "SIGTERM stopped the job" in process.wait(status=75).stderr
+    data.unlink()
 
 
 def test_the_time_limit_stops_the_tokenising(tmp_path):

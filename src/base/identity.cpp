@@ -11,6 +11,7 @@
 
 #include "src/base/saved_base.h"
 #include "src/support/hash.h"
+#include "src/support/signals.h"
 
 namespace upcast {
 namespace {
@@ -28,6 +29,7 @@ std::string hash_weights(dist::Job& job, const TensorSource& source) {
   at::parallel_for(share(job.rank()), share(job.rank() + 1), 1, [&](int64_t first, int64_t end) {
     std::vector<std::byte> bytes;
     for (const auto& [tensor, offset] : std::span(pieces).subspan(first, end - first)) {
+      obey_stop_signal();
       bytes.resize(std::min(kPieceBytes, tensor->bytes() - offset));
       source.read(tensor->name, offset, bytes);
       mine += Hasher().add(tensor->name).add(offset).add_bytes(bytes).digest();

@@ -11,6 +11,7 @@
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
+#include "src/support/signals.h"
 
 namespace upcast {
 namespace {
@@ -120,7 +121,8 @@ std::string list_hashes(const fs::path& folder) {
   std::map<std::string, std::string> hashes;
   for (const auto& file : fs::recursive_directory_iterator(folder)) {
     const std::string name = file.path().lexically_relative(folder).string();
-    if (file.is_regular_file() && name != kHashesFile) hashes[name] = hash_file(file.path());
+    if (file.is_regular_file() && name != kHashesFile)
+      hashes[name] = hash_file(file.path(), obey_stop_signal);
   }
   return Json(hashes).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -128,6 +130,8 @@ std::string list_hashes(const fs::path& folder) {
 bool is_whole(const fs::path& entry) {
   try {
     return read_file(entry / kHashesFile, kMaxListBytes) == list_hashes(entry);
+  } catch (const StoppedError&) {
+    throw;
   } catch (const std::runtime_error&) {  // a file that is gone or cannot be read
     return false;
   }

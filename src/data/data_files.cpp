@@ -9,6 +9,7 @@
 
 #include "src/support/hash.h"
 #include "src/support/log.h"
+#include "src/support/signals.h"
 
 namespace upcast {
 namespace {
@@ -115,7 +116,7 @@ void refuse_stray_notes(const std::string& key, const std::string& pattern,
 
 bool DataFile::has_changed() const {
   // A stamp is as coarse as the file system's clock, and a hash cannot see a change that was undone.
-  return stamp_of(path) != stamp || hash_file(path) != hash;
+  return stamp_of(path) != stamp || hash_file(path, obey_stop_signal) != hash;
 }
 
 std::vector<DataFile> find_data_files(Python& python, const std::string& key,
@@ -126,7 +127,7 @@ std::vector<DataFile> find_data_files(Python& python, const std::string& key,
     const auto [files, by_glob] = expand(python, key, pattern);
     if (by_glob) refuse_stray_notes(key, pattern, files);
     for (const std::string& path : files) {
-      DataFile file{path, stamp_of(path), hash_file(path), by_glob};
+      DataFile file{path, stamp_of(path), hash_file(path, obey_stop_signal), by_glob};
       if (by_glob && std::ranges::find(evaluation, file.hash, &DataFile::hash) != evaluation.end()) {
         info("{}: leaving out {}, which is evaluation data", key, path);
       } else {

@@ -196,8 +196,7 @@ Json Python::run(const Json& request) {
   // Small data gets through whatever the limit, or a run with a short one could never take a step.
   const auto patient_until = time_running() + std::chrono::seconds(5);
   const auto check = [&] {
-    if (const auto signal = caught_stop_signal())
-      throw StoppedError("{} stopped the job while it fetched or prepared its files. Run it again.", *signal);
+    obey_stop_signal();
     if (time_limit_ && time_running() >= *time_limit_ && time_running() >= patient_until) {
       throw StoppedError(
           "train.time_limit stopped the job while it prepared its data. `upcast prepare` does that work "

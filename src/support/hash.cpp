@@ -37,10 +37,12 @@ std::string hash_hex(std::string_view bytes) {
   return Hasher().add_bytes(std::as_bytes(std::span(bytes))).hex();
 }
 
-std::string hash_file(const fs::path& path) {
+std::string hash_file(const fs::path& path, void (*before_chunk)()) {
   Hasher hasher;
-  File::open(path).for_each_chunk(
-      [&](int64_t, std::span<const std::byte> chunk) { hasher.add_bytes(chunk); });
+  File::open(path).for_each_chunk([&](int64_t, std::span<const std::byte> chunk) {
+    if (before_chunk) before_chunk();
+    hasher.add_bytes(chunk);
+  });
   return hasher.hex();
 }
 

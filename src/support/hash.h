@@ -33,7 +33,8 @@ class Hasher {
 
 // Of the bytes alone: what `xxhsum -H3` prints.
 std::string hash_hex(std::string_view bytes);
-std::string hash_file(const std::filesystem::path& path);
+// `before_chunk` may throw, to end the work on a large file.
+std::string hash_file(const std::filesystem::path& path, void (*before_chunk)() = nullptr);
 // Of names and contents.
 std::string hash_files(const Files& files);
 

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <csignal>
 
+#include "src/support/error.h"
+
 namespace upcast {
 namespace {
 
@@ -27,6 +29,11 @@ std::optional<std::string> caught_stop_signal() {
   const int signal = caught_signal;
   if (signal == 0) return std::nullopt;
   return signal == SIGUSR1 ? "SIGUSR1" : signal == SIGTERM ? "SIGTERM" : "SIGINT";
+}
+
+void obey_stop_signal() {
+  if (const auto signal = caught_stop_signal())
+    throw StoppedError("{} stopped the job while it fetched or prepared its files. Run it again.", *signal);
 }
 
 std::chrono::steady_clock::duration time_running() {

@@ -14,6 +14,9 @@ void catch_stop_signals();
 // The name of the signal that has come, if one has.
 std::optional<std::string> caught_stop_signal();
 
+// Throws StoppedError if a signal has come. For work that has nothing to save.
+void obey_stop_signal();
+
 // Since catch_stop_signals().
 std::chrono::steady_clock::duration time_running();
 

@@ -122,7 +122,7 @@ class TextTokenizer:
             return int(known)
         self._has_new_tokens = True
         vars(self).pop("markup", None)
-        return int(self.backend.token_to_id(token))
+        return int(self.auto.convert_tokens_to_ids(token))
 
     def set_special(self, name: str, token: str) -> int:
         """`name` is eos_token or pad_token."""

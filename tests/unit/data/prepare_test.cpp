@@ -28,6 +28,7 @@ class Prepare : public testing::Test {
     make_folders(folder);
     write_file(folder / "tokenizer.json",
                Json{{"version", "1.0"},
+                    {"added_tokens", Json::array()},
                     {"pre_tokenizer", {{"type", "WhitespaceSplit"}}},
                     {"model", {{"type", "WordLevel"}, {"vocab", vocabulary}, {"unk_token", "w0"}}}}
                    .dump());
