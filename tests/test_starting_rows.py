@@ -211,6 +211,21 @@ def test_a_starting_adapter_keeps_its_repaired_rows(make_job, tiny_model, tmp_pa
     assert torch.equal(tables(second.merged)[1], tables(job.merged)[1])
 
 
+def test_twins_that_a_starting_adapter_learnt_with_keep_their_values(make_job, tiny_model, tmp_path):
+    model = edited(tiny_model("llama"), tmp_path, make_twins(EMBEDDING))
+    job = make_job(model, STANDING, adapters.make_adapter(tmp_path / "adapter", model), ending_in(END))
+    assert found_ids(job.run(ranks=None)) == [END]
+    assert torch.equal(tables(job.merged)[0], tables(model)[0])
+
+
+def test_twins_beside_dora_on_the_other_table_are_refused_or_kept(make_job, tiny_model, tmp_path):
+    model = edited(tiny_model("llama"), tmp_path, make_twins(EMBEDDING))
+    dora = {"adapter.use_dora": True, "adapter.target_modules": ["q_proj", "lm_head"]}
+    job = make_job(model, STANDING | dora, False, ending_in(END))
+    assert "model.untrained_rows=keep" in job.run(status=2, ranks=None).stderr
+    job.run("train", {"model.untrained_rows": "keep"}, ranks=None)
+
+
 @pytest.mark.parametrize(
     ("name", "words", "spare"),
     [

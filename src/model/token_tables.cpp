@@ -215,7 +215,8 @@ void TokenTables::add_adapters(Builder& builder) {
     if (adapted_[i] && tables_[i].rows && !adapter.plain_lora()) {
       throw InputError(
           "{} has new or repaired token rows, which only plain LoRA can share a table with. Take it out "
-          "of adapter.target_modules, or put it in adapter.modules_to_save",
+          "of adapter.target_modules, or put it in adapter.modules_to_save. With model.untrained_rows=keep, "
+          "no row is repaired",
           tables_[i].module);
     }
     if (adapted_[i] && &tables_[i] != &head()) add_embedding_lora(builder, tables_[i]);

@@ -10,7 +10,6 @@
 #include "src/model/token_tables.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
-#include "src/train/platform.h"
 
 namespace upcast {
 namespace {
@@ -173,7 +172,8 @@ void Chooser::repair(const Json& survey) {
         head_.renewed.insert(id);
       } else if (!learns_apart && !(is_negligible && tied())) {
         (is_negligible ? zero : twins).insert(id);
-        if (!is_paired) end->renewed.insert(id);
+        // A starting adapter has learnt with these values, so they train on from there.
+        if (!is_paired && (!start_ || is_negligible)) end->renewed.insert(id);
       }
     }
   }
@@ -264,13 +264,13 @@ void choose_starting_rows(dist::Job& job, const Config& config, const BaseSource
     vocabulary.fresh = {fresh.begin(), fresh.end()};
     return;
   }
+  const dist::Job::LongWork patience(job, "checking the token tables' rows");
   BaseLayout layout(source, config.model.storage);
   Adapter adapter(config.adapter);
   Builder builder{spec, layout, adapter};
   const TokenTables tables(builder, {vocabulary.rows});
   Chooser chooser(config, builder, tables, data, start, vocabulary);
-  chooser.choose(Json::parse(
-      from_rank_zero(job, "checking the token tables' rows", [&] { return chooser.survey().dump(); })));
+  chooser.choose(Json::parse(job.broadcast(job.rank() == 0 ? chooser.survey().dump() : "")));
 }
 
 at::Tensor with_own_starts(const Vocabulary& vocabulary, const ModelSpec& spec, const Parameter& parameter,

@@ -133,7 +133,12 @@ MemoryPlan Trainer::choose_plan() {
   info("{}", describe(plan));
   precision_ = precision_table(training_.model, config_, platform_.compute, memory.estimate(plan));
   print_precision_table(precision_);
-  check_memory(training_.model, config_, hardware, workload, stores);
+  // Evaluation keeps no activations, so it can take longer examples.
+  for (const TokenStore* store : stores) {
+    const std::array one = {store};
+    check_memory(training_.model, config_, hardware,
+                 workload_of(one, config_.train.global_batch_size, job_.size(), store == &train_), one);
+  }
   return plan;
 }
 
