@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ pytest.register_assert_rewrite("harness")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+# A shell starts background jobs with SIGINT ignored, and the scripts under test could then not trap it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _once_per_session(tmp_path_factory, kind, make):

@@ -61,7 +61,7 @@ TAKEN = {
     "data.columns": {"messages": "messages"},
     "data.template_kwargs": {"flag": True},
     "data.train_on": "all",
-    "data.max_length": 9,
+    "data.max_length": 11,
     "data.max_target_length": 9,
     "data.overlong": "drop",
     "data.shuffle": False,

@@ -273,7 +273,7 @@ std::vector<Key> optimizer_keys(OptimizerConfig& optimizer) {
       {"optimizer.learning_rate", result, at_least(number(optimizer.learning_rate, not_negative), kLeastFp32),
        "The peak rate."},
       {"optimizer.betas", result, betas(optimizer.betas), "The decay rates of Adam's moments."},
-      {"optimizer.eps", result, between(number(optimizer.eps, positive), kLeastFp32, 1000),
+      {"optimizer.eps", result, between(number(optimizer.eps, positive), kLeastFp32, kMostFp32),
        "Added to Adam's denominator."},
       {"optimizer.weight_decay", result,
        between(number(optimizer.weight_decay, not_negative), kLeastFp32, kMostFp32),

@@ -22,6 +22,13 @@ std::optional<Progress::Score> score_of_result(const Config& config, const Progr
 void print_comparison(const Config& config, const Progress& progress) {
   const std::optional<Progress::Score> result = score_of_result(config, progress);
   if (!result || result->step == 0) return;
+  if (result->end_accuracy) {
+    const std::optional<double> start =
+        progress.first_evaluation ? progress.first_evaluation->end_accuracy : std::nullopt;
+    info("The model predicts the end token at {:.1f}% of the ends in the evaluation data{}",
+         100 * *result->end_accuracy,
+         start ? fmt::format(", against {:.1f}% at the start", 100 * *start) : "");
+  }
   std::string line =
       fmt::format("The result is step {}, with the evaluation loss {:.4f}", result->step, result->loss);
   if (const auto& first = progress.first_evaluation) {
@@ -40,11 +47,6 @@ void print_comparison(const Config& config, const Progress& progress) {
         best->step, best->loss);
   }
   info("{}", line);
-  if (!result->end_accuracy) return;
-  const std::optional<double> start =
-      progress.first_evaluation ? progress.first_evaluation->end_accuracy : std::nullopt;
-  info("It predicts the end token at {:.1f}% of the ends in the evaluation data{}",
-       100 * *result->end_accuracy, start ? fmt::format(", against {:.1f}% at the start", 100 * *start) : "");
 }
 
 }  // namespace

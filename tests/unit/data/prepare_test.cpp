@@ -115,7 +115,7 @@ TEST_F(Prepare, ALargerTokenizerAddsWhatTheModelsOwnLacks) {
 TEST_F(Prepare, AnImageTokenBeyondTheTableDoesNotGrowIt) {
   write_tokenizer(folders.model, 10);
   write_file(folders.model / "tokenizer_config.json",
-             R"({"extra_special_tokens": {"image_token": "<image>"}})");
+             R"({"eos_token": "w1", "extra_special_tokens": {"image_token": "<image>"}})");
   config.data.train = {scratch.write("a.txt", "w5 w6\n")};
   const PreparedTokenizer tokenizer = prepare().tokenizer;
   EXPECT_EQ(tokenizer.size, 10);
