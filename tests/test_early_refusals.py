@@ -20,27 +20,14 @@ LOHA_ON_A_TABLE = {"adapter.type": "loha", "adapter.target_modules": ["q_proj", 
 MERGE = {"merge.after_training": True}
 
 
-class Bytes(bytes):
-    """The stand-in for the Hub serves text."""
-
-    def encode(self):
-        return self
-
-
 @pytest.fixture
 def publish(hub, tmp_path, monkeypatch):  # noqa: F811
     """publish(folder, **changes to its config) puts a model on the Hub, and gives a job that names it."""
-    for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     local = fixed_run.make_job(tmp_path)
     settings = {key: value for key, value in local.settings.items() if not key.startswith("adapter.")}
 
     def make(folder=local.settings["model.path"], **changes):
-        files = {file.name: Bytes(file.read_bytes()) for file in folder.iterdir()}
+        files = {file.name: file.read_bytes() for file in folder.iterdir()}
         files["config.json"] = json.dumps(json.loads(files["config.json"]) | changes)
         monkeypatch.setitem(test_hub.REPOSITORIES, "acme/early", {"main": files})
         return Job(tmp_path, settings | {"model.path": "acme/early"})

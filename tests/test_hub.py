@@ -98,8 +98,14 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub():
+def hub(tmp_path, monkeypatch):
+    for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         server.requests, server.downloads, server.down = [], [], False
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         yield server
@@ -107,13 +113,7 @@ def hub():
 
 
 @pytest.fixture
-def prepare(hub, tmp_path, monkeypatch):
-    for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def prepare(hub, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [json.loads(RECORD)])
     job = Job(tmp_path, {"model.path": "acme/tiny", "data.train": data})
     return lambda overrides=None, ranks=None, **options: job.run("prepare", overrides, ranks=ranks, **options)

@@ -208,6 +208,7 @@ void Chooser::start_like(End& end, int64_t id, std::vector<int64_t> models) {
   }
   if (models.empty()) return;
   std::vector<at::Tensor> rows;
+  rows.reserve(models.size());
   for (const int64_t model : models) rows.push_back(row(end, model));
   end.starts[id] = at::stack(rows).mean(0);
 }

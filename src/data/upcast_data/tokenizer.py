@@ -32,8 +32,9 @@ def load_shared(source: Json) -> TextTokenizer:
 
 
 class TextTokenizer:
-    """`source` has the `folder` of its files, the `model`'s keys that choose its class, and the `place` that the
-    user knows it by. `parent` is the model's own tokenizer, whose settings serve a vocabulary that came alone."""
+    """`source` has the `folder` of its files, the `model`'s keys that choose its class, and the `place` that
+    the user knows it by. `parent` is the model's own tokenizer, whose settings serve a vocabulary that came
+    alone."""
 
     def __init__(self, source: Json, parent: TextTokenizer | None = None) -> None:
         self._place: str = source["place"]
@@ -128,8 +129,8 @@ class TextTokenizer:
         """`name` is eos_token or pad_token."""
         if self.backend.token_to_id(token) is None:
             raise InputError(
-                f"model.{name}: {brief(token)} is not a token of the tokenizer. Check its spelling, or add it "
-                "in model.special_tokens."
+                f"model.{name}: {brief(token)} is not a token of the tokenizer. Check its spelling, or add "
+                "it in model.special_tokens."
             )
         former = self.specials.get(name)
         index = self.add_token(token, special=True)
@@ -238,7 +239,8 @@ class TextTokenizer:
         ((piece, count),) = Counter(piece.piece for piece in proto.pieces).most_common(1)
         if count > 1:
             raise InputError(
-                f"{name} in {self._place} holds the piece {brief(piece)} twice. Add only pieces that it lacks."
+                f"{name} in {self._place} holds the piece {brief(piece)} twice. "
+                "Add only pieces that it lacks."
             )
 
 
