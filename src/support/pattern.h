@@ -25,8 +25,6 @@ class Pattern {
   // The text of the last group that took part, or else of the match. Nothing if `text` does not match.
   std::optional<std::string> match(std::string_view text, MatchBudget& budget) const;
 
-  const std::string& label() const { return label_; }
-
  private:
   struct Compiled;
   std::string label_;

@@ -10,6 +10,7 @@
 #include "src/model/token_tables.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
+#include "src/train/platform.h"
 
 namespace upcast {
 namespace {
@@ -265,13 +266,14 @@ void choose_starting_rows(dist::Job& job, const Config& config, const BaseSource
     vocabulary.fresh = {fresh.begin(), fresh.end()};
     return;
   }
-  const dist::Job::LongWork patience(job, "checking the token tables' rows");
+  constexpr std::string_view kActivity = "checking the token tables' rows";
+  const dist::Job::LongWork patience(job, kActivity);
   BaseLayout layout(source, config.model.storage);
   Adapter adapter(config.adapter);
   Builder builder{spec, layout, adapter};
   const TokenTables tables(builder, {vocabulary.rows});
   Chooser chooser(config, builder, tables, data, start, vocabulary);
-  chooser.choose(Json::parse(job.broadcast(job.rank() == 0 ? chooser.survey().dump() : "")));
+  chooser.choose(Json::parse(from_rank_zero(job, kActivity, [&] { return chooser.survey().dump(); })));
 }
 
 at::Tensor with_own_starts(const Vocabulary& vocabulary, const ModelSpec& spec, const Parameter& parameter,
