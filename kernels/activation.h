@@ -1,5 +1,6 @@
-// The feed-forward activations. Tensors share one dtype, fp32 or bf16; the maths is fp32. `x` is contiguous,
-// `d_out` has any stride between tokens, and `spare` is as in AttentionSpec.
+// The feed-forward activations, plain or gated (SwiGLU, GeGLU). Tensors share one dtype, fp32 or
+// bf16, and the maths is fp32. `x` is contiguous, `d_out` has any stride between tokens, and `spare`
+// is as in AttentionSpec.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,4 +1,5 @@
-// Attention over examples that are packed without padding, in memory that is linear in their length.
+// Variable-length attention over examples that are packed without padding. As in flash attention, memory is
+// linear in their length.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,13 +11,14 @@
 
 namespace upcast::kernels {
 
-// Example i holds the tokens from offsets[i] to offsets[i + 1]. No example is empty.
+// Example i holds the tokens from offsets[i] to offsets[i + 1] (flash attention's cu_seqlens). No
+// example is empty.
 struct Segments {
   std::vector<int64_t> offsets;
   at::Tensor device_offsets;  // the same, int32, on the device of the tokens
   int64_t longest = 0;
-  // What an implementation has made of the offsets for one layer, and keeps for the others, under its own
-  // keys.
+  // A cache for tensors that a backend derives from the offsets, such as cuDNN's ragged offsets. The first
+  // layer fills it and the others reuse it. The backend chooses the keys.
   mutable std::map<std::vector<int64_t>, at::Tensor> derived;
 };
 
@@ -26,15 +28,16 @@ struct AttentionSpec {
   const Segments* keys = nullptr;  // the queries' own, unless this is cross-attention
   float scale = 1;
   bool causal = true;
-  int64_t window = 0;  // causal only: query i sees the keys after i - window. 0: all of them
+  int64_t window = 0;  // sliding window, causal only: query i sees the keys after i - window. 0: none
   float softcap = 0;   // c * tanh(score / c). 0: none
-  // fp32 [heads, 2 * n - 1] with n >= longest: query i and key j add bias[head, j - i + n - 1]. May be
-  // undefined.
+  // Relative position bias, as in T5: fp32 [heads, 2 * n - 1] with n >= longest, or undefined. The score of
+  // query i and key j gains bias[head, j - i + n - 1].
   at::Tensor bias;
-  // What q, k, v and the output's gradient are rounded to: the dtype of the tensors, or fp16 for fp32
-  // tensors.
+  // The precision of the GEMMs' operands (q, k, v and the output's gradient): the tensors' own dtype, or fp16
+  // for fp32 tensors.
   at::ScalarType operand_dtype = at::kFloat;
-  // Asks for this many spare values after each token of the result (spare.h). It is granted where it is free.
+  // Asks for this many spare columns (spare.h) after each token of the result. It is a hint, which a backend
+  // follows only where that costs no copy.
   int64_t spare = 0;
   // For the checks: memory that a library is given to write is filled with NaN first.
   bool poison = false;
@@ -50,7 +53,7 @@ struct Qkv {
 
 struct AttentionResult {
   at::Tensor out;                 // with the shape and dtype of q; contiguous but for the spare values
-  std::vector<at::Tensor> saved;  // whatever the same implementation's backward needs besides
+  std::vector<at::Tensor> saved;  // for the same backend's backward, such as each query's log-sum-exp
 };
 
 using AttentionForward = AttentionResult(Context& context, const Qkv& inputs, const AttentionSpec& spec);

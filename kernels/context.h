@@ -1,5 +1,5 @@
-// What the operations keep between calls on one device: which shortcuts they may take, and plans and scratch.
-// For one thread.
+// State that outlives a call on one device: which fast paths are allowed, cached library plans, and scratch
+// tensors. Not thread-safe.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,8 +15,9 @@
 
 namespace upcast::kernels {
 
-// The calls that the simulator can only imitate. Each has a slower version that takes over if the start-up
-// check finds it wrong, or if its library refuses it. Those of one operation are listed fastest first.
+// Optional fast paths: library calls and tensor-core kernels, which the host simulator can only imitate. Each
+// has a slower fallback that takes over if the start-up check finds it wrong, or if its library refuses it.
+// Those of one operation are listed fastest first.
 enum class Shortcut {
   cudnn_attention,
   flash_attention,
@@ -32,14 +33,14 @@ class Context {
  public:
   using Shortcuts = std::bitset<static_cast<size_t>(Shortcut::fp8_rows) + 1>;
 
-  // Whether an operation may take the shortcut. Ask last, once nothing else stands in its way: a yes is
-  // recorded in `taken`.
+  // Whether an operation may take the shortcut. A yes is recorded in `taken`, so test every other condition
+  // before this one.
   bool takes(Shortcut shortcut);
-  // For the rest of the run. Tells `on_refusal` the first time.
+  // Disables the shortcut for the rest of the run, and calls `on_refusal` the first time.
   void refuse(Shortcut shortcut, const std::string& why);
   std::function<void(const std::string& message)> on_refusal;
 
-  // For the checks, which go through every version of an operation.
+  // For the start-up check, which withholds shortcuts in turn to reach every fallback of an operation.
   Shortcuts withheld;
   Shortcuts taken;
 
@@ -51,9 +52,9 @@ class Context {
     return *static_cast<T*>(slot.get());
   }
 
-  // Scratch that lasts for one visit to a stage, such as widened weights: `make()` runs only if nothing is
-  // kept under `key`. Keep a tensor whose address is in the key alive in the result, so that no other takes
-  // its place.
+  // A cache for tensors derived from weights, such as dequantised copies, which lasts for one visit to a
+  // stage: until end_visit(). `make()` runs only on a miss. If the key holds a tensor's address, return that
+  // tensor too, so that the allocator cannot reuse the address while the entry lives.
   using VisitKey = std::tuple<const void*, const void*, size_t, int>;
   template <typename Make>
   const std::vector<at::Tensor>& for_this_visit(const VisitKey& key, const Make& make) {

@@ -1,38 +1,44 @@
-// The two uses of a frozen token table, a slice of its rows at a time: looking tokens up, and the loss.
+// The embedding lookup and the LM head's cross-entropy, on a frozen token table that is gathered one slice of
+// the vocabulary at a time.
 #pragma once
 
 #include "kernels/matrix.h"
 
 namespace upcast::kernels {
 
-// fp32 [ids, width], with row ids[i] - first_row of `slice` wherever that exists. The other rows are those of
-// `partial`, which may be overwritten, or are unspecified if it is undefined. `ids` is int64.
+// Embedding lookup in the slice that starts at `first_row`, for int64 `ids`. Returns fp32 [ids, width]. An id
+// inside the slice gets its row. Any other keeps its row of `partial`, the result of the earlier slices,
+// which may be overwritten. If `partial` is undefined, those rows are unspecified.
 using LookUp = at::Tensor(const Matrix& slice, int64_t first_row, const at::Tensor& ids,
                           const at::Tensor& partial);
 
-// A softmax in progress over the slices so far. A logit z counts as exp(z - largest). All fp32, a row per
-// token.
+// The state of an online softmax over the slices so far: fp32, a row per token. A logit z has the weight
+// exp(z - m), where m is the running maximum. The loss's gradient with respect to the head's input is the
+// softmax-weighted mean of the table's rows less the target's row, so it is accumulated here too, and a
+// frozen head needs no backward pass.
 struct HeadSums {
   at::Tensor stats;       // [tokens, 3], as SoftmaxChunk returns them
-  at::Tensor other_rows;  // the table's rows but the target's, weighted like that; only for a gradient
-  at::Tensor target_row;
+  at::Tensor other_rows;  // [tokens, width]: the weighted sum of the non-target rows; only for a gradient
+  at::Tensor target_row;  // [tokens, width]: the target's row, once its slice has passed; likewise
 };
 
+// What one slice of the vocabulary contributes.
 struct HeadSlice {
-  Matrix table;
+  Matrix table;           // the slice's rows
   at::Tensor targets;     // as SoftmaxChunk took them
   at::Tensor stats;       // what it returned
-  at::Tensor other_rows;  // its weights times the table, in the activation dtype; only for a gradient
+  at::Tensor other_rows;  // its exp(z - m) times `table`, in the activation dtype; only for a gradient
   float softcap = 0;
-  bool first = false;  // the sums hold nothing yet
+  bool first = false;  // the first slice, which initialises the sums
 
-  // Defined for the last slice, which writes these in place of the sums.
+  // Outputs, defined only for the last slice. It writes these and need not update the sums.
   at::Tensor losses;    // fp32 [tokens, 1]
   at::Tensor gradient;  // of `scale` times the losses, with respect to the head's input; like `other_rows`
   float scale = 1;
 };
 
-// Adds a slice to the sums, rescaling them as flash attention does. A table of one slice needs no sums.
+// One step of the online softmax: rescales the sums to the new maximum and adds the slice. The last slice
+// finishes the log-sum-exp, and gives the losses. A table of one slice needs no sums.
 using FoldHeadSlice = void(const HeadSums& sums, const HeadSlice& slice);
 
 }  // namespace upcast::kernels

@@ -1,5 +1,9 @@
-// The operations that the engine runs, as one table per implementation. On a GPU every operation is queued on
-// the current stream, and none of cuda_kernels() waits for the device. Every operation accepts zero tokens.
+// The operations that the engine runs. A backend is one implementation of all of them: a Kernels. On a GPU
+// every operation is queued on the current stream, and none of cuda_kernels() waits for the device. Every
+// operation accepts zero tokens.
+//
+// An operation is declared in kernels/NAME.h, and implemented in the files of that name in reference/, cpu/,
+// cuda/ and composed/.
 #pragma once
 
 #include <set>
@@ -20,8 +24,8 @@
 
 namespace upcast::kernels {
 
-// Operations that a table may leave out. Kernels' functions of the same names then compose them from the
-// plain ones (kernels/composed/).
+// Fused operations, which a backend may leave out. Kernels' functions of the same names then compose them
+// from the required ones (kernels/composed/).
 struct FusedKernels {
   LinearForward* linear_forward = nullptr;
   LinearBackward* linear_backward = nullptr;
@@ -77,15 +81,15 @@ const Kernels& reference_kernels();
 const Kernels& cpu_kernels();
 const Kernels& cuda_kernels();  // defined only if UPCAST_HAS_CUDA
 
-// The fastest table for a device.
+// The fastest backend for a device.
 const Kernels& tuned_kernels(at::Device device);
 
 // Whether this CPU multiplies bf16 in hardware.
 bool cpu_has_native_bf16();
 
-// Runs every operation that `compute` uses but attention on a small input, through each of its versions. A
-// shortcut that disagrees with the reference is refused in `context`. Returns a description of whatever else
-// does.
+// The start-up check. Runs every operation that `compute` uses, except attention, on small inputs: through
+// each shortcut and each fallback. A shortcut that disagrees with the reference is refused in `context`.
+// Returns a description of each remaining disagreement.
 std::vector<std::string> check_kernels(const Kernels& kernels, Context& context, at::Device device,
                                        Compute compute);
 
@@ -103,7 +107,7 @@ struct AttentionKind {
   auto operator<=>(const AttentionKind&) const = default;
 };
 
-// The same for attention. Libraries have a kernel for each kind, so a model's own kinds are compared.
+// The start-up check of attention. Libraries have a kernel for each kind, so it runs the model's own kinds.
 std::vector<std::string> check_attention(const Kernels& kernels, Context& context, at::Device device,
                                          Compute compute, const std::set<AttentionKind>& kinds);
 

@@ -1,4 +1,5 @@
-// A frozen linear layer with its LoRA terms, or a whole layer of experts with theirs, as one operation.
+// A frozen linear layer with its LoRA terms, as one operation. With experts it is a grouped GEMM over all of
+// a layer's experts and their LoRAs.
 #pragma once
 
 #include <span>
@@ -7,13 +8,12 @@
 
 namespace upcast::kernels {
 
-// One module's LoRA. With experts, each tensor has a leading dimension for them. Any may be a transposed
-// view.
+// One module's LoRA. Each tensor may be a transposed view, and with experts has a leading dimension of them.
 struct LowRank {
   at::Tensor a;        // [rank, in], in the activation dtype
   at::Tensor b;        // [out, rank], likewise
   float scale = 1;     // multiplies b, which is then rounded to its dtype again
-  int64_t column = 0;  // where its outputs start. They are those of one or more whole parts
+  int64_t column = 0;  // its first output column. It covers one or more whole parts
   uint64_t dropout_key = 0;
   at::Tensor d_a;  // backward adds to these two, in fp32
   at::Tensor d_b;
@@ -23,19 +23,20 @@ struct LowRank {
 
 // out = x W^T + bias + the sum over the LoRAs of (dropout(x) a^T) (scale b)^T, each in its own columns.
 struct Linear {
-  // W, as FrozenProduct takes it. With experts, one equal run of parts for each.
+  // W, stacked from parts such as Q, K and V, as in FrozenProduct. With experts: the parts of expert 0, then
+  // as many of expert 1, and so on.
   std::span<const Matrix> parts;
   Compute compute = Compute::fp32;  // with experts, not fp8
   std::span<const LowRank> loras;   // in the order of their columns
   at::Tensor bias;                  // [out], in the activation dtype, or undefined; not with experts
   float dropout = 0;                // as in dropout.h, under each LoRA's own key; not with experts
   at::Tensor token_keys;
-  // Lets rows of the result start on 16-byte boundaries, which fast GEMMs need and an odd vocabulary
-  // prevents.
+  // Allows padding between the result's rows, so that each is 16-byte aligned. Fast GEMMs need that, and an
+  // odd vocabulary size would prevent it.
   bool pads_rows = false;
 
-  // With experts: int32 [experts], on the device. The rows are sorted by expert, and expert e's end at
-  // ends[e].
+  // With experts: the group offsets, int32 [experts] on the device. Rows are sorted by expert, and those of
+  // expert e end at ends[e].
   at::Tensor ends;
   at::Tensor d_weights;  // fp32 [experts, out, in], which backward adds to; defined if the experts train
 
@@ -48,15 +49,15 @@ struct Linear {
 
 struct LinearResult {
   at::Tensor out;   // contiguous, unless `pads_rows`
-  at::Tensor thin;  // dropout(x) a^T of all the LoRAs, side by side, for the same table's backward
+  at::Tensor thin;  // [tokens, ranks]: each LoRA's dropout(x) a^T, for the same backend's backward
 };
 
 // Both directions may overwrite the spare columns (spare.h) of `x` and `d_out`, so neither may be the leading
 // columns of a tensor whose other columns matter. `thin` may lie in those of `x`.
 using LinearForward = LinearResult(Context& context, const at::Tensor& x, const Linear& linear);
 
-// Returns the gradient of `x`, with any stride between tokens. If the table's attention gave `x` spare
-// columns, it has as many. `x` is read only for gradients of weights.
+// Returns the gradient of `x`, with any stride between tokens. If the same backend's attention gave `x` spare
+// columns, the gradient has as many. `x` is read only for the gradients of weights.
 using LinearBackward = at::Tensor(Context& context, const at::Tensor& d_out, const at::Tensor& x,
                                   const at::Tensor& thin, const Linear& linear);
 

@@ -1,10 +1,12 @@
-// A frozen weight matrix in the form it is stored in, and the operations that leave and enter that form.
+// A frozen weight matrix in its storage format, and dequantising it ("widening"), for compute or for a merge.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <optional>
+
+#include "kernels/scalar_rules.h"
 
 namespace upcast::kernels {
 
@@ -14,8 +16,8 @@ enum class Encoding {
   nf4,     // value[n] = nf4_codebook[code n] * absmax[n / block_cols], over the flattened matrix
 };
 
-// Views only: a Matrix usually points into a gather buffer, and must not outlive the stage's turn.
-// Every tensor is contiguous, but for `spare`.
+// Owns nothing: a Matrix usually points into an all-gather buffer, and is valid only while its stage's unit
+// is gathered. Every tensor is contiguous, but for `spare`.
 struct Matrix {
   Encoding encoding = Encoding::plain;
   int64_t rows = 0;  // as stored
@@ -30,8 +32,9 @@ struct Matrix {
   at::Tensor nested;  // fp32 [ceil(blocks / 256) + 1]; undefined without double quantisation
   int64_t block_rows = 0;
   int64_t block_cols = 0;
-  // plain only: `data` has this many spare values after each row, and is one of a run of parts without gaps
-  // that this many spare rows follow. Operations may overwrite all of those.
+  // plain only: room for LoRA factors (spare.h). Each row of `data` is followed by this many spare columns.
+  // The parts of a fused projection lie back to back, and this many spare rows follow the last. Operations
+  // may overwrite both.
   int64_t spare = 0;
 
   int64_t out_features() const { return transposed ? cols : rows; }
@@ -42,12 +45,28 @@ struct Matrix {
   }
 };
 
-// Decodes in fp32 and rounds once into `out`: contiguous [rows, cols], fp32, bf16 or fp16.
+// Dequantises in fp32 and rounds once into `out`: contiguous [rows, cols], fp32, bf16 or fp16.
 using Widen = void(const Matrix& matrix, const at::Tensor& out);
+
+// The range and spacing of a dtype that Rounding may name.
+constexpr FloatFormat float_format(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kBFloat16:
+      return {0x1.FEp127F, 0x1p-126F, 0x1p-7F};
+    case at::kHalf:
+      return {65504.0F, 0x1p-14F, 0x1p-10F};
+    case at::kFloat8_e4m3fn:
+      return {448.0F, 0x1p-6F, 0x1p-3F};
+    case at::kFloat8_e5m2:
+      return {57344.0F, 0x1p-14F, 0x1p-2F};
+    default:
+      return {0x1.FFFFFEp127F, 0x1p-126F, 0x1p-23F};
+  }
+}
 
 struct Rounding {
   at::ScalarType dtype = at::kFloat;  // fp32, bf16, fp16, e4m3fn or e5m2
-  // Unset: to nearest, ties to even. Set: up with the probability that makes the result unbiased, decided by
+  // Unset: round to nearest, ties to even. Set: stochastic rounding, which is unbiased, decided by
   // random_bits(*stochastic_key, flat index).
   std::optional<uint64_t> stochastic_key;
 };

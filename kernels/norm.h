@@ -13,7 +13,7 @@ struct NormWeights {
   float gain_offset = 0;  // added to the gain, in fp32
 };
 
-// How the rows that feed a projection are wanted.
+// The dtype and padding of a result that feeds a GEMM.
 struct RowFormat {
   at::ScalarType dtype = at::kFloat;  // fp32 or bf16
   int64_t spare = 0;                  // as in AttentionSpec

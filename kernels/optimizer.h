@@ -1,7 +1,11 @@
-// The update, on flat contiguous buffers. Values and gradients are fp32.
+// The gradient norm and AdamW, on flat contiguous buffers. Values and gradients are fp32.
 #pragma once
 
 #include <ATen/core/Tensor.h>
+
+#include <cmath>
+
+#include "kernels/scalar_rules.h"
 
 namespace upcast::kernels {
 
@@ -19,6 +23,19 @@ struct AdamStep {
   double weight_decay = 0;
   int64_t step = 1;  // from 1
 };
+
+// The fp32 constants of one step, bias corrections included, which every backend computes with.
+inline AdamCoefficients adam_coefficients(const AdamStep& step) {
+  const auto t = static_cast<double>(step.step);
+  return {.gradient_factor = static_cast<float>(step.gradient_factor),
+          .first_rate = static_cast<float>(1 - step.beta1),
+          .beta2 = static_cast<float>(step.beta2),
+          .second_rate = static_cast<float>(1 - step.beta2),
+          .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
+          .step_size = static_cast<float>(step.learning_rate / (1 - std::pow(step.beta1, t))),
+          .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, t))),
+          .eps = static_cast<float>(step.eps)};
+}
 
 // Moments in 8 bits share one scale per block of this many.
 inline constexpr int64_t kMomentBlock = 256;

@@ -1,16 +1,15 @@
-// Matrix products. Every one accumulates in fp32.
+// Matrix products (GEMMs), with frozen or trainable operands. Every one accumulates in fp32.
 #pragma once
 
-#include <span>
-
 #include <algorithm>
+#include <span>
 
 #include "kernels/context.h"
 #include "kernels/matrix.h"
 
 namespace upcast::kernels {
 
-// What the operands of products with frozen weights are rounded to, on every device alike.
+// The precision that GEMMs with frozen weights round their operands to, on every device alike.
 enum class Compute {
   fp32,
   bf16,
@@ -24,7 +23,7 @@ enum class Compute {
   fp8,
 };
 
-// The dtype of activations, and of their gradients, between operations. The residual stream is always fp32.
+// The dtype of activations, and of their gradients, between operations. The residual is always fp32.
 constexpr at::ScalarType activation_dtype(Compute compute) {
   return compute == Compute::bf16 || compute == Compute::fp8 ? at::kBFloat16 : at::kFloat;
 }
@@ -53,22 +52,23 @@ inline bool is_in_fp8_blocks(std::span<const Matrix> parts) {
   });
 }
 
-// a b, in the columns of a product from `column` on. Both have the activation dtype, and are not rounded
-// further. In a forward product the columns are those of whole parts, and in a backward one all of them.
+// A low-rank term, such as LoRA's, that extends a GEMM's depth (its K dimension): a b is added to the
+// result's columns from `column` on. Both have the activation dtype, and are not rounded further. In a
+// forward product it covers whole parts, and in a backward one every column.
 struct ExtraDepth {
   at::Tensor a;  // [tokens, depth]
   at::Tensor b;  // [depth, columns]; may be a transposed view
   int64_t column = 0;
 };
 
-// W is `parts` stacked along out, such as Q, K and V; they may differ in encoding. `x` has the activation
-// dtype and unit stride along its last dimension. The result is contiguous and has the same dtype. The extras
-// join the sum before it is rounded, so values far below the product's last place still count on average;
-// with fp8 compute, a GPU adds them afterwards.
+// The GEMM with frozen weights. W is `parts` stacked along out, such as Q, K and V; they may differ in
+// encoding. `x` has the activation dtype and unit stride along its last dimension. The result is contiguous
+// and has the same dtype. The extras join the fp32 accumulator before it is rounded, so terms far below the
+// result's last place still count on average. With fp8 compute, a GPU adds them afterwards.
 using FrozenProduct = at::Tensor(Context& context, const at::Tensor& x, std::span<const Matrix> parts,
                                  Direction direction, Compute compute, std::span<const ExtraDepth> extras);
 
-// out = alpha a b, or out += alpha a b: the products of trainable values, mostly with one side as thin as the
+// The plain GEMM, out = alpha a b or out += alpha a b, for trainable values. One dimension is usually the
 // LoRA rank. `a` [m, k] and `b` [k, n] are both fp32 or both bf16, and may be transposed or column-sliced
 // views. `out` has their dtype or fp32, and unit stride along its last dimension.
 using DenseProduct = void(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, float alpha,

@@ -1,4 +1,5 @@
-// Rotary position embedding, fused with the per-head RMSNorm that some families apply before it.
+// Rotary position embedding (RoPE), fused with the per-head RMSNorm (QK-norm) that some families
+// apply before it.
 #pragma once
 
 #include "kernels/product.h"
@@ -6,7 +7,8 @@
 namespace upcast::kernels {
 
 struct Rotation {
-  // fp32 [tokens, pairs]. Channel i turns with channel i + pairs; those from 2 * pairs on pass through.
+  // fp32 [tokens, pairs]. The half-split layout: channel i is rotated with channel i + pairs. With partial
+  // RoPE, channels from 2 * pairs on pass through.
   at::Tensor cos;
   at::Tensor sin;
   at::Tensor gain;  // [head_dim], as in NormWeights: RMSNorm each head first. Undefined: no norm

@@ -1,5 +1,6 @@
-// An expert layer around its products: choosing each token's experts, sorting tokens by expert, and mixing
-// the results. A slot is one choice of one token. Counts stay on the device, and every sum has a fixed order.
+// Mixture-of-experts routing: top-k selection, permuting tokens into expert order (dispatch), and the
+// weighted sum of the experts' outputs (combine). A slot is one of a token's k choices. Counts stay on the
+// device, and every sum has a fixed order.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,8 +22,8 @@ struct Routing {
   at::Tensor ends;     // int32 [experts]: where each expert's rows end
 };
 
-// `logits` is contiguous fp32 [tokens, experts]. Adds each expert's slots to `load` (fp32), if that is
-// defined.
+// Top-k over `logits`, contiguous fp32 [tokens, experts]. If `load` (fp32 [experts]) is defined, each
+// expert's count of slots is added to it.
 using Route = Routing(const at::Tensor& logits, const RoutingSpec& spec, const at::Tensor& load);
 
 // From a row per token to a row per slot, in sorted order. `spare` is as in AttentionSpec.

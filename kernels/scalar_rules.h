@@ -1,4 +1,4 @@
-// Scalar rules that every implementation shares, so that all of them round in the same places.
+// Scalar rules that every backend shares, so that all of them round in the same places.
 // nvcc compiles this file, so it includes no ATen.
 #pragma once
 
@@ -10,15 +10,17 @@
 
 namespace upcast::kernels {
 
-// A row is multiplied by a power of two before it is rounded. That is exact, so the scale costs no precision,
-// an unscaled e4m3fn weight keeps its value, and devices cannot disagree about a division.
+// Dynamic per-row scaling for fp16 and fp8 GEMMs: a row is multiplied by a power of two before it is rounded.
+// That is exact, so the scale costs no precision, an unscaled e4m3fn weight keeps its value, and devices
+// cannot disagree about a division.
 enum class RowScaling {
   fp16,     // the largest magnitude lands in [2^14, 2^15)
   fp16_up,  // the same, but the scale is at least 1
   fp8,      // the largest magnitude lands in (224, 448]
 };
 
-// The scale's biased exponent is offset - (the biased exponent of largest + carry), from lowest to kHighest.
+// Computes the scale from the bits of the row's absmax: its biased exponent is offset - ((bits + carry) >>
+// 23), clamped to [lowest, kHighest].
 struct RowScaleRule {
   static constexpr int32_t kHighest = 253;  // keeps 1 / scale a normal number
   int32_t carry;
@@ -48,8 +50,9 @@ struct FloatFormat {
   float epsilon;  // the spacing of values in [1, 2)
 };
 
-// One of the two neighbours of `value`, which is within the format's range: the one further from zero if
-// `unit` is below the share of the way to it. Every step is exact.
+// Stochastic rounding of `value`, which is within the format's range. `unit` is uniform in [0, 1). It rounds
+// away from zero if `unit` is below the fraction of a step by which `value` exceeds its inner neighbour.
+// Every operation is exact.
 C10_HOST_DEVICE inline float round_stochastically(float value, FloatFormat format, float unit) {
   const float power = c10::detail::fp32_from_bits(c10::detail::fp32_to_bits(value) & 0x7F800000U);
   const float spacing = fmaxf(power, format.smallest_normal) * format.epsilon;

@@ -1,5 +1,6 @@
-// Rows with spare columns after them. LoRA rides in a frozen GEMM as extra depth, so whatever feeds a
-// projection leaves room beside each token's values for its low-rank columns.
+// Activations whose rows are padded with spare columns. On a GPU, LoRA is fused into the frozen GEMM along
+// its K dimension, as [x, x A^T] [W, B]^T. Whatever produces `x` leaves room after each token for x A^T, so
+// that the concatenation needs no copy.
 #pragma once
 
 #include <ATen/core/Tensor.h>

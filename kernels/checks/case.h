@@ -1,4 +1,4 @@
-// Comparisons of a table of kernels, on any device, with the reference on the CPU.
+// Comparisons of a backend, on any device, with the reference on the CPU.
 #pragma once
 
 #include <functional>
@@ -9,8 +9,8 @@
 namespace upcast::kernels::checks {
 
 struct Case {
-  // The entry of the table that `compare` calls. Most stand for a forward and its backward, and "routing" and
-  // "head" for all the entries of their headers.
+  // The operation that `compare` calls. Most stand for a forward and its backward, and "routing" and "head"
+  // for all the entries of their headers.
   std::string operation;
   std::string name;
   std::function<std::string(const Kernels&, Context&, at::Device)> compare;

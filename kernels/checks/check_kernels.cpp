@@ -142,8 +142,8 @@ std::vector<std::string> check_kernels(const Kernels& kernels, Context& context,
   return Checker{kernels, context, device}.verify_all(cases);
 }
 
-// The longest example spans several tiles of every kernel, and ends inside one. Most of cuDNN's slots are
-// empty.
+// The longest example spans several tiles of every kernel, and ends inside one. Most
+// of cuDNN's slots are empty.
 std::vector<std::string> check_attention(const Kernels& kernels, Context& context, at::Device device,
                                          Compute compute, const std::set<AttentionKind>& kinds) {
   // A window is dropped from a micro-batch in which it hides nothing.

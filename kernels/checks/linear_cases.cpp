@@ -54,7 +54,7 @@ void gather(const Trial& trial, std::vector<Matrix>& parts, const LinearSetup& s
   }
 }
 
-// Multiples of 1/8. Their thin products are exact in fp32, so every table rounds those alike, and the
+// Multiples of 1/8. Their thin products are exact in fp32, so every backend rounds those alike, and the
 // comparison can be strict enough to show a second rounding of the result.
 at::Tensor coarse(Trial& trial, at::IntArrayRef shape) {
   return (trial.uniform(shape) * 8).round() / 8;
@@ -117,8 +117,8 @@ Outputs run(Trial& trial, const LinearSetup& setup) {
   trial.context.end_visit();
   const at::Tensor d_x = trial.kernels.linear_backward(trial.context, d_out, x, result.thin, linear);
 
-  // LoRA's term is a product of its own in fp8, and beside weights that are used in place without room for
-  // it.
+  // LoRA's term is a product of its own in fp8, and beside weights that are used in
+  // place without room for it.
   const bool in_place =
       std::ranges::all_of(parts, [&](const Matrix& part) { return part.data.scalar_type() == dtype; });
   const bool has_room = std::reduce(setup.ranks.begin(), setup.ranks.end()) <= setup.spare;

@@ -6,12 +6,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "kernels/arithmetic.h"
+
 namespace upcast::kernels::checks {
 namespace {
-
-int64_t blocks(int64_t count, int64_t size) {
-  return (count + size - 1) / size;
-}
 
 std::string name_of(const Storage& storage) {
   std::string name = storage.encoding == Encoding::nf4 ? "nf4" : c10::toString(storage.dtype);
@@ -51,15 +49,15 @@ Matrix make_matrix(Trial& trial, const Storage& storage, int64_t rows, int64_t c
     matrix.data = trial.place(float_data(trial, storage, {rows, cols}, values));
     if (storage.encoding == Encoding::scaled) {
       matrix.scales = trial.place(
-          trial.uniform({blocks(rows, storage.block_rows), blocks(cols, storage.block_cols)}, 0.1F, 2));
+          trial.uniform({divide_up(rows, storage.block_rows), divide_up(cols, storage.block_cols)}, 0.1F, 2));
     }
     return matrix;
   }
-  const int64_t count = blocks(rows * cols, storage.block_cols);
-  matrix.data = trial.place(trial.integers({blocks(rows * cols, 2)}, 256), at::kByte);
+  const int64_t count = divide_up(rows * cols, storage.block_cols);
+  matrix.data = trial.place(trial.integers({divide_up(rows * cols, 2)}, 256), at::kByte);
   if (storage.nested) {
     matrix.scales = trial.place(trial.integers({count}, 256), at::kByte);
-    matrix.nested = trial.place(with_element(trial.uniform({blocks(count, 256) + 1}, 0.1F, 1), -1, 1.1F));
+    matrix.nested = trial.place(with_element(trial.uniform({divide_up(count, 256) + 1}, 0.1F, 1), -1, 1.1F));
   } else {
     matrix.scales = trial.place(trial.uniform({count}, 0.1F, 2));
   }

@@ -21,8 +21,8 @@ std::string describe(const std::vector<Storage>& storages);
 const char* name_of(Compute compute);
 
 // What a product of that depth may be off by, as a share of its row's largest value. Tensor cores cut a
-// running sum off at fp32's last place after every 16 terms. Those for fp8 keep fewer bits, but only over 128
-// terms.
+// running sum off at fp32's last place after every 16 terms. Those for fp8 keep fewer bits,
+// but only over 128 terms.
 double product_tolerance(Compute compute, int64_t depth);
 
 // For a sum whose terms are rounded to bf16 one by one, which shows wherever they cancel.

@@ -90,8 +90,8 @@ Case product_case(const ProductSetup& setup) {
     } else {
       std::vector<ExtraDepth> extras;
       if (setup.extra) {
-        // Its terms are bf16 numbers, so it does not matter whether they are rounded before the product is
-        // added.
+        // Its terms are bf16 numbers, so it does not matter whether they are rounded
+        // before the product is added.
         const int64_t width = forward ? setup.outs.back() : setup.in;
         extras.push_back({trial.place(trial.integers({tokens, 3}, 5) - 2, x.scalar_type()),
                           trial.place(trial.integers({3, width}, 5) - 2, x.scalar_type()),

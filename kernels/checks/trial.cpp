@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/arithmetic.h"
 #include "kernels/random.h"
 
 namespace upcast::kernels::checks {

@@ -7,11 +7,11 @@
 
 namespace upcast::kernels::checks {
 
-// One run of a case, on the table under test or on the reference. Tensors are made on the CPU, in fp32 unless
-// said otherwise, and `place` takes them to the device.
+// One run of a case, on the backend under test or on the reference. Tensors are made on the CPU, in fp32
+// unless said otherwise, and `place` takes them to the device.
 class Trial {
  public:
-  Trial(const Kernels& table, at::Device device) : kernels(table), device_(device) {}
+  Trial(const Kernels& backend, at::Device device) : kernels(backend), device_(device) {}
 
   at::Tensor uniform(at::IntArrayRef shape, float low = -1, float high = 1);
   at::Tensor integers(at::IntArrayRef shape, int64_t end);  // int64, in [0, end)

@@ -1,4 +1,4 @@
-// A token table's lookup and loss from LibTorch's operators.
+// The embedding lookup and the head's online softmax, from LibTorch's operators.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -50,6 +50,7 @@ void Kernels::fold_head_slice(const HeadSums& sums, const HeadSlice& slice) cons
     return;
   }
 
+  // The loss is the log-sum-exp, largest + log(total), less the target's logit.
   const at::Tensor below = largest - target_logit;
   const at::Tensor total = others + below.neg().exp();
   slice.losses.copy_(total.log() + below);

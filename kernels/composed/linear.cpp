@@ -1,4 +1,5 @@
-// A linear layer from the plain products. Experts are a loop, for which the host waits to read their ends.
+// A LoRA linear from frozen_product and dense_product. Experts are a loop on the host, which waits for the
+// device to read their group offsets.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 
@@ -19,11 +20,11 @@ bool adjoins(const at::Tensor& first, const at::Tensor& second) {
          second.storage_offset() == first.storage_offset() + first.numel();
 }
 
-// LoRAs whose `a` matrices act as one, so that `x` is read once for all of them.
+// Consecutive LoRAs whose `a` matrices are adjacent in memory. One GEMM serves them all, and reads `x` once.
 struct Run {
   at::Tensor a;
   at::Tensor d_a;
-  int64_t first = 0;  // in `thin`
+  int64_t first = 0;  // its first column in `thin`
   uint64_t dropout_key = 0;
 
   at::Tensor of(const at::Tensor& thin) const { return thin.narrow(1, first, a.size(0)); }
@@ -99,7 +100,8 @@ struct Dense {
   }
 };
 
-// Calls visit(the expert's own layer, a function that cuts its rows from a tensor) for each expert with rows.
+// Calls visit(linear, rows) for each expert that has tokens. `linear` is that expert alone, and rows(tensor)
+// slices out its tokens.
 template <typename Visit>
 void for_experts(const Linear& linear, const Visit& visit) {
   const at::Tensor ends = linear.ends.cpu();

@@ -1,3 +1,4 @@
+// RoPE on several sets of heads, as one call of rope_forward or rope_backward for each.
 #include "kernels/kernels.h"
 
 namespace upcast::kernels {

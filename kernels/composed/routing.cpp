@@ -1,4 +1,4 @@
-// Routing from LibTorch's operators.
+// Mixture-of-experts routing from LibTorch's operators.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
@@ -12,12 +12,12 @@
 namespace upcast::kernels {
 namespace {
 
-// fp32 [tokens, chosen, width]
+// Unpermutes rows in expert order into fp32 [tokens, chosen, width].
 at::Tensor by_token(const at::Tensor& rows, const Routing& routing) {
   return rows.index_select(0, routing.places.flatten()).to(at::kFloat).unflatten(0, routing.places.sizes());
 }
 
-// `slots` is [tokens, chosen, width].
+// Permutes `slots`, [tokens, chosen, width], into rows in expert order.
 at::Tensor sorted(const at::Tensor& slots, const Routing& routing) {
   const at::Tensor rows = slots.flatten(0, 1);
   return at::empty(rows.sizes(), rows.options()).index_copy_(0, routing.places.flatten().to(at::kLong), rows);

@@ -1,8 +1,6 @@
-// Flash attention with one task per example and head. A task holds that head's keys and values, and
-// takes a panel of queries at a time through the blocks of keys that it can see. Whatever belongs to a query
-// is stored transposed, one lane each, which is the layout that the product's tile both reads and writes.
-#include <ATen/ops/empty.h>
-
+// Flash attention, with one task per example and head. A task packs that head's keys and values. Then it runs
+// an online softmax for a panel of queries at a time, over the blocks of keys that they can see. Per-query
+// data is transposed, a SIMD lane per query, which is the layout that the GEMM micro-kernel reads and writes.
 #include <algorithm>
 #include <limits>
 
@@ -13,8 +11,8 @@
 namespace upcast::kernels::cpu {
 namespace {
 
-// `stats` is fp32 [2, heads, tokens]: each query's largest score, and its sum of exp(score - largest). As one
-// logarithm they would lose the sum's digits when scores are large.
+// `stats` is fp32 [2, heads, tokens]: each query's largest score, and its sum of exp(score - largest). Folded
+// into one log-sum-exp, they would lose the sum's digits when scores are large.
 float* stats_of(const at::Tensor& stats, int which, const Place& queries) {
   return floats_of(stats) + (which * stats.size(1) + queries.head) * stats.size(2) + queries.first;
 }
@@ -35,7 +33,7 @@ void forward_head(AttentionHead head, const at::Tensor& q, const AttentionResult
     head.to_lanes(head.read(q_in.at(first), count, 1, rows), count, q_lanes);
     head.prefetch_rows(q_in.at(first + count), std::min(head.panel, head.queries.count - first - count));
     head.prefetch_rows(out.at(first), count);
-    // Finite, so that a block that a query cannot see weighs exp(-inf) and not exp(-inf + inf).
+    // Finite, so that a fully masked block gets the weight exp(-inf), and not exp(-inf + inf).
     std::fill_n(largest, head.panel, std::numeric_limits<float>::lowest());
     std::fill_n(sum, head.panel, 0.0F);
 
@@ -58,7 +56,8 @@ void forward_head(AttentionHead head, const at::Tensor& q, const AttentionResult
   }
 }
 
-// What a task adds to gradients that it shares with others. These are summed afterwards, in a fixed order.
+// A task's partial gradients of what it shares with other tasks. They are reduced afterwards, in
+// a fixed order.
 struct SharedGradients {
   View d_k;  // [keys, dim]
   View d_v;
@@ -146,8 +145,8 @@ int64_t task_count(const Qkv& inputs, const AttentionSpec& spec) {
 }  // namespace
 
 AttentionResult attention_forward(Context& /*context*/, const Qkv& inputs, const AttentionSpec& spec) {
-  AttentionResult result{.out = at::empty(inputs.q.sizes(), inputs.q.options()),
-                         .saved = {at::empty({2, inputs.q.size(1), inputs.q.size(0)}, at::kFloat)}};
+  AttentionResult result{.out = allocate(inputs.q.sizes(), inputs.q.options()),
+                         .saved = {allocate({2, inputs.q.size(1), inputs.q.size(0)}, at::kFloat)}};
   for_each_task(task_count(inputs, spec),
                 [&](int64_t task) { forward_head(AttentionHead(inputs, spec, task), inputs.q, result); });
   return result;
@@ -159,8 +158,8 @@ Qkv attention_backward(Context& /*context*/, const at::Tensor& d_bias, const at:
   const int64_t heads = inputs.q.size(1);
   const int64_t tokens = inputs.k.size(0);
   const int64_t dim = inputs.q.size(2);
-  const at::Tensor d_k = at::empty({heads, tokens, dim}, at::kFloat);
-  const at::Tensor d_v = at::empty({heads, tokens, dim}, at::kFloat);
+  const at::Tensor d_k = allocate({heads, tokens, dim}, at::kFloat);
+  const at::Tensor d_v = allocate({heads, tokens, dim}, at::kFloat);
   std::vector<std::vector<float>> d_biases(task_count(inputs, spec));
   for_each_task(std::ssize(d_biases), [&](int64_t index) {
     AttentionHead head(inputs, spec, index);

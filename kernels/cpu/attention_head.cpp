@@ -67,7 +67,7 @@ float AttentionHead::fp16_scale(const at::Tensor& tensor, const Place& place) co
   return row_scale(largest, RowScaling::fp16);
 }
 
-// Each form takes half of the room of `count` fp32 rows.
+// The two bf16 packings share a buffer of `count` fp32 rows, half each.
 Forms AttentionHead::pair_forms(View buffer, int64_t count) const {
   return {{buffer.data, buffer.stride / 2}, buffer.from(words(count))};
 }

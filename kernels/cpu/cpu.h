@@ -1,4 +1,4 @@
-// The operations of cpu_kernels().
+// The CPU backend: the entries of cpu_kernels().
 #pragma once
 
 #include "kernels/kernels.h"
@@ -21,12 +21,5 @@ SoftmaxChunk softmax_chunk;
 Dropout dropout;
 SumOfSquares sum_of_squares;
 AdamW adamw;
-
-// The instruction set in use, or "none" where cpu_kernels() is the reference for lack of one.
-const char* simd_name();
-
-// Measures how many GFLOP/s of multiply-adds all of LibTorch's threads reach on registers alone, in half a
-// second. Unset if the CPU has no such instruction for the dtype, which is fp32 or bf16.
-std::optional<double> measure_peak_gflops(at::ScalarType dtype);
 
 }  // namespace upcast::kernels::cpu

@@ -1,5 +1,3 @@
-#include <ATen/ops/full.h>
-
 #include <algorithm>
 #include <bit>
 #include <limits>
@@ -12,8 +10,8 @@
 namespace upcast::kernels::cpu {
 namespace {
 
-// Finds the nearest code without a search. Numbers that share their upper 16 bits lie closer together than
-// any two midpoints between codes, so one comparison finishes what a table of those bits begins.
+// Finds the nearest code without a binary search. A float's upper 16 bits index the lowest candidate. Floats
+// that share those bits span at most one midpoint between codes, so one comparison settles it.
 class CodeFinder {
  public:
   explicit CodeFinder(bool is_signed) : codebook(dynamic_codebook(is_signed)) {
@@ -37,7 +35,8 @@ class CodeFinder {
   std::array<uint8_t, 1 << 16> lowest_{};
 };
 
-// One moment, a block at a time, in fp32.
+// Dequantises (open) and requantises (close) an 8-bit moment, a block at a time. An fp32 one is
+// used in place.
 class MomentBlocks {
  public:
   MomentBlocks(const Moment& moment, bool is_signed) : scales_(floats_of(moment.scales)) {
@@ -79,7 +78,7 @@ class MomentBlocks {
 }  // namespace
 
 at::Tensor sum_of_squares(const at::Tensor& values) {
-  constexpr int64_t kPiece = 16384;  // fixed, so that the order of the additions is
+  constexpr int64_t kPiece = 16384;  // fixed, so that the reduction order is too
   const float* const data = floats_of(values);
   const int64_t count = values.numel();
   std::vector<double> sums(divide_up(count, kPiece));
@@ -88,7 +87,7 @@ at::Tensor sum_of_squares(const at::Tensor& values) {
       sums[i] = simd().sum_of_squares(data + i * kPiece, std::min(kPiece, count - i * kPiece));
     }
   });
-  return at::full({1}, std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+  return allocate({1}, at::kDouble).fill_(std::accumulate(sums.begin(), sums.end(), 0.0));
 }
 
 void adamw(const at::Tensor& values, const at::Tensor& gradients, const Moment& first, const Moment& second,

@@ -3,7 +3,6 @@
 #include "kernels/cpu/simd.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -25,15 +24,20 @@ HWY_BEFORE_NAMESPACE();
 // clang-format off
 #include "kernels/cpu/simd/vector.h"
 #include "kernels/cpu/simd/functions.h"
-#include "kernels/cpu/simd/multiply.h"
-#include "kernels/cpu/simd/convert.h"
-#include "kernels/cpu/simd/rows.h"
-#include "kernels/cpu/simd/scores.h"
+#include "kernels/cpu/simd/product.h"
+#include "kernels/cpu/simd/matrix.h"
+#include "kernels/cpu/simd/norm.h"
+#include "kernels/cpu/simd/rope.h"
+#include "kernels/cpu/simd/activation.h"
+#include "kernels/cpu/simd/cross_entropy.h"
+#include "kernels/cpu/simd/dropout.h"
+#include "kernels/cpu/simd/optimizer.h"
+#include "kernels/cpu/simd/attention.h"
 // clang-format on
 
 namespace upcast::kernels::cpu::HWY_NAMESPACE {
 
-constexpr Simd table(const char* name, bool pairs = false) {
+constexpr Simd make_simd(const char* name, bool pairs = false) {
   return {.name = name,
           .lanes = kLanes,
           .tile_rows = kTileRows,
@@ -73,43 +77,30 @@ namespace upcast::kernels::cpu {
 namespace {
 
 std::vector<const Simd*> find_supported() {
-  std::vector<const Simd*> tables;
+  std::vector<const Simd*> supported;
   [[maybe_unused]] const int64_t targets = hwy::SupportedTargets();
 #if HWY_TARGETS & HWY_AVX3
-  static constexpr Simd kAvx512Bf16 = N_AVX3::table("AVX512_BF16", true);
-  static constexpr Simd kAvx512 = N_AVX3::table("AVX512");
-  if ((targets & HWY_AVX3) != 0 && __builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16);
-  if ((targets & HWY_AVX3) != 0) tables.push_back(&kAvx512);
+  static constexpr Simd kAvx512Bf16 = N_AVX3::make_simd("AVX512_BF16", true);
+  static constexpr Simd kAvx512 = N_AVX3::make_simd("AVX512");
+  if ((targets & HWY_AVX3) != 0 && __builtin_cpu_supports("avx512bf16")) supported.push_back(&kAvx512Bf16);
+  if ((targets & HWY_AVX3) != 0) supported.push_back(&kAvx512);
 #endif
 #if HWY_TARGETS & HWY_AVX2
-  static constexpr Simd kAvx2 = N_AVX2::table("AVX2");
-  if ((targets & HWY_AVX2) != 0) tables.push_back(&kAvx2);
+  static constexpr Simd kAvx2 = N_AVX2::make_simd("AVX2");
+  if ((targets & HWY_AVX2) != 0) supported.push_back(&kAvx2);
 #endif
 #if HWY_TARGETS & HWY_NEON
-  static constexpr Simd kNeon = N_NEON::table("NEON");
-  if ((targets & HWY_NEON) != 0) tables.push_back(&kNeon);
+  static constexpr Simd kNeon = N_NEON::make_simd("NEON");
+  if ((targets & HWY_NEON) != 0) supported.push_back(&kNeon);
 #endif
-  return tables;
-}
-
-std::atomic<const Simd*>& current() {
-  static std::atomic<const Simd*> table = supported_simd().at(0);
-  return table;
+  return supported;
 }
 
 }  // namespace
 
 const std::vector<const Simd*>& supported_simd() {
-  static const std::vector<const Simd*> tables = find_supported();
-  return tables;
-}
-
-const Simd& simd() {
-  return *current().load(std::memory_order_relaxed);
-}
-
-void use_simd(const Simd& table) {
-  current() = &table;
+  static const std::vector<const Simd*> supported = find_supported();
+  return supported;
 }
 
 }  // namespace upcast::kernels::cpu

@@ -1,10 +1,9 @@
-// The vectorised loops, as one table per instruction set. Each works on raw memory and on the calling thread;
-// the rest of this folder cuts operations into such pieces and deals them to threads.
+// The SIMD loops, as one struct of function pointers per instruction set. Each works on raw memory and on the
+// calling thread. The rest of this folder cuts operations into such pieces and runs them in parallel.
 #pragma once
 
-#include <vector>
-
 #include "kernels/arithmetic.h"
+#include "kernels/cpu/simd_choice.h"
 #include "kernels/kernels.h"
 
 namespace upcast::kernels::cpu {
@@ -27,7 +26,7 @@ struct Rows {
 inline constexpr int64_t kWordBytes = 4;
 inline constexpr int64_t kCacheLine = 64;
 
-// Asks for a line in the second-level cache. The address need not be valid.
+// Prefetches a cache line into L2. The address need not be valid.
 inline void prefetch(const void* base, int64_t offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not be moved beyond its object
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset), 0, 2);
@@ -46,8 +45,9 @@ struct Stored {
   int64_t block_cols = 0;
 };
 
-// out = alpha a b + addend. Operands are made of 32-bit words: one fp32 value each, or with `pairs` two bf16
-// values that follow each other along the depth. Their strides are in bytes.
+// One cache block of a GEMM: out = alpha a b + addend, with m = rows, n = cols and k = depth. Operands are
+// made of 32-bit words: one fp32 value each, or with `pairs` two bf16 values that are adjacent along k (the
+// VNNI layout of vdpbf16ps). Their strides are in bytes.
 struct BlockProduct {
   int64_t rows = 0;
   int64_t cols = 0;
@@ -58,7 +58,8 @@ struct BlockProduct {
   int64_t a_row_stride = 0;
   int64_t a_depth_stride = 0;
 
-  // Panels of Simd::panel_cols columns, dense along a panel's row and readable up to a whole vector.
+  // Packed panels of Simd::panel_cols columns. A panel's row is contiguous, and readable up to
+  // a whole vector.
   const void* b = nullptr;
   int64_t b_panel_stride = 0;
   int64_t b_depth_stride = 0;
@@ -66,7 +67,7 @@ struct BlockProduct {
   float alpha = 1;
   Rows addend;  // may be `out`, and is bf16 only if `out` is
   Rows out;
-  bool cold = false;  // `a` and `out` come from beyond the second-level cache
+  bool cold = false;  // `a` and `out` are not in L2, so they are prefetched
 };
 
 struct NormRow {
@@ -77,7 +78,8 @@ struct NormRow {
   float eps = 0;
 };
 
-// Attention scores with one row per key and one lane per query, so that softmax never sums across a vector.
+// A tile of attention scores, transposed: a row per key and a SIMD lane per query, so that the online softmax
+// needs no horizontal reduction.
 struct ScoreBlock {
   float* scores = nullptr;  // [keys, panel_cols]: scale * q . k
   int64_t keys = 0;
@@ -87,7 +89,7 @@ struct ScoreBlock {
   int64_t window = 0;
   float softcap = 0;
   const float* bias = nullptr;  // query i and key j of the block add bias[i - j]
-  // Per query, [panel_cols].
+  // The running maximum and sum of exponentials of each query, [panel_cols].
   float* largest = nullptr;
   float* sum = nullptr;
 };
@@ -99,17 +101,17 @@ struct Simd {
   int64_t panel_cols;
   bool pairs;  // whether `multiply` takes bf16 pairs
 
-  // Each element is summed in the order of the depth, wherever it lies in the block.
+  // The GEMM micro-kernel over a block. Each element is summed in the order of k, wherever it lies.
   void (*multiply)(const BlockProduct& product);
   // out[w * out_stride + l] = word w of line l. The last line is repeated up to a whole vector.
   void (*transpose)(const Rows& in, int64_t lines, int64_t words, float* out, int64_t out_stride);
-  // Cuts [rows, count] into panels of `width` columns: as fp32, or with `pairs` as pairs of bf16 rows. Zeros
-  // complete the last pair and the last vector.
+  // Packs [rows, count] into panels of `width` columns: as fp32, or with `pairs` as interleaved pairs of bf16
+  // rows. Zeros pad the last pair and the last vector.
   void (*spread)(Rows in, int64_t rows, int64_t count, bool pairs, float* out, int64_t width,
                  int64_t panel_stride);
-  // Rounds to bf16 for a product of pairs, which takes subnormals as zeros anyway.
+  // Rounds to bf16 for a GEMM of pairs. It may flush subnormals, as that GEMM does anyway.
   void (*narrow)(const float* values, int64_t count, void* out);
-  // Runs `rounds` independent multiply-adds per register of a tile, and returns how many operations that was.
+  // For measuring peak FLOP/s: `rounds` multiply-adds on each register of a tile. Returns the FLOP count.
   double (*saturate)(int64_t rounds, bool pairs);
 
   void (*decode)(const Stored& matrix, int64_t row, int64_t col, int64_t count, float* out);
@@ -118,17 +120,18 @@ struct Simd {
   // values = round(values * scale) / scale, with scales[i * scale_step] for element i.
   void (*round_scaled)(float* values, int64_t count, at::ScalarType dtype, const float* scales,
                        int64_t scale_step);
-  // Adds `delta`, if given, clamps, and with a key rounds as the elements from `first_index` on.
+  // The merge: adds `delta`, if given, and clamps. With a key it also rounds stochastically, and values[0]
+  // has the flat index `first_index`.
   void (*add_clamp)(float* values, const float* delta, int64_t count, const Rounding& rounding,
                     int64_t first_index);
-  // Magnitudes, among which a NaN is the largest: of all values, or kept up to date for each.
+  // The absmax of all values, and an element-wise running absmax. Both propagate a NaN.
   float (*largest)(const float* values, int64_t count);
   void (*raise_largest)(const float* values, int64_t count, float* largest);
 
   // One token each, as in the headers of these operations. Without `out`, a norm gives only its statistics.
   void (*norm_forward)(NormRow norm, Rows x, Rows branch, Rows sum, Rows out, float* stats);
   void (*norm_backward)(NormRow norm, Rows d_out, Rows d_sum, Rows sum, const float* stats, Rows d_x);
-  // The rows are the heads of one token. A `sign` of -1 turns back.
+  // RoPE. The rows are the heads of one token. A `sign` of -1 rotates back.
   void (*rotate)(Rows x, Rows out, int64_t heads, int64_t width, const float* cos, const float* sin,
                  int64_t pairs, float sign);
   void (*activation_forward)(Activation function, bool gated, int64_t width, Rows x, Rows out);
@@ -136,28 +139,21 @@ struct Simd {
   void (*softmax)(Rows logits, int64_t width, int64_t target, float softcap, float* stats);
   void (*dropout)(Rows x, Rows out, int64_t width, uint64_t key, float probability);
 
-  // These two give the same bits in every table.
+  // These two give the same bits on every instruction set.
   double (*sum_of_squares)(const float* values, int64_t count);
   void (*adamw)(AdamCoefficients step, int64_t count, float* values, const float* gradients, float* first,
                 float* second);
 
   // out[i] = the sum of a[d, i] * b[d, i], both [depth, panel_cols], rounded as `multiply` would round it.
   void (*dot_lanes)(const float* a, const float* b, int64_t depth, int64_t count, bool pairs, float* out);
-  // One step of the running softmax: turns the scores into exp(score - largest), and brings `largest`, `sum`
-  // and the `depth` rows of `partial` ([depth, panel_cols]) to the new maximum.
+  // One step of the online softmax: turns the scores into exp(score - largest), and rescales `sum` and the
+  // output accumulator `partial` ([depth, panel_cols]) to the new maximum.
   void (*weigh_scores)(const ScoreBlock& block, float* partial, int64_t depth);
-  // With the final `largest` and `sum`: turns the scores into probabilities, and `gradient` from theirs into
-  // that of scale * q . k. `expected` is its mean under the probabilities. `d_bias` is laid out like the
-  // bias.
+  // The softmax's backward, given the final `largest` and `sum`. Turns the scores into the probabilities P,
+  // and `gradient` from dP into the gradient of scale * q . k. `expected` is each query's sum of P * dP
+  // (flash attention's delta). `d_bias` is laid out like the bias.
   void (*differentiate_scores)(const ScoreBlock& block, float* gradient, const float* expected,
                                float* d_bias);
 };
-
-// The tables that this CPU can run, fastest first. There are none before AVX2 or NEON.
-const std::vector<const Simd*>& supported_simd();
-
-// The table in use: the fastest, unless a test has chosen another.
-const Simd& simd();
-void use_simd(const Simd& table);
 
 }  // namespace upcast::kernels::cpu

@@ -1,12 +1,17 @@
 #include "kernels/cpu/work.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 #include <atomic>
 
 namespace upcast::kernels::cpu {
+
+at::Tensor allocate(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  return at::empty(sizes, options);
+}
 
 Rows rows_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};

@@ -1,9 +1,9 @@
 # Three layers, so that the host tests can link the first to their own versions of the other two.
 
 # The operations: LibTorch calls and kernel arguments.
-add_library(upcast_kernels_cuda_operations OBJECT arguments.cpp table.cpp
-  attention.cpp attention_cudnn.cpp attention_libtorch.cpp attention_tiled.cpp
-  fp8_product.cpp gemm.cpp linear.cpp product.cpp quantise.cpp routing.cpp stacking.cpp)
+file(GLOB operation_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER operation_sources EXCLUDE REGEX "/(gpu|cudnn)\\.cpp$")
+add_library(upcast_kernels_cuda_operations OBJECT ${operation_sources})
 target_link_libraries(upcast_kernels_cuda_operations PUBLIC upcast_common)
 target_precompile_headers(upcast_kernels_cuda_operations REUSE_FROM upcast_pch)
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/arithmetic.h"
 #include "kernels/codebooks.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/operations.h"
@@ -65,6 +66,11 @@ Rows activation_rows(const at::Tensor& tensor) {
   return {values, tensor.defined() ? tensor.stride(0) : 0};
 }
 
+Array activations(const at::Tensor& tensor) {
+  activation_rows(tensor);
+  return array(tensor);
+}
+
 Array anywhere(const at::Tensor& tensor) {
   return {checked_address(tensor, tensor.dim()), type_of(tensor.scalar_type())};
 }
@@ -82,7 +88,7 @@ Source source(const Matrix& matrix) {
 
   result.block_rows = matrix.block_rows;
   result.block_cols = matrix.block_cols;
-  result.scale_stride = (matrix.cols + matrix.block_cols - 1) / matrix.block_cols;
+  result.scale_stride = divide_up(matrix.cols, matrix.block_cols);
   if (matrix.nested.defined()) {
     result.scale_codes = static_cast<const uint8_t*>(address(matrix.scales, at::kByte));
     result.nested = floats(matrix.nested);
@@ -101,10 +107,10 @@ const Codebooks* codebooks() {
   at::Tensor& copy = copies[current_device().index()];
   if (!copy.defined()) {
     const at::Tensor bytes = at::empty({sizeof(Codebooks)}, at::kByte);
-    auto* tables = static_cast<Codebooks*>(bytes.data_ptr());
-    std::ranges::copy(nf4_codebook(), tables->nf4);
-    std::ranges::copy(dynamic_codebook(true), tables->dynamic_signed);
-    std::ranges::copy(dynamic_codebook(false), tables->dynamic_unsigned);
+    auto* values = static_cast<Codebooks*>(bytes.data_ptr());
+    std::ranges::copy(nf4_codebook(), values->nf4);
+    std::ranges::copy(dynamic_codebook(true), values->dynamic_signed);
+    std::ranges::copy(dynamic_codebook(false), values->dynamic_unsigned);
     copy = bytes.to(current_device());
   }
   return static_cast<const Codebooks*>(copy.const_data_ptr());

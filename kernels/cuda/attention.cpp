@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/attention_routes.h"
 #include "kernels/cuda/operations.h"
+#include "kernels/cuda/scaling_args.h"
 #include "kernels/reference/reference.h"
 #include "kernels/spare.h"
 
@@ -118,8 +119,8 @@ std::optional<AttentionResult> forward_by(Route route, Context& context, const Q
   return tiled_forward(in, spec, cores_of(route));
 }
 
-// cuDNN and our own kernels save the same, and flash its transpose, so the others can finish what cuDNN
-// began.
+// cuDNN and our own kernels save the same, and flash its transpose, so the others
+// can finish what cuDNN began.
 Qkv backward_by(Route route, Context& context, const BiasGradient& d_bias, const at::Tensor& d_out,
                 const Qkv& in, AttentionResult result, const AttentionSpec& spec) {
   if (route == Route::cudnn) {

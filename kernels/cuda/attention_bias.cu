@@ -93,7 +93,7 @@ void launch(const BiasGradientArgs& args) {
   with_cores(problem, [&]<typename Cores>(Cores) {
     static_assert(2 * Cores::kPieces * sizeof(uint4) >= kBand * sizeof(float));
     const Geometry block = geometry<Cores>(problem, problem.queries.longest, 2, kBand);
-    const int64_t bands = ceil_div(highest_distance(problem) - lowest_distance(problem) + 1, kBand);
+    const int64_t bands = divide_up(highest_distance(problem) - lowest_distance(problem) + 1, kBand);
     enqueue("bias_gradient", bias_gradient<Cores>, bands * problem.queries.heads, block.threads, args,
             block.shared_bytes);
   });

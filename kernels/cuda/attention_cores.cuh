@@ -5,7 +5,7 @@
 // tokens, and meets the other side's kStep at a time.
 #pragma once
 
-#include "kernels/cuda/attention_launch.h"
+#include "kernels/cuda/attention_args.h"
 #include "kernels/cuda/mma.cuh"
 
 namespace upcast::kernels::cuda {

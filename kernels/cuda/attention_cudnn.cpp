@@ -11,7 +11,8 @@
 #include <limits>
 #include <map>
 
-#include "kernels/cuda/attention_launch.h"
+#include "kernels/arithmetic.h"
+#include "kernels/cuda/attention_args.h"
 #include "kernels/cuda/attention_routes.h"
 #include "kernels/cuda/cudnn.h"
 #include "kernels/cuda/gpu.h"
@@ -35,7 +36,7 @@ struct Plans {
 
 // Powers of two from `least` to `step`, then multiples of `step`.
 int64_t bucket(int64_t count, int64_t least, int64_t step) {
-  if (count > step) return (count + step - 1) / step * step;
+  if (count > step) return round_up(count, step);
   return std::max(least, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))));
 }
 
@@ -70,18 +71,19 @@ const Plan& plan_for(Context& context, const Shape& shape) {
   return *plans.emplace(shape, make_plan(shape)).first->second;
 }
 
-// Where the examples start in tensors of four token strides, and their lengths. The first layer to ask makes
-// the table, and `segments` keeps it for the others.
-class RaggedTable {
+// cuDNN's ragged offsets: where the examples start in tensors of four token strides, and their lengths. The
+// first layer to ask makes them, and `segments` keeps them for the others.
+class RaggedOffsets {
  public:
   static constexpr int kStrides = RaggedOffsetsArgs::kStrides;
 
-  RaggedTable(const Segments& segments, int64_t slots, const std::array<int64_t, kStrides>& strides)
+  RaggedOffsets(const Segments& segments, int64_t slots, const std::array<int64_t, kStrides>& strides)
       : pitch_(slots + 2) {  // even, so that every row is aligned
-    at::Tensor& table = segments.derived[{strides.begin(), strides.end()}];
-    const bool is_new = !table.defined();
-    if (is_new) table = at::empty({kStrides + 1, pitch_}, segments.device_offsets.options().dtype(at::kLong));
-    starts_ = static_cast<int64_t*>(address(table, at::kLong));
+    at::Tensor& cached = segments.derived[{strides.begin(), strides.end()}];
+    const bool is_new = !cached.defined();
+    if (is_new)
+      cached = at::empty({kStrides + 1, pitch_}, segments.device_offsets.options().dtype(at::kLong));
+    starts_ = static_cast<int64_t*>(address(cached, at::kLong));
     if (!is_new) return;
     RaggedOffsetsArgs args{.offsets = static_cast<const int32_t*>(address(segments.device_offsets, at::kInt)),
                            .examples = static_cast<int>(example_count(segments)),
@@ -101,13 +103,13 @@ class RaggedTable {
   int64_t* starts_ = nullptr;
 };
 
-// Forward asks for the compact gradients' offsets too, so that backward finds the same tables.
+// Forward asks for the compact gradients' offsets too, so that backward finds the same ones.
 void locate_examples(Arguments& arguments, const Shape& shape, const AttentionSpec& spec) {
   const auto& strides = shape.strides;
-  const RaggedTable queries(*spec.queries, shape.slots,
-                            {strides[kQ], strides[kOut], strides[kLogSums], shape.heads * shape.head_dim});
-  const RaggedTable keys(*spec.keys, shape.slots,
-                         {strides[kK], strides[kV], shape.kv_heads * shape.head_dim, 0});
+  const RaggedOffsets queries(*spec.queries, shape.slots,
+                              {strides[kQ], strides[kOut], strides[kLogSums], shape.heads * shape.head_dim});
+  const RaggedOffsets keys(*spec.keys, shape.slots,
+                           {strides[kK], strides[kV], shape.kv_heads * shape.head_dim, 0});
   auto& offsets = arguments.offsets;
   offsets[kQ] = queries.starts(0);
   offsets[kOut] = offsets[kDOut] = queries.starts(1);

@@ -1,4 +1,4 @@
-// Attention's forward pass with a running softmax, as in FlashAttention-2. A block keeps some queries of one
+// Attention's forward pass with an online softmax, as in FlashAttention-2. A block keeps some queries of one
 // head, and walks over the keys that they see. Values arrive while keys are multiplied, and the reverse.
 #include "kernels/cuda/attention_tiles.cuh"
 

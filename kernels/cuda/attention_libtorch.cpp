@@ -1,5 +1,5 @@
-// Attention through LibTorch's variable-length flash and memory-efficient kernels. docs/gpu.md lists their
-// limits.
+// Attention through LibTorch's variable-length flash and memory-efficient
+// kernels. docs/gpu.md lists their limits.
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "kernels/arithmetic.h"
 #include "kernels/cuda/attention_routes.h"
 #include "kernels/cuda/gpu.h"
 
@@ -21,7 +22,7 @@ constexpr int64_t kMostExamples = 65535;  // the kernels put them along a short 
 bool efficient_scratch_fits(const at::Tensor& q, const Segments& queries) {
   constexpr int64_t kTile = 128;
   constexpr int64_t kSpareValues = int64_t{1} << 28;
-  const int64_t padded = example_count(queries) * ((queries.longest + kTile - 1) / kTile * kTile);
+  const int64_t padded = example_count(queries) * round_up(queries.longest, kTile);
   return (padded - q.size(0)) * q.size(1) * q.size(2) <= kSpareValues;
 }
 

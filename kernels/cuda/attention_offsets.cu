@@ -1,4 +1,4 @@
-#include "kernels/cuda/attention_launch.h"
+#include "kernels/cuda/attention_args.h"
 #include "kernels/cuda/device.cuh"
 
 namespace upcast::kernels::cuda {
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) ragged_offsets(RaggedOffsetsArgs arg
 }  // namespace
 
 void launch(const RaggedOffsetsArgs& args) {
-  enqueue("ragged_offsets", ragged_offsets, ceil_div(args.slots + 1, kThreads), kThreads, args);
+  enqueue("ragged_offsets", ragged_offsets, divide_up(args.slots + 1, kThreads), kThreads, args);
 }
 
 }  // namespace upcast::kernels::cuda

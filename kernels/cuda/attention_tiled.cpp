@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/attention_launch.h"
+#include "kernels/cuda/attention_args.h"
 #include "kernels/cuda/attention_routes.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/operations.h"

@@ -28,7 +28,7 @@ Geometry geometry(const AttentionProblem& problem, int longest, int own_tiles, i
 }
 
 // Example i's tiles are numbered from offsets[i] / rows + i. That leaves room for all of them and needs no
-// table, at the price of up to one idle number for each example.
+// index, at the price of up to one idle number for each example.
 inline int64_t count_tiles(const AttentionSide& side, int examples, int rows) {
   return side.tokens / rows + examples;
 }

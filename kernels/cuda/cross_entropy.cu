@@ -1,4 +1,5 @@
-// Softmax over a chunk of logits, in place, one block per token.
+// The softmax numerators and log-sum-exp terms of a chunk of logits, in place, one block per token.
+#include "kernels/cuda/cross_entropy_args.h"
 #include "kernels/cuda/device.cuh"
 
 namespace upcast::kernels::cuda {

@@ -13,6 +13,7 @@
 #include <string>
 #include <type_traits>
 
+#include "kernels/arithmetic.h"
 #include "kernels/cuda/launch.h"
 
 namespace upcast::kernels::cuda {
@@ -31,10 +32,6 @@ struct Pack {
   __device__ __forceinline__ float& operator[](int i) { return values[i]; }
   __device__ __forceinline__ float operator[](int i) const { return values[i]; }
 };
-
-__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
 
 template <typename To, typename From>
 __device__ __forceinline__ To same_bits(From from) {
@@ -191,14 +188,14 @@ struct Place {
 };
 
 __device__ __forceinline__ Place locate(int64_t rows, int64_t cols, int64_t thread = global_thread()) {
-  const int64_t packs = ceil_div(cols, kPack);
+  const int64_t packs = divide_up(cols, kPack);
   const int64_t row = thread / packs;
   const int64_t col = (thread - row * packs) * kPack;
   return {row, col, row < rows ? pack_size(col, cols) : 0};
 }
 
 constexpr int64_t blocks_for(int64_t rows, int64_t cols) {
-  return ceil_div(rows * ceil_div(cols, kPack), kThreads);
+  return divide_up(rows * divide_up(cols, kPack), kThreads);
 }
 
 // One block per row: calls visit(col, count) for this thread's packs. A thread gets the same packs on every
@@ -211,7 +208,7 @@ __device__ __forceinline__ void for_row_packs(int64_t cols, Visit visit) {
 }
 
 constexpr int threads_for_row(int64_t cols) {
-  const int64_t threads = ceil_div(cols, kPack * kWarp) * kWarp;
+  const int64_t threads = divide_up(cols, kPack * kWarp) * kWarp;
   return threads < kWarp ? kWarp : threads > kRowThreads ? kRowThreads : static_cast<int>(threads);
 }
 

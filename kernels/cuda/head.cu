@@ -1,4 +1,4 @@
-// Looking tokens up in a slice of their table, and the head's running softmax over such slices.
+// The embedding lookup in a slice of the table, and the head's online softmax over such slices.
 #include "kernels/cuda/decode.cuh"
 #include "kernels/cuda/head_args.h"
 

@@ -4,13 +4,13 @@
 //     | W  B |    forward    y = [x, x A^T] [W, B]^T
 //     | A    |    backward  dx = [dy, dy B] [W; A]
 //
-// So the low-rank term rides in the frozen GEMM as extra depth. It is rounded with the rest, and no wide
-// tensor is read or written for it. Where it cannot ride, the factors lie beside the weights and are a
-// product of their own: with fp16 and fp8 operands, and with weights that are used in place but have no spare
-// room.
+// So the low-rank term "rides" in the frozen GEMM, as a longer k. It is rounded with the rest, and no wide
+// tensor is read or written for it. Where it cannot ride, the factors lie beside the weights and are a GEMM
+// of their own: with fp16 and fp8 operands, and with weights that are used in place but have no spare room.
 #include <ATen/ops/empty.h>
 
-#include "kernels/cuda/products.h"
+#include "kernels/cuda/dropout_args.h"
+#include "kernels/cuda/product.h"
 #include "kernels/spare.h"
 
 namespace upcast::kernels::cuda {

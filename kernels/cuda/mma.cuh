@@ -1,8 +1,8 @@
 // Tensor cores, one warp at a time: 16-bit operands, fp32 sums, and the copies that feed them.
 //
 // A fragment is a small matrix that is spread over the registers of a warp. With g = lane / 4 and
-// t = lane % 4, a lane holds the elements below. A 32-bit register holds two neighbours, the first in its low
-// half.
+// t = lane % 4, a lane holds the elements below. A 32-bit register holds two neighbours, the
+// first in its low half.
 //
 //   FragmentA, 16 x 16 (row, depth)   [0]: (g, 2t..)  [1]: (g + 8, 2t..)  [2]: (g, 2t + 8..)
 //                                     [3]: (g + 8, 2t + 8..)

@@ -1,5 +1,6 @@
 // RMSNorm and LayerNorm, one block per token. Later passes find the row in the cache.
 #include "kernels/cuda/decode.cuh"
+#include "kernels/cuda/norm_args.h"
 
 namespace upcast::kernels::cuda {
 namespace {

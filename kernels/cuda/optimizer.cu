@@ -1,5 +1,6 @@
 // The gradient norm and AdamW.
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/optimizer_args.h"
 
 namespace upcast::kernels::cuda {
 namespace {
@@ -58,27 +59,27 @@ constexpr int kCodes = 256;
 static_assert(kCodedBlock == AdamArgs::kBlock && kCodes == kThreads);
 
 // In shared memory, because each lane looks up a different entry.
-struct CodeTable {
+struct SharedCodebook {
   float values[kCodes];
   float midpoints[kCodes - 1];
 };
 
-__device__ __forceinline__ void fill(CodeTable& table, const float* codebook) {
+__device__ __forceinline__ void fill(SharedCodebook& book, const float* codebook) {
   const unsigned code = threadIdx.x;
-  table.values[code] = codebook[code];
-  if (code < kCodes - 1) table.midpoints[code] = (codebook[code] + codebook[code + 1]) * 0.5F;
+  book.values[code] = codebook[code];
+  if (code < kCodes - 1) book.midpoints[code] = (codebook[code] + codebook[code + 1]) * 0.5F;
 }
 
-__device__ __forceinline__ Pack load_coded(MomentArray moment, const CodeTable& table, int64_t index) {
+__device__ __forceinline__ Pack load_coded(MomentArray moment, const SharedCodebook& book, int64_t index) {
   const Raw<uint8_t> codes = read(static_cast<const uint8_t*>(moment.data) + index, kPack);
   const float scale = moment.scales[index / kCodedBlock];
   Pack values;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) values[i] = table.values[codes.items[i]] * scale;
+  for (int i = 0; i < kPack; ++i) values[i] = book.values[codes.items[i]] * scale;
   return values;
 }
 
-__device__ __forceinline__ void store_coded(MomentArray moment, const CodeTable& table, int64_t index,
+__device__ __forceinline__ void store_coded(MomentArray moment, const SharedCodebook& book, int64_t index,
                                             const Pack& values) {
   const float largest = reduce_lanes(largest_magnitude(values), Max{});
   Raw<uint8_t> codes;
@@ -88,7 +89,7 @@ __device__ __forceinline__ void store_coded(MomentArray moment, const CodeTable&
     int below = 0;  // how many midpoints are
 #pragma unroll
     for (int step = kCodes / 2; step > 0; step /= 2)
-      below += table.midpoints[below + step - 1] < share ? step : 0;
+      below += book.midpoints[below + step - 1] < share ? step : 0;
     codes.items[i] = static_cast<uint8_t>(below);
   }
   write(static_cast<uint8_t*>(moment.data) + index, kPack, codes);
@@ -97,8 +98,8 @@ __device__ __forceinline__ void store_coded(MomentArray moment, const CodeTable&
 }
 
 __global__ void __launch_bounds__(kThreads) adamw_8bit(AdamArgs args) {
-  __shared__ CodeTable with_sign;
-  __shared__ CodeTable without_sign;
+  __shared__ SharedCodebook with_sign;
+  __shared__ SharedCodebook without_sign;
   fill(with_sign, args.codebooks->dynamic_signed);
   fill(without_sign, args.codebooks->dynamic_unsigned);
   __syncthreads();

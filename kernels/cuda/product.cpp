@@ -1,8 +1,9 @@
-// The product with frozen weights, in each compute type. Scratch comes from LibTorch's caching allocator,
-// which hands the same memory to the next product on the stream without a call to the driver.
+// The GEMM with frozen weights, in each compute type. Scratch comes from LibTorch's caching allocator, which
+// hands the same memory to the next GEMM on the stream without a call to the driver.
 #include <ATen/ops/empty.h>
 
-#include "kernels/cuda/products.h"
+#include "kernels/cuda/product.h"
+#include "kernels/cuda/scaling_args.h"
 #include "kernels/reference/reference.h"
 #include "kernels/spare.h"
 
@@ -13,7 +14,7 @@ at::Tensor fp16_product(Context& context, const at::Tensor& x, const Linear& lin
   const at::Tensor weights = oriented(stacked(context, linear, at::kHalf), direction);
   const at::Tensor left = at::empty(x.sizes(), x.options().dtype(at::kHalf));
   const at::Tensor inverse_scales = at::empty({x.size(0)}, x.options());
-  launch(QuantizeRowsArgs{.source = source(Matrix::dense(x)),
+  launch(QuantiseRowsArgs{.source = source(Matrix::dense(x)),
                           .out = left.data_ptr(),
                           .out_rows = x.size(0),
                           .out_stride = x.size(1),

@@ -1,5 +1,4 @@
-// The kernels that prepare the operands of products, and the grouped product. See launch.h for the
-// conventions.
+// The kernels that prepare the operands of GEMMs, and the grouped GEMM. See launch.h for the conventions.
 #pragma once
 
 #include "kernels/cuda/launch.h"
@@ -58,11 +57,10 @@ struct CollectArgs {
 };
 void launch(const CollectArgs& args);
 
-// out (+)= alpha a b for each expert, whose rows end at ends[e]. Each matrix has a row or a column stride
-// of 1.
-//   Without `sums_rows`: a [rows, depth] and out [rows, width] are cut by rows, and b has a matrix per
-//   expert. With it: a [height, rows] and b [rows, width] are cut along the depth, and out has a matrix per
-//   expert.
+// The grouped GEMM: out (+)= alpha a b for each expert, whose rows end at ends[e]. Each matrix has a row
+// stride or a column stride of 1.
+// Without `sums_rows`, a [rows, depth] and out [rows, width] are cut by rows, and b has a matrix per expert.
+// With it, a [height, rows] and b [rows, width] are cut along the depth, and out has a matrix per expert.
 struct GroupedArgs {
   Strided a;
   Strided b;
@@ -85,7 +83,7 @@ inline constexpr int kScaleBlock = 128;
 
 // Rounds rows of activations to e4m3 [rows, cols], with zeros beyond the source. Keeps 1 / scale for each run
 // of kScaleBlock values in [cols / kScaleBlock, rows].
-struct QuantizeBlocksArgs {
+struct QuantiseBlocksArgs {
   Array source;
   int64_t source_stride;
   int64_t source_rows;
@@ -95,7 +93,7 @@ struct QuantizeBlocksArgs {
   int64_t rows;
   int64_t cols;  // a multiple of kScaleBlock
 };
-void launch(const QuantizeBlocksArgs& args);
+void launch(const QuantiseBlocksArgs& args);
 
 // Stacks parts in fp8 blocks, or transposes the stack, without changing a code or a scale. `out` has `down` x
 // `across` whole blocks, with zeros beyond the parts, and `scales` is [down, scale_stride].

@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "kernels/arithmetic.h"
 #include "kernels/cuda/operations.h"
+#include "kernels/cuda/quantise_args.h"
 
 namespace upcast::kernels::cuda {
 namespace {

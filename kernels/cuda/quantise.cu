@@ -4,6 +4,7 @@
 
 #include "kernels/codebook_search.h"
 #include "kernels/cuda/decode.cuh"
+#include "kernels/cuda/quantise_args.h"
 
 namespace upcast::kernels::cuda {
 namespace {
@@ -19,12 +20,12 @@ __device__ __forceinline__ float finite_or_nan(float value) {
 
 // One block per tile, which is read twice: for its scale, and from the cache for its codes.
 __global__ void __launch_bounds__(kThreads) quantise_tiles(QuantiseTilesArgs args) {
-  const int64_t tiles_across = ceil_div(args.cols, args.block_cols);
+  const int64_t tiles_across = divide_up(args.cols, args.block_cols);
   const int64_t top = blockIdx.x / tiles_across * args.block_rows;
   const int64_t left = blockIdx.x % tiles_across * args.block_cols;
   const int64_t height = args.rows - top < args.block_rows ? args.rows - top : args.block_rows;
   const int64_t width = args.cols - left < args.block_cols ? args.cols - left : args.block_cols;
-  const int64_t packs_across = ceil_div(width, kPack);
+  const int64_t packs_across = divide_up(width, kPack);
   const auto for_packs = [&](auto visit) {
 #pragma unroll 1
     for (int64_t pack = threadIdx.x; pack < height * packs_across; pack += kThreads) {
@@ -58,8 +59,8 @@ __global__ void __launch_bounds__(kThreads) quantise_tiles(QuantiseTilesArgs arg
   });
 }
 
-// One pack per thread, so a block of values lies in neighbouring lanes. Threads past the end stay for the
-// shuffles.
+// One pack per thread, so a block of values lies in neighbouring lanes. Threads past the
+// end stay for the shuffles.
 __global__ void __launch_bounds__(kThreads) quantise_nf4(QuantiseNf4Args args) {
   const int64_t first = global_thread() * kPack;
   const int count = pack_size(first, args.size);
@@ -91,8 +92,8 @@ __global__ void __launch_bounds__(kThreads) quantise_nf4(QuantiseNf4Args args) {
 
 // One block. The host adds the scales one after another in fp64. None is negative, so a sum of n in any order
 // is within n * 2^-53 of the exact one, and the host's lies inside `margin` of this block's. Only where the
-// two ends give different fp32 means, in a few matrices of a hundred, does one thread add in the host's
-// order.
+// two ends give different fp32 means, in a few matrices of a hundred, does one thread
+// add in the host's order.
 __global__ void __launch_bounds__(kRowThreads) mean_scale(MeanScaleArgs args) {
   double sum = 0;
   for_row_packs(args.size, [&](int64_t first, int count) {
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(NestScalesArgs::kBlock) nest_scales(NestScales
 }  // namespace
 
 void launch(const QuantiseTilesArgs& args) {
-  const int64_t tiles = ceil_div(args.rows, args.block_rows) * ceil_div(args.cols, args.block_cols);
+  const int64_t tiles = divide_up(args.rows, args.block_rows) * divide_up(args.cols, args.block_cols);
   enqueue("quantise_tiles", quantise_tiles, tiles, kThreads, args);
 }
 
@@ -141,7 +142,7 @@ void launch(const MeanScaleArgs& args) {
 
 void launch(const NestScalesArgs& args) {
   constexpr int kBlock = NestScalesArgs::kBlock;
-  enqueue("nest_scales", nest_scales, ceil_div(args.size, kBlock), kBlock, args);
+  enqueue("nest_scales", nest_scales, divide_up(args.size, kBlock), kBlock, args);
 }
 
 }  // namespace upcast::kernels::cuda

@@ -1,6 +1,7 @@
 // Rotary embedding with its per-head RMSNorm. A few neighbouring lanes share a head, and each reads and
 // writes only its own channels, so the result may overwrite the input.
 #include "kernels/cuda/decode.cuh"
+#include "kernels/cuda/rope_args.h"
 
 namespace upcast::kernels::cuda {
 namespace {
@@ -18,7 +19,7 @@ struct Halves {
 };
 
 __host__ __device__ int piece_count(const RopeHeads& args) {
-  return static_cast<int>(ceil_div(args.pairs, kPack) + ceil_div(args.head_dim - 2 * args.pairs, kPack));
+  return static_cast<int>(divide_up(args.pairs, kPack) + divide_up(args.head_dim - 2 * args.pairs, kPack));
 }
 
 __host__ __device__ int lanes_per_head(const RopeHeads& args) {
@@ -29,7 +30,7 @@ __host__ __device__ int lanes_per_head(const RopeHeads& args) {
 }
 
 __host__ __device__ int64_t blocks_of(const RopeHeads& args) {
-  return ceil_div(args.tokens * args.heads * lanes_per_head(args), kThreads);
+  return divide_up(args.tokens * args.heads * lanes_per_head(args), kThreads);
 }
 
 // One lane's share of one head.
@@ -44,7 +45,7 @@ class Head {
   // Lanes past the last token visit nothing, but stay for the shuffles.
   template <typename Visit>
   __device__ __forceinline__ void for_pieces(Visit visit) const {
-    const auto turning = static_cast<int>(ceil_div(args_.pairs, kPack));
+    const auto turning = static_cast<int>(divide_up(args_.pairs, kPack));
     const int pieces = token_ < args_.tokens ? piece_count(args_) : 0;
     for (auto piece = static_cast<int>(threadIdx.x % lanes_); piece < pieces; piece += lanes_) {
       const bool turns = piece < turning;

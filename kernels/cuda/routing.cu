@@ -9,8 +9,8 @@ struct Larger {
   __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
 };
 
-// Distinct for each expert, above 0, and ordered like the scores: a NaN highest, and ties to the earlier
-// expert.
+// Distinct for each expert, above 0, and ordered like the scores: a NaN highest, and
+// ties to the earlier expert.
 __device__ __forceinline__ uint64_t rank_of(float score, int expert) {
   const auto bits = same_bits<uint32_t>(score);
   const uint32_t ordered = score != score ? 0xFFFFFFFFU : bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) sort_slots(SortSlotsArgs args) {
   const Slots& slots = args.slots;
   const auto expert = static_cast<int>(blockIdx.x);
   const int64_t all = slots.tokens * slots.chosen;
-  const int64_t run = ceil_div(all, kThreads);
+  const int64_t run = divide_up(all, kThreads);
   const int64_t begin = threadIdx.x * run;
   const int64_t end = begin + run < all ? begin + run : all;
 
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kRowThreads) combine_backward(CombineBackwardA
 }  // namespace
 
 void launch(const ChooseArgs& args) {
-  enqueue("choose", choose, ceil_div(args.slots.tokens * kWarp, kThreads), kThreads, args);
+  enqueue("choose", choose, divide_up(args.slots.tokens * kWarp, kThreads), kThreads, args);
 }
 
 void launch(const SortSlotsArgs& args) {

@@ -1,5 +1,6 @@
 // Scaling by powers of two, on the way into and out of fp16 and fp8 operations.
 #include "kernels/cuda/decode.cuh"
+#include "kernels/cuda/scaling_args.h"
 
 namespace upcast::kernels::cuda {
 namespace {
@@ -15,7 +16,7 @@ __device__ __forceinline__ void raise_to(float* largest, float magnitude) {
 constexpr float kLeastUnscaled = 0x1p-4F;
 constexpr float kMostUnscaled = 0x1p15F;
 
-__global__ void __launch_bounds__(kRowThreads) quantize_rows(QuantizeRowsArgs args) {
+__global__ void __launch_bounds__(kRowThreads) quantise_rows(QuantiseRowsArgs args) {
   const int64_t row = blockIdx.x;
   const int64_t cols = row < args.source.rows ? args.source.cols : 0;
   float largest = 0;
@@ -47,7 +48,7 @@ static_assert(kWarp * kPack == kThreads);
 
 __global__ void __launch_bounds__(kThreads, 2) column_max(ColumnMaxArgs args) {
   __shared__ float of_warp[kWarps][kThreads];
-  const int64_t tiles_across = ceil_div(args.source.cols, kThreads);
+  const int64_t tiles_across = divide_up(args.source.cols, kThreads);
   const int64_t top = blockIdx.x / tiles_across * kMaxRows;
   const int64_t left = blockIdx.x % tiles_across * kThreads;
   const unsigned warp = threadIdx.x / kWarp;
@@ -76,8 +77,8 @@ constexpr int kLanesDown = 8;
 constexpr int kTileRows = kLanesDown * kPack;
 constexpr int kTileCols = kThreads / kLanesDown * kPack;
 
-__global__ void __launch_bounds__(kThreads, 2) quantize_columns(QuantizeColumnsArgs args) {
-  const int64_t tiles_across = ceil_div(args.source.cols, kTileCols);
+__global__ void __launch_bounds__(kThreads, 2) quantise_columns(QuantiseColumnsArgs args) {
+  const int64_t tiles_across = divide_up(args.source.cols, kTileCols);
   const int64_t row = blockIdx.x / tiles_across * kTileRows + threadIdx.x % kLanesDown * kPack;
   const int64_t col = blockIdx.x % tiles_across * kTileCols + threadIdx.x / kLanesDown * kPack;
   const int height = pack_size(row, args.source.rows);
@@ -160,18 +161,18 @@ __global__ void __launch_bounds__(kThreads) convert_rows(ConvertRowsArgs args) {
 
 }  // namespace
 
-void launch(const QuantizeRowsArgs& args) {
-  enqueue("quantize_rows", quantize_rows, args.out_rows, threads_for_row(args.source.cols), args);
+void launch(const QuantiseRowsArgs& args) {
+  enqueue("quantise_rows", quantise_rows, args.out_rows, threads_for_row(args.source.cols), args);
 }
 
 void launch(const ColumnMaxArgs& args) {
-  const int64_t tiles = ceil_div(args.source.rows, kMaxRows) * ceil_div(args.source.cols, kThreads);
+  const int64_t tiles = divide_up(args.source.rows, kMaxRows) * divide_up(args.source.cols, kThreads);
   enqueue("column_max", column_max, tiles, kThreads, args);
 }
 
-void launch(const QuantizeColumnsArgs& args) {
-  const int64_t tiles = ceil_div(args.source.rows, kTileRows) * ceil_div(args.source.cols, kTileCols);
-  enqueue("quantize_columns", quantize_columns, tiles, kThreads, args);
+void launch(const QuantiseColumnsArgs& args) {
+  const int64_t tiles = divide_up(args.source.rows, kTileRows) * divide_up(args.source.cols, kTileCols);
+  enqueue("quantise_columns", quantise_columns, tiles, kThreads, args);
 }
 
 void launch(const ScaleRowsArgs& args) {

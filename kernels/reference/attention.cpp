@@ -43,7 +43,8 @@ struct Chunk {
   at::Tensor queries(const at::Tensor& example) const { return example.narrow(1, first_query, query_count); }
   at::Tensor keys(const at::Tensor& example) const { return example.narrow(1, first_key, key_count); }
 
-  // [heads, queries, n] to [kv_heads, heads / kv_heads * queries, n] and back, so that keys are not repeated.
+  // Grouped-query attention without repeating keys: [heads, queries, n] to [kv_heads, heads / kv_heads *
+  // queries, n], and back.
   at::Tensor grouped(const at::Tensor& rows) const { return rows.reshape({kv_heads, -1, rows.size(2)}); }
   at::Tensor per_head(const at::Tensor& rows) const { return rows.view({-1, query_count, rows.size(2)}); }
 };

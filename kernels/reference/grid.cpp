@@ -10,9 +10,9 @@ namespace {
 template <class Float>
 const float* all_values() {
   static const std::vector<float> values = [] {
-    std::vector<float> table(size_t{1} << (8 * sizeof(Float)));
-    for (size_t code = 0; code < table.size(); ++code) table[code] = Float(code, Float::from_bits());
-    return table;
+    std::vector<float> decoded(size_t{1} << (8 * sizeof(Float)));
+    for (size_t code = 0; code < decoded.size(); ++code) decoded[code] = Float(code, Float::from_bits());
+    return decoded;
   }();
   return values.data();
 }

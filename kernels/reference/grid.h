@@ -1,4 +1,5 @@
-// The geometry of a low-precision matrix: the values its codes stand for, and which values share a scale.
+// Quantisation grids and blocks: the values that a format's codes stand for, and which elements
+// share a scale.
 #pragma once
 
 #include <algorithm>
@@ -6,13 +7,10 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/arithmetic.h"
 #include "kernels/matrix.h"
 
 namespace upcast::kernels {
-
-constexpr int64_t divide_up(int64_t count, int64_t size) {
-  return (count + size - 1) / size;
-}
 
 // The fields mean what they do in Matrix, and `dtype` is that of its data.
 struct Format {

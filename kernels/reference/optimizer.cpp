@@ -31,7 +31,7 @@ void store(const Moment& moment, const at::Tensor& values, bool is_signed) {
 }  // namespace
 
 at::Tensor sum_of_squares(const at::Tensor& values) {
-  // LibTorch splits a long sum between threads, but never one of these rows, nor the sum of a piece's rows.
+  // A fixed reduction order. LibTorch splits a long sum between threads, but never one of kRow values.
   constexpr int64_t kRow = 2048;
   constexpr int64_t kPiece = kRow * kRow;
   at::Tensor total = at::zeros({1}, values.options().dtype(at::kDouble));
@@ -43,7 +43,8 @@ at::Tensor sum_of_squares(const at::Tensor& values) {
   return total;
 }
 
-// One rounding per call: LibTorch's fused operations round differently in a vector and in the tail after it.
+// Avoids LibTorch's fused operators (addcmul, lerp), which round differently in their vectorised loop and in
+// its scalar tail. An element's bits would then depend on its position.
 void adamw(const at::Tensor& values, const at::Tensor& gradients, const Moment& first, const Moment& second,
            const AdamStep& step) {
   if (values.numel() == 0) return;

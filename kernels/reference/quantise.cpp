@@ -41,7 +41,7 @@ void store_nested_scales(const Matrix& matrix, std::span<const float> scales, co
   }
 }
 
-// Rounds `values`, which are the matrix's own from value `first` on.
+// Quantises `values`, a band of whole rows that starts at the matrix's flat index `first`.
 void round_band(const Matrix& matrix, int64_t first, const at::Tensor& values,
                 std::span<const float> scales) {
   const Format format = format_of(matrix);
@@ -71,9 +71,9 @@ void quantise_rows(const Matrix& matrix, const RowReader& read, const ScaleRule&
   const int64_t cols = matrix.cols;
   const Grid grid(format);
   const bool nf4 = format.encoding == Encoding::nf4;
-  const int64_t whole_blocks =
-      nf4 ? format.block_cols : format.block_rows * 2;  // and an even number of values
-  const int64_t band_rows = divide_up(divide_up(kBandValues, cols), whole_blocks) * whole_blocks;
+  // A multiple of this many rows holds whole blocks, and an even number of values.
+  const int64_t whole_blocks = nf4 ? format.block_cols : format.block_rows * 2;
+  const int64_t band_rows = round_up(divide_up(kBandValues, cols), whole_blocks);
   std::vector<float> scales;
   for (int64_t first = 0; first < rows; first += band_rows) {
     const at::Tensor band = read(first, std::min(band_rows, rows - first));

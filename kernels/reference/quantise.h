@@ -11,7 +11,7 @@
 
 namespace upcast::kernels::reference {
 
-// Which scales a file can hold.
+// The constraints that a file format puts on scales.
 struct ScaleRule {
   at::ScalarType dtype = at::kFloat;  // fp32, bf16 or fp16
   bool power_of_two = false;
@@ -21,15 +21,15 @@ struct ScaleRule {
 // Gives `count` rows from `first` on: contiguous fp32.
 using RowReader = std::function<at::Tensor(int64_t first, int64_t count)>;
 
-// Quantise, into a matrix on the host, a few MB of rows at a time.
+// The Quantise operation for a matrix on the host. It reads a few MB of rows at a time.
 void quantise_rows(const Matrix& matrix, const RowReader& read, const ScaleRule& rule = {});
 
 // The largest magnitude in each block of `values`.
 std::vector<float> block_maxima(const Format& format, const at::Tensor& values);
-// The smallest scale under `rule` that lets `grid` reach `maximum`.
+// The smallest scale that `rule` allows and under which `maximum` does not saturate `grid`.
 float fit_scale(const Grid& grid, float maximum, const ScaleRule& rule);
 
-// Codes of values from `first` on, which is even.
+// Packs and unpacks the codes of the elements from flat index `first` on, which must be even.
 void store_codes(const Matrix& matrix, int64_t first, std::span<const Grid::Code> codes);
 void load_codes(const Matrix& matrix, int64_t first, std::span<Grid::Code> codes);
 

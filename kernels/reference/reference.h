@@ -1,13 +1,13 @@
-// Every operation in plain LibTorch, for any device, and the pieces of them that other tables reuse. Operands
-// are rounded where a GPU rounds them and multiplied in fp32. Nothing here waits for the device.
+// The reference backend: every operation in plain LibTorch, for any device, and the pieces that other
+// backends reuse. Operands are rounded where a GPU rounds them, and multiplied in fp32. Only quantise waits
+// for the device.
 #pragma once
 
-#include "kernels/arithmetic.h"
 #include "kernels/kernels.h"
 
 namespace upcast::kernels::reference {
 
-Quantise quantise;  // on the host, wherever its tensors are: the one operation that waits
+Quantise quantise;  // on the host, wherever its tensors are
 Widen widen;
 WidenAddRound widen_add_round;
 FrozenProduct frozen_product;
@@ -23,22 +23,23 @@ Dropout dropout;
 SumOfSquares sum_of_squares;
 AdamW adamw;
 
-// A chunk of one example's queries at a time. Forward saves nothing and backward does not read its result, so
-// this backward can follow any forward. As fp16 operands, q and k are rounded as they are; v and the output's
-// gradient are scaled by one power of two per example.
+// Materialises the scores for a chunk of one example's queries at a time. Backward recomputes them and
+// ignores the forward's result, so it can follow any backend's forward. As fp16 operands, q and k are rounded
+// unscaled; v and the output's gradient are scaled by one power of two per example.
 AttentionForward attention_forward;
 AttentionBackward attention_backward;
 
 // Uninitialised and contiguous, with the shapes and the dtype of `inputs`.
 Qkv empty_like(const Qkv& inputs);
 
-// fp32 [rows, cols], as stored. It is `matrix.data` itself if that is fp32.
+// Dequantises to fp32 [rows, cols], as stored. It is `matrix.data` itself if that is fp32.
 at::Tensor decode(const Matrix& matrix);
 
 // row_scale() of each element of `largest` (fp32).
 at::Tensor row_scales(const at::Tensor& largest, RowScaling scaling);
 
-// fp32 `values` [rows, width] as a product sees them: each row scaled, rounded and scaled back.
+// Fake quantisation of fp32 `values` [rows, width]: each row is scaled, rounded to fp16 or fp8,
+// and scaled back.
 at::Tensor round_rows(const at::Tensor& values, RowScaling scaling);
 
 // How Compute::fp16 scales the rows of its input.
@@ -46,10 +47,15 @@ constexpr RowScaling fp16_scaling(Direction direction) {
   return direction == Direction::forward ? RowScaling::fp16 : RowScaling::fp16_up;
 }
 
-// The same with a scale for every kFp8Block values of a row.
+// round_rows() to fp8, with a scale for every kFp8Block values of a row.
 at::Tensor round_fp8_blocks(const at::Tensor& values);
 
-// The gain with its offset, and the bias, in fp32. An absent gain becomes ones, like a row of `x`.
+// 1 / sqrt(mean(x^2) + eps) over the last dimension, which is kept.
+at::Tensor inverse_rms(const at::Tensor& x, float eps);
+// The gradient of x, given that of normed = x * inverse_rms(x).
+at::Tensor rms_backward(const at::Tensor& d_normed, const at::Tensor& normed, const at::Tensor& inverse);
+
+// The gain with its offset, and the bias, in fp32. An absent gain becomes ones, as wide as `x`.
 NormWeights in_fp32(const NormWeights& weights, const at::Tensor& x);
 // Undefined without a gain.
 at::Tensor gain_in_fp32(const Rotation& rotation);
@@ -58,7 +64,7 @@ at::Tensor gain_in_fp32(const Rotation& rotation);
 at::Tensor random_bits(const at::Tensor& keys, const at::Tensor& indices);
 at::Tensor random_unit(const at::Tensor& keys, const at::Tensor& indices);
 
-// `codebook` must live as long as the program: the copy is not waited for.
+// Copies `codebook` to the device asynchronously, so it must live as long as the program.
 at::Tensor codebook_on(std::span<const float> codebook, at::Device device);
 
 // codebook[codes], in the shape of `codes`.

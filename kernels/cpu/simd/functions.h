@@ -1,5 +1,5 @@
-// Elementary functions to about one unit in the last place. Each passes a NaN on. Only exp of a non-positive
-// number is ever needed, which halves the work of a general one.
+// Vectorised exp, tanh and the activations, to about one unit in the last place. Each propagates a NaN. Only
+// exp of a non-positive number is ever needed, which halves the work of a general one.
 
 namespace upcast::kernels::cpu::HWY_NAMESPACE {
 

@@ -1,5 +1,5 @@
-// Loads and stores of fp32 and bf16 rows. `count` is what is left of the row: less than a vector of it goes
-// through a buffer, so the end of a row takes the same arithmetic as the rest.
+// Loads and stores of fp32 and bf16 rows. `count` is what is left of the row. A tail shorter than a vector is
+// masked or buffered, so it takes the same arithmetic as the rest.
 
 namespace upcast::kernels::cpu::HWY_NAMESPACE {
 
@@ -100,8 +100,7 @@ HWY_INLINE void store(Vector v, Rows row, int64_t col, int64_t count) {
   store(v, static_cast<float*>(row.data) + col, count);
 }
 
-// Loops with much arithmetic per load leave the hardware too few loads in flight, so they ask for the next
-// row.
+// Prefetches the next row. Loops with much arithmetic per load keep too few loads in flight without it.
 HWY_INLINE void prefetch_below(Rows row, int64_t col) {
   prefetch(row.data, (row.stride + col) * row.element_bytes());
 }
@@ -110,7 +109,7 @@ HWY_INLINE void prefetch_below(Rows row, int64_t col) {
 // there is a 64-bit multiplication, which Highway 1.0 does not offer.
 constexpr int64_t kUnitBatch = 256;
 HWY_NOINLINE void draw_units(uint64_t key, int64_t first, int64_t count, float* units) {
-  const int64_t whole = (count + kLanes - 1) / kLanes * kLanes;
+  const int64_t whole = round_up(count, kLanes);
   for (int64_t i = 0; i < whole; ++i) units[i] = random_unit(key, first + i);
 }
 

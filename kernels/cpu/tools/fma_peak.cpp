@@ -1,11 +1,11 @@
 // Prints the multiply-add peak of this CPU as JSON: the yardstick of the benchmarks.
+#include "kernels/cpu/tools/fma_peak.h"
+
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 
 #include <charconv>
 #include <string_view>
-
-#include "kernels/cpu/cpu.h"
 
 namespace {
 

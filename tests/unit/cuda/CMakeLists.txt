@@ -2,9 +2,7 @@ if(NOT UPCAST_HAS_CUDA)
   return()
 endif()
 
-upcast_library(cuda_cases cases upcast_kernel_cases)
-
-upcast_test_program(cuda_gpu gpu upcast_cuda_cases upcast_kernels_cuda)
+upcast_test_program(cuda_gpu gpu upcast_kernel_cases upcast_kernels_cuda)
 add_test(NAME cuda_kernels_on_a_gpu COMMAND cuda_gpu_test --gtest_brief=1)
 set_tests_properties(cuda_kernels_on_a_gpu PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
 
@@ -37,7 +35,7 @@ target_link_libraries(cuda_simulator PRIVATE upcast_common cuda_host_kernels)
 target_precompile_headers(cuda_simulator REUSE_FROM upcast_pch)
 set(simulated_gpu upcast_kernels_cuda_operations cuda_host_kernels cuda_simulator)
 
-upcast_test_program(cuda_host host upcast_cuda_cases ${simulated_gpu} GTest::gtest_main)
+upcast_test_program(cuda_host host upcast_kernel_cases ${simulated_gpu} GTest::gtest_main)
 add_test(NAME cuda_kernels_on_the_host COMMAND cuda_host_test --gtest_brief=1)
 set_tests_properties(cuda_kernels_on_the_host PROPERTIES TIMEOUT 900)
 

@@ -6,11 +6,22 @@
 
 #include "kernels/checks/trial.h"
 #include "kernels/codebooks.h"
-#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/cpu/tools/fma_peak.h"
 #include "tests/unit/kernels/cases/all_cases.h"
 
 namespace upcast::kernels {
+namespace {
+
+const cpu::Simd* chosen_simd = nullptr;
+
+}  // namespace
+
+// Takes the place of kernels/cpu/simd_choice.cpp in this program.
+const cpu::Simd& cpu::simd() {
+  return chosen_simd != nullptr ? *chosen_simd : *supported_simd().at(0);
+}
+
 namespace {
 
 using checks::Trial;
@@ -78,10 +89,10 @@ Tensors update(const Kernels& kernels, int64_t piece) {
 
 class CpuKernels : public testing::TestWithParam<const cpu::Simd*> {
  protected:
-  void SetUp() override { cpu::use_simd(*GetParam()); }
+  void SetUp() override { chosen_simd = GetParam(); }
 
   void TearDown() override {
-    cpu::use_simd(*cpu::supported_simd().front());
+    chosen_simd = nullptr;
     at::set_num_threads(threads_);
   }
 
@@ -140,7 +151,7 @@ TEST_P(CpuKernels, GiveATokenTheSameProductInAnyBatch) {
 
 TEST_P(CpuKernels, UpdateAlikeInAnyPiecesAndOnAnyInstructionSet) {
   const Tensors in_pieces = update(cpu_kernels(), 1001);
-  cpu::use_simd(*cpu::supported_simd().back());
+  chosen_simd = cpu::supported_simd().back();
   expect_same_bits(in_pieces, update(cpu_kernels(), 1 << 20));
 }
 
@@ -173,9 +184,9 @@ TEST_P(CpuKernels, ChooseTheReferencesCodesAtEveryMidpoint) {
 
 TEST_P(CpuKernels, MeasureAPeakForTheDtypesTheyMultiply) {
   EXPECT_EQ(cpu_has_native_bf16(), GetParam()->pairs);
-  const cpu::Simd& table = *GetParam();
-  EXPECT_EQ(table.saturate(10, false), 10.0 * 2 * table.tile_rows * table.panel_cols);
-  if (!table.pairs) {
+  const cpu::Simd& simd = *GetParam();
+  EXPECT_EQ(simd.saturate(10, false), 10.0 * 2 * simd.tile_rows * simd.panel_cols);
+  if (!simd.pairs) {
     EXPECT_FALSE(cpu::measure_peak_gflops(at::kBFloat16));
   }
 }

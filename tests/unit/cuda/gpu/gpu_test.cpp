@@ -6,7 +6,7 @@
 #include <gmock/gmock.h>
 
 #include "kernels/cuda/gpu.h"
-#include "tests/unit/cuda/cases/cuda_cases.h"
+#include "tests/unit/kernels/cases/cuda_cases.h"
 
 namespace upcast::kernels::checks {
 namespace {

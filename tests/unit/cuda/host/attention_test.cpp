@@ -6,10 +6,10 @@
 
 #include "kernels/checks/cases.h"
 #include "kernels/spare.h"
-#include "tests/unit/cuda/cases/cuda_cases.h"
 #include "tests/unit/cuda/simulator/ledger.h"
 #include "tests/unit/cuda/simulator/pretend_gpu.h"
 #include "tests/unit/cuda/simulator/simt.h"
+#include "tests/unit/kernels/cases/cuda_cases.h"
 
 namespace upcast::kernels::checks {
 namespace {

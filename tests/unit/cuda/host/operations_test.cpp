@@ -6,9 +6,9 @@
 #include <sys/mman.h>
 
 #include "kernels/checks/cases.h"
-#include "tests/unit/cuda/cases/cuda_cases.h"
 #include "tests/unit/cuda/simulator/pretend_gpu.h"
 #include "tests/unit/cuda/simulator/simt.h"
+#include "tests/unit/kernels/cases/cuda_cases.h"
 
 namespace upcast::kernels::checks {
 namespace {

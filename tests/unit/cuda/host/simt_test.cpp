@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/optimizer_args.h"
+#include "kernels/cuda/scaling_args.h"
 
 namespace upcast::kernels::cuda {
 namespace {

@@ -2,7 +2,7 @@
 // does, over the pairs that the mask leaves.
 #pragma once
 
-#include "kernels/cuda/attention_launch.h"
+#include "kernels/cuda/attention_args.h"
 #include "tests/unit/cuda/simulator/costs.h"
 
 namespace upcast::kernels::cuda {

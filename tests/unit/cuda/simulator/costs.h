@@ -5,10 +5,19 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/cuda/activation_args.h"
+#include "kernels/cuda/cross_entropy_args.h"
+#include "kernels/cuda/dropout_args.h"
 #include "kernels/cuda/head_args.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/matrix_args.h"
+#include "kernels/cuda/norm_args.h"
+#include "kernels/cuda/optimizer_args.h"
 #include "kernels/cuda/product_args.h"
+#include "kernels/cuda/quantise_args.h"
+#include "kernels/cuda/rope_args.h"
 #include "kernels/cuda/routing_args.h"
+#include "kernels/cuda/scaling_args.h"
 #include "tests/unit/cuda/simulator/ledger.h"
 
 namespace upcast::kernels::cuda {
@@ -64,8 +73,8 @@ inline Cost cost_of(const NestScalesArgs& args) {
   return {"quantise", 5.0 * args.size};
 }
 
-inline Cost cost_of(const QuantizeRowsArgs& args) {
-  return {"quantize_rows",
+inline Cost cost_of(const QuantiseRowsArgs& args) {
+  return {"quantise_rows",
           bytes_in(args.source) + values_in(args.source) * (args.scaling == RowScaling::fp8 ? 1 : 2)};
 }
 
@@ -73,8 +82,8 @@ inline Cost cost_of(const ColumnMaxArgs& args) {
   return {"column_max", bytes_in(args.source)};
 }
 
-inline Cost cost_of(const QuantizeColumnsArgs& args) {
-  return {"quantize_columns", bytes_in(args.source) + values_in(args.source)};
+inline Cost cost_of(const QuantiseColumnsArgs& args) {
+  return {"quantise_columns", bytes_in(args.source) + values_in(args.source)};
 }
 
 inline Cost cost_of(const ScaleRowsArgs& args) {
@@ -149,8 +158,8 @@ inline Cost cost_of(const GroupedArgs& args) {
           2 * height * depth * width, args.tensor_cores ? "16-bit" : "fp32"};
 }
 
-inline Cost cost_of(const QuantizeBlocksArgs& args) {
-  return {"quantize_blocks", (bytes_of(args.source) + 1 + 4.0 / kScaleBlock) * args.rows * args.cols};
+inline Cost cost_of(const QuantiseBlocksArgs& args) {
+  return {"quantise_blocks", (bytes_of(args.source) + 1 + 4.0 / kScaleBlock) * args.rows * args.cols};
 }
 
 inline Cost cost_of(const StackBlocksArgs& args) {

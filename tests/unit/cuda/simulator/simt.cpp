@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/arithmetic.h"
 #include "tests/unit/cuda/simulator/pretend_gpu.h"
 
 uint3 threadIdx;
@@ -191,7 +192,7 @@ cudaError_t run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel,
   running = &kernel;
   gridDim = grid;
   blockDim = block;
-  dynamic_shared = std::vector<uint4>((shared_bytes + sizeof(uint4) - 1) / sizeof(uint4));
+  dynamic_shared = std::vector<uint4>(kernels::divide_up(shared_bytes, sizeof(uint4)));
   for (unsigned turn = 0; turn < grid.x; ++turn) {
     blockIdx = {in_turn(turn, grid.x), 0, 0};
     std::ranges::fill(dynamic_shared, uint4{~0U, ~0U, ~0U, ~0U});

@@ -1,4 +1,5 @@
-// Every operation, dtype and encoding, at odd sizes and strides, with no tokens and with non-finite values.
+// The cases that every backend must pass: each operation, dtype and encoding, at odd sizes and strides, with
+// no tokens and with non-finite values. A new case goes in all_cases.cpp, unless only a GPU has its path.
 #pragma once
 
 #include <vector>
