@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "dist/host.h"
+#include "kernels/arithmetic.h"
 
 namespace upcast::dist {
 namespace {
@@ -40,7 +41,7 @@ struct Area {
 
 Shard shard_of(int64_t buffer_bytes, int rank, int ranks) {
   const int64_t row = kAlignment * ranks;
-  const int64_t stride = (buffer_bytes + row - 1) / row * kAlignment;
+  const int64_t stride = kernels::divide_up(buffer_bytes, row) * kAlignment;
   const int64_t offset = std::min(stride * rank, buffer_bytes);
   return {offset, std::min(stride, buffer_bytes - offset), stride};
 }

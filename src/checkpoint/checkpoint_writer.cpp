@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 
+#include "kernels/arithmetic.h"
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/together.h"
 #include "src/formats/hdf5.h"
@@ -16,7 +17,7 @@ namespace {
 constexpr int64_t kBlock = 256;  // elements that share a scale in 8-bit moments
 
 int64_t blocks_in(int64_t elements) {
-  return (elements + kBlock - 1) / kBlock;
+  return kernels::divide_up(elements, kBlock);
 }
 
 // A host copy of one slice.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "kernels/arithmetic.h"
 #include "src/checkpoint/together.h"
 #include "src/cli/commands.h"
 #include "src/data/data_files.h"
@@ -143,7 +144,7 @@ int64_t assumed_length(const Planned& planned) {
 void print_plan(const Planned& planned, const Hardware& hardware) {
   const auto& [config, data, built] = planned.rehearsal;
   const Model& model = *built.model;
-  const int64_t examples = (config.train.global_batch_size + hardware.ranks - 1) / hardware.ranks;
+  const int64_t examples = kernels::divide_up(config.train.global_batch_size, hardware.ranks);
   Workload workload;
   if (data.train) {
     const TokenStore train(*data.train);

@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "kernels/arithmetic.h"
+
 namespace upcast {
 
 // Positions in a token store.
@@ -39,7 +41,7 @@ class BatchPlan {
   ExampleIndices batch(int64_t step) const;
 
  private:
-  int64_t steps_for(int64_t examples) const { return (examples + batch_size_ - 1) / batch_size_; }
+  int64_t steps_for(int64_t examples) const { return kernels::divide_up(examples, batch_size_); }
 
   int64_t examples_;
   int64_t batch_size_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/arithmetic.h"
 #include "src/data/cache.h"
 #include "src/support/error.h"
 #include "src/support/printable.h"
@@ -136,7 +137,7 @@ std::string length_histogram(std::span<const int32_t> token_counts) {
   for (int64_t range = 0; range < std::ssize(counts); ++range) {
     const int64_t first = shortest + range * width;
     const int64_t last = std::min<int64_t>(first + width - 1, longest);
-    const std::string bar((counts[range] * kBarWidth + most - 1) / most, '#');
+    const std::string bar(kernels::divide_up(counts[range] * kBarWidth, most), '#');
     text += fmt::format("  {:>6} - {:<6} {:<{}} {}\n", first, last, bar, kBarWidth, grouped(counts[range]));
   }
   return text;

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <span>
 
+#include "kernels/arithmetic.h"
+
 namespace upcast {
 namespace {
 
@@ -77,7 +79,7 @@ std::string grid(const Axis& x, const Axis& y, bool logarithmic) {
 }
 
 std::string curve(std::span<const ChartPoint> points, const Axis& x, const Axis& y) {
-  const size_t group_size = (points.size() + kMostPoints - 1) / kMostPoints;
+  const size_t group_size = kernels::divide_up(std::ssize(points), kMostPoints);
   std::string line, upper, lower, dots;
   for (size_t first = 0; first < points.size(); first += group_size) {
     const auto group = points.subspan(first, std::min(group_size, points.size() - first));
