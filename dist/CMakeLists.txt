@@ -1,4 +1,4 @@
-upcast_library(dist . MPI::MPI_C ${CMAKE_DL_LIBS})
+upcast_library(dist . upcast_support MPI::MPI_C)
 target_compile_definitions(upcast_dist PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 
 if(UPCAST_HAS_CUDA)

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "dist/communicator.h"
 #include "dist/watchdog.h"
@@ -32,8 +34,18 @@ struct Job::State {
   std::unique_ptr<Transport> nccl_transport;
 };
 
-// These trust their arguments: make_communicator checks them.
-std::unique_ptr<Communicator> make_mpi_communicator(Job& job, int group_size);
-std::unique_ptr<Communicator> make_nccl_communicator(Job& job, at::Device device, int group_size);
+struct Group {
+  RankList members;
+  int rank;  // this rank's index in `members`
+
+  int size() const { return static_cast<int>(members.size()); }
+};
+
+// Each member's bytes of an all-to-all's tensor, which may be on any device.
+std::vector<std::span<std::byte>> split_rows(const at::Tensor& tensor, RowCounts rows);
+
+// These trust their arguments, and so do the communicators that they return: make_communicator checks them.
+std::unique_ptr<Communicator> make_mpi_communicator(Job& job, const Group& group);
+std::unique_ptr<Communicator> make_nccl_communicator(Job& job, at::Device device, const Group& group);
 
 }  // namespace upcast::dist

@@ -3,8 +3,6 @@
 
 #include <c10/core/Device.h>
 
-#include <optional>
-#include <stdexcept>
 #include <string>
 
 #include "dist/job.h"
@@ -21,22 +19,10 @@ struct DeviceInfo {
   int threads = 1;
 };
 
-// The request cannot be met: a GPU that is present but unusable, more ranks than GPUs.
-struct DeviceError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 // Collective. Makes the local rank's GPU current, and sets the number of threads from the affinity mask.
-// Ranks share a GPU only with UPCAST_SHARE_GPU=1, which is slow and meant for checks.
+// Ranks share a GPU only with UPCAST_SHARE_GPU=1, which is slow and meant for checks. Throws InputError if
+// the request cannot be met: a GPU that is present but unusable, or more ranks than GPUs.
 DeviceInfo open_device(Job& job, DeviceRequest request);
-
-// A line for a rank that sees `visible` GPUs on a host whose ranks use `claimed`; empty if it sees them all.
-// It is no error: NCCL copes with CUDA_VISIBLE_DEVICES, but not with a control group that hides the devices.
-std::string hidden_gpus_hint(int visible, int claimed);
-
-// For tests: makes open_device return `device`, whatever is requested. Without `memory_bytes`, it
-// is sized like a CPU.
-void substitute_device(std::optional<at::Device> device, std::optional<int64_t> memory_bytes = {});
 
 // The versions of LibTorch, MPI and, in a CUDA build, the CUDA runtime, the driver and NCCL, on one line.
 std::string library_versions();

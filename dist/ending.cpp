@@ -1,13 +1,11 @@
 #include "dist/ending.h"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 
-#include <csignal>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
-
-#include "dist/mpi_calls.h"
+#include <mutex>
 
 namespace upcast::dist {
 namespace {
@@ -16,14 +14,6 @@ using namespace std::chrono_literals;
 
 std::mutex leaving_mutex;
 std::function<void()> leaving_action;
-
-// Open MPI 4's mpirun prints two banners when a rank exits with a status, and none when it calls MPI_Abort.
-// That call's own banner obeys a switch in the calling process. Set from the start, through the environment,
-// the switch would also hide the reasons why MPI could not start. Other launchers lose the status on an
-// abort.
-bool* quiet_switch() {
-  return static_cast<bool*>(dlsym(RTLD_DEFAULT, "orte_execute_quiet"));
-}
 
 }  // namespace
 
@@ -51,27 +41,11 @@ void before_leaving(std::function<void()> action) {
   leaving_action = std::move(action);
 }
 
-bool leaves_quietly() {
-  int started = 0;
-  int finished = 0;
-  MPI_Initialized(&started);
-  MPI_Finalized(&finished);
-  return started != 0 && finished == 0 && quiet_switch() != nullptr &&
-         std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
-}
-
-void leave(int status, Role role) {
+void leave(int status) {
   const Deadline deadline(8s, status);
   const std::lock_guard lock(leaving_mutex);
   std::fflush(stdout);
   if (leaving_action) leaving_action();
-  if (leaves_quietly()) {
-    std::ignore = std::signal(SIGTERM, SIG_DFL);  // how mpirun ends the ranks
-    if (role == Role::follower) std::this_thread::sleep_for(3s);
-    const std::lock_guard no_other_call(mpi_mutex());
-    *quiet_switch() = true;
-    MPI_Abort(MPI_COMM_WORLD, status);
-  }
   std::_Exit(status);
 }
 

@@ -29,14 +29,7 @@ class Deadline {
 // Sets what leave() does first: aborting NCCL. An empty function clears it.
 void before_leaving(std::function<void()> action);
 
-// Whether the launcher takes leave() without comment. Others may count a process that exits with MPI still
-// open as a crash, and kill the rest.
-bool leaves_quietly();
-
-// When all ranks leave, one leads: it tells the launcher.
-enum class Role { leader, follower };
-
 // Exits within seconds, from any thread, without running destructors.
-[[noreturn]] void leave(int status, Role role = Role::leader);
+[[noreturn]] void leave(int status);
 
 }  // namespace upcast::dist

@@ -37,19 +37,19 @@ constexpr std::array<Launcher, 4> kLaunchers{{
 // Left alone, each process would train by itself, and all would write to one output.
 [[noreturn]] void refuse_split_launch(const Launcher& launcher, int joined) {
   if (environment_integer(launcher.rank_variable).value_or(0) != 0) {
-    std::this_thread::sleep_for(1s);  // lest the launcher kill the first process before it has spoken
+    std::this_thread::sleep_for(1s);  // or the launcher may kill rank 0 before it has printed
   } else {
     print_error(fmt::format(
         "{} started {} processes ({}), but this one joined an MPI world of {}. Use the mpirun of the MPI "
-        "that "
-        "Upcast was built with, or srun --mpi=pmix. To build with another MPI, run launch/setup --mpi DIR.",
+        "that Upcast was built with, or srun --mpi=pmix. To build with another MPI, run "
+        "launch/setup --mpi DIR.",
         launcher.name, std::getenv(launcher.size_variable), launcher.size_variable, joined));
   }
   std::_Exit(1);
 }
 
 void start_mpi(Job::State& state) {
-  // Our waits pace themselves, and a yield inside MPI would be made with its lock held.
+  // Our polling loops back off by themselves, and a yield inside MPI would hold mpi_mutex().
   setenv("OMPI_MCA_mpi_yield_when_idle", "0", 0);
   // On one host, probing for network cards only delays the start.
   const auto local_size = environment_integer("OMPI_COMM_WORLD_LOCAL_SIZE");
@@ -112,7 +112,7 @@ class HostCollective {
   Vitals& vitals_;
 };
 
-// A string's length and its beginning. Most strings fit, and then take one round.
+// The fixed-size header of a string: its length and first bytes. Most strings fit, and need one collective.
 struct Opening {
   uint64_t length = 0;
   std::array<char, 120> text{};
@@ -177,6 +177,11 @@ const std::string& Job::host() const {
   return state_->host;
 }
 
+std::string Job::description() const {
+  const std::lock_guard lock(state_->vitals.activity_mutex);
+  return describe_rank(rank(), host(), state_->vitals.activity);
+}
+
 void Job::barrier() {
   if (size() > 1) HostCollective(state_->vitals).run(MPI_Ibarrier);
 }
@@ -214,6 +219,15 @@ std::vector<std::string> Job::all_gather(std::string_view mine) {
   }
   exchange(sends, receives, kHostTag, state_->vitals.progress);
   return all;
+}
+
+std::vector<std::string> Job::all_gather_on_host(std::string_view mine) {
+  const std::string prefix = host() + ' ';
+  std::vector<std::string> local;
+  for (const std::string& entry : all_gather(prefix + std::string(mine))) {
+    if (entry.starts_with(prefix)) local.push_back(entry.substr(prefix.size()));
+  }
+  return local;
 }
 
 void Job::set_timeout(std::chrono::milliseconds timeout) {
@@ -268,7 +282,6 @@ void Job::finish(int status) {
   barrier();
   if (state_->watchdog) state_->watchdog->close();
   state_->watchdog.reset();
-  if (status != 0 && leaves_quietly()) leave(status, rank() == 0 ? Role::leader : Role::follower);
   if (std::exchange(state_->uses_mpi, false)) {
     const Deadline deadline(
         state_->vitals.timeout, 1,

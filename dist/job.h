@@ -23,11 +23,14 @@ class Job {
   int local_rank() const;  // among the ranks of this host
   int local_size() const;
   const std::string& host() const;
+  std::string description() const;  // "rank R on HOST (ACTIVITY)"
 
   // Collective. They wait for as long as the other ranks are alive, however long rank 0 downloads or saves.
   void barrier();
   std::string broadcast(std::string_view from_rank_zero);
   std::vector<std::string> all_gather(std::string_view mine);
+  // Collective over the whole job, but returns only what the ranks of this host passed.
+  std::vector<std::string> all_gather_on_host(std::string_view mine);
 
   // The job is ended when a rank has been silent for this long, or when no rank has made progress for this
   // long while one waits in a tensor collective. Progress is a collective or a call of set_activity.
@@ -35,8 +38,8 @@ class Job {
   // What this rank is doing, for the message if it fails or falls silent. Cheap enough to call per stage.
   void set_activity(std::string_view activity);
 
-  // While on, a wait in the collectives above is limited like one in a tensor collective. For loops in which
-  // all ranks do the same work.
+  // While on, the timeout also applies to waits in the host collectives above. For loops in which all ranks
+  // do the same work.
   void set_lockstep(bool on);
 
   // While one exists on any rank, the job is not taken for stalled: a download, a wait for a slow disk.
@@ -54,8 +57,7 @@ class Job {
   // Ends every rank with `status`, and prints one message: "error: MESSAGE" if all ranks fail alike, else
   // "error: rank R on HOST (ACTIVITY): MESSAGE" for the first that failed.
   [[noreturn]] void fail(int status, std::string_view message);
-  // Collective: the orderly end. Given a `status` other than 0 it exits with it, which keeps mpirun from
-  // reporting a crash.
+  // Collective: the orderly end. It shuts MPI down, and exits the process if `status` is not 0.
   void finish(int status = 0);
 
   struct State;  // for the backends

@@ -12,8 +12,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A transport that needs polling moves only while Backoff is eager, and a finished piece makes it so again.
-// Small pieces also keep each call short, so the heartbeat gets its turn at the lock.
+// Some transports move data only while they are polled, and each finished piece resets the Backoff to fast
+// polling. Small pieces also keep each call short, so that the watchdog gets the lock.
 constexpr size_t kPieceBytes = size_t{1} << 20;
 // Bounds the requests in flight per peer.
 constexpr size_t kRoundBytes = 16 * kPieceBytes;

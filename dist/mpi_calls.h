@@ -1,5 +1,4 @@
-// MPI as the rest of dist/ uses it: nonblocking calls, one thread at a time, and waits that leave the core
-// free.
+// MPI as the rest of dist/ uses it: nonblocking calls, one thread at a time, and waits that do not spin.
 #pragma once
 
 #include <mpi.h>

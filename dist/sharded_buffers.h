@@ -1,47 +1,50 @@
-// Byte buffers that are split evenly over a group of ranks, and gathered one at a time.
+// The units of frozen weights as byte buffers on a device: sharded over a group of ranks and all-gathered one
+// at a time, or resident.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "dist/communicator.h"
+#include "dist/gather_cache.h"
 
 namespace upcast::dist {
 
-// One rank's part of a buffer.
-struct Shard {
-  int64_t offset = 0;
-  int64_t bytes = 0;   // less than `stride`, or 0, at the end of the buffer
-  int64_t stride = 0;  // what every rank holds and sends: a multiple of 64
-};
-Shard shard_of(int64_t buffer_bytes, int rank, int ranks);
-
-// With UPCAST_POISON_BUFFERS=1, an area is filled with 0xFF bytes (NaN in every float type) as soon as it is
-// released, so that a reader that outlives its turn shows in the results.
+// With UPCAST_POISON_BUFFERS=1, a gather area is filled with 0xFF bytes (NaN in every float type) as soon as
+// it is released, so that a use after release shows in the results.
 class ShardedBuffers {
  public:
-  // Fills `out`, which is uint8 on the device, with the bytes of `buffer` from `offset` on, in time for later
+  // Fills `out`, which is uint8 on the device, with the bytes of `unit` from `offset` on, in time for later
   // work on the current stream.
-  using Reader = std::function<void(int buffer, int64_t offset, const at::Tensor& out)>;
+  using Reader = std::function<void(int unit, int64_t offset, const at::Tensor& out)>;
 
-  // Reads this rank's part of every buffer, and nothing else. Not collective.
-  ShardedBuffers(Communicator& group, at::Device device, const std::vector<int64_t>& sizes,
-                 const Reader& read);
-  ~ShardedBuffers();
+  // Reads what this rank holds of every unit, and nothing else. Not collective. The members of `group` agree
+  // on each placement and on the sizes of gathered units; a resident unit may differ between them.
+  ShardedBuffers(Communicator& group, at::Device device, std::vector<PlacedUnit> units, const Reader& read);
 
-  // Collective. Returns the whole of `buffer` as uint8, aligned to 64 bytes and valid until the next call,
-  // and starts to gather `next` into the other of two reused areas. A buffer that one of them still holds is
-  // not gathered again. A group of one holds every buffer whole and has no such areas.
-  at::Tensor acquire(int buffer, std::optional<int> next);
+  // Collective. Returns the whole of `unit` as uint8, aligned to 64 bytes and valid until the next call, and
+  // starts to gather `next`. GatherCache says when a gather is needed.
+  at::Tensor acquire(int unit, std::optional<int> next);
 
-  int64_t resident_bytes() const;  // this rank's parts and the two areas
-  int64_t gathered_bytes() const;  // the sizes of all gathers so far
+  int64_t allocated_bytes() const;  // what footprint_of() predicts
+  int64_t gathered_bytes() const { return cache_.gathered_bytes(); }
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  struct Area {
+    at::Tensor bytes;
+    std::unique_ptr<Pending> pending;  // the gather that is filling it
+
+    void settle();
+  };
+
+  Communicator& group_;
+  GatherCache cache_;
+  bool poison_;
+  std::vector<at::Tensor> parts_;  // by unit
+  std::array<Area, GatherCache::kAreas> areas_;
 };
 
 }  // namespace upcast::dist

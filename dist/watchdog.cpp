@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <condition_variable>
 #include <csignal>
+#include <cstdio>
 #include <cstring>
 #include <list>
 #include <optional>
@@ -31,14 +32,14 @@ constexpr Duration kLongestTick = 250ms;
 // How long rank 0 waits to see whether all ranks fail alike, and how long the others wait for its verdict.
 constexpr Duration kAlikeWindow = 3s;
 constexpr Duration kVerdictWindow = 8s;
-// Without rank 0, ranks speak in turn, and the first ends the rest.
+// Without rank 0, each rank delays its error by this much per rank below it, so that only one prints.
 constexpr Duration kTurn = 500ms;
 constexpr int kLastTurn = 8;
 constexpr size_t kLongestText = 60000;
 
 enum class Kind : int32_t { beat, failure, death, end, goodbye };
 
-// Opens every message. A failure's text follows it.
+// The header of every message. A failure's text follows it.
 struct Pulse {
   Kind kind = Kind::beat;
   int32_t value = 0;  // the exit status of a failure or an end; the rank of a death
@@ -132,6 +133,10 @@ class Mailbox {
 
 }  // namespace
 
+std::string describe_rank(int rank, std::string_view host, std::string_view activity) {
+  return fmt::format("rank {} on {} ({})", rank, host, activity);
+}
+
 class Watchdog::Thread {
  public:
   Thread(int rank, std::vector<std::string> hosts, Neighbour neighbour, Vitals& vitals)
@@ -170,9 +175,9 @@ class Watchdog::Thread {
     }
   }
 
-  // Returns false once all goodbyes are said.
+  // Returns false once this rank and those that it watches have all sent Kind::goodbye.
   bool tick() {
-    // Looked at before the mail: a neighbour that left in good order has sent its reason by then.
+    // Checked before receiving: a neighbour that exited on purpose has sent its reason by then.
     const bool neighbour_died = neighbour_.pid != 0 && kill(neighbour_.pid, 0) != 0 && errno == ESRCH;
     while (auto message = mailbox_.receive()) handle(std::move(*message));
     note(rank_, pulse(Kind::beat));
@@ -229,7 +234,7 @@ class Watchdog::Thread {
 
   void handle(Mailbox::Message message) {
     note(message.from, message.pulse);
-    if (message.pulse.kind == Kind::end) leave(message.pulse.value, Role::follower);
+    if (message.pulse.kind == Kind::end) leave(message.pulse.value);
     if (message.pulse.kind == Kind::death) announce_death(message.pulse.value);
     if (message.pulse.kind == Kind::failure) add({message.from, message.pulse, std::move(message.text)});
   }
@@ -284,6 +289,7 @@ class Watchdog::Thread {
   }
 
   void judge_stall() {
+    if (!failures_.empty()) return;  // the failure is why the others wait, and makes the better message
     const auto moving = [&](const Peer& peer) { return now_ - peer.moved < timeout(); };
     const auto waiting = [](const Peer& peer) { return peer.pulse.waiting; };
     const auto fading = [&](const Peer& peer) { return now_ - peer.heard > timeout() / 2; };
@@ -314,6 +320,7 @@ class Watchdog::Thread {
   [[noreturn]] void end_job(int status, std::string_view text) {
     print_error(text);
     const Deadline deadline(10s, status);
+    std::fflush(stdout);  // once any rank has exited, the launcher may kill this one
     for (int peer = 0; peer < size_; ++peer) {
       if (peer != rank_) mailbox_.send(peer, pulse(Kind::end, status));
     }
@@ -326,7 +333,7 @@ class Watchdog::Thread {
     return fmt::format("{:g} s (parallel.timeout)", std::chrono::duration<double>(timeout()).count());
   }
   std::string describe(int rank, const Pulse& latest) const {
-    return fmt::format("rank {} on {} ({})", rank, hosts_[rank], latest.activity.data());
+    return describe_rank(rank, hosts_[rank], latest.activity.data());
   }
   std::string describe(const Failure& failure) const {
     return fmt::format("{}: {}", describe(failure.rank, failure.pulse), failure.text);

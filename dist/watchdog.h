@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace upcast::dist {
@@ -36,14 +37,17 @@ struct Vitals {
   }
 };
 
+// "rank R on HOST (ACTIVITY)", as error messages name a rank.
+std::string describe_rank(int rank, std::string_view host, std::string_view activity);
+
 // A process on this host, whose death can be seen at once.
 struct Neighbour {
   int rank = -1;
   pid_t pid = 0;
 };
 
-// Every rank exchanges heartbeats with rank 0, which judges the job and speaks for it. When rank 0 is the one
-// that is lost, the lowest rank left speaks.
+// Every rank exchanges heartbeats with rank 0, which decides when the job has failed and prints the error.
+// If rank 0 itself is lost, the lowest surviving rank prints it.
 class Watchdog {
  public:
   Watchdog(int rank, std::vector<std::string> hosts, Neighbour neighbour, Vitals& vitals);

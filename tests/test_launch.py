@@ -50,6 +50,20 @@ def test_the_status_is_one_of_the_programs_own(tmp_path, body, status):
         process.wait(status)
 
 
+def test_open_mpi_4_is_quiet_on_one_machine_and_a_failure_says_how_to_hear_it(tmp_path):
+    if " 4." not in subprocess.check_output(["mpirun", "--version"], text=True):
+        pytest.skip("only Open MPI 4 can be told to be quiet")
+
+    def stderr(status, *words, env=None):
+        with cluster(tmp_path, f"exit {status}", "-np", "1", *words, env=NO_GRACE | (env or {})) as process:
+            return process.wait(status).stderr
+
+    assert stderr(75) == stderr(2) == ""
+    assert "OMPI_MCA_orte_execute_quiet=0" in stderr(1)
+    for loud in stderr(1, env={"OMPI_MCA_orte_execute_quiet": 0}), stderr(1, "--", "--tag-output"):
+        assert "non-zero" in loud and "hint" not in loud
+
+
 @pytest.mark.parametrize(
     ("number", "handler"),
     [
@@ -208,6 +222,14 @@ def test_doctor_reports_every_rank_and_tries_both_collectives():
     assert [f"rank {rank} on " in report for rank in range(3)] == [True] * 3
     assert report.count("LibTorch 2.") == 3
     assert report.count("over 3 rank(s): correct") == report.count("GB/s") == 2
+
+
+def test_doctor_tries_all_to_all_over_the_job_and_over_a_strided_group():
+    report = run("doctor", overrides={"parallel.device": "cpu"}, ranks=4).stdout
+    assert re.findall(r"^all-to-all .* among (.*): correct$", report, re.MULTILINE) == [
+        "4 rank(s)",
+        "2 rank(s), 2 apart",
+    ]
 
 
 def test_a_gpu_that_is_asked_for_and_missing_is_an_error():

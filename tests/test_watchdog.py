@@ -9,6 +9,8 @@ from harness.launch import MPIRUN, PROGRAM, Process
 
 SCENARIO = PROGRAM.parent / "tests" / "dist_scenario"
 HOST = re.escape(socket.gethostname())
+# As launch/cluster sets it. Without it, Open MPI 4's mpirun adds a notice to any status but 0.
+QUIET = {"OMPI_MCA_orte_execute_quiet": 1}
 
 
 def play(*words, status, launcher=(*MPIRUN, "-np", 3), env=None):
@@ -33,7 +35,7 @@ def assert_no_banner(result):
 
 @pytest.mark.parametrize("launcher", [(), (*MPIRUN, "-np", 3)], ids=["alone", "mpirun"])
 def test_ranks_that_fail_alike_say_it_once_and_plainly(launcher):
-    result = play("fail", "all", "tensor", status=2, launcher=launcher)
+    result = play("fail", "all", "tensor", status=2, launcher=launcher, env=QUIET)
     assert errors(result) == ["error: the data is bad"]
     assert_no_banner(result)
 
@@ -48,13 +50,20 @@ def test_ranks_that_fail_alike_say_it_once_and_plainly(launcher):
         ("freeze", 2, "host", 1, r"rank 2 .*\(about to freeze\) has been silent for 2 s"),
         ("hang", 0, "lockstep", 1, r"rank 0 .*\(about to hang\) has made no progress for 2 s"),
         ("hang", 1, "tensor", 1, r"rank 1 .*\(about to hang\) has made no progress for 2 s"),
+        ("hang", 2, "all-to-all", 1, r"rank 2 .*\(about to hang\) has made no progress for 2 s"),
+        ("miscount", 1, "all-to-all", 1, r"rank 0 .*: all_to_all: rank 1 sends 8 bytes, .* expects 4"),
     ],
 )
 def test_one_rank_ends_the_job_with_one_message(action, victim, wait, status, message):
-    result = play(action, victim, wait, status=status)
+    result = play(action, victim, wait, status=status, env=QUIET)
     assert_one_error(result, message)
     assert_no_banner(result)
     assert "finished" not in result.stdout
+
+
+def test_a_bare_mpirun_passes_on_the_status_and_the_one_message():
+    assert_one_error(play("fail", 1, "tensor", status=2), r"rank 1 .*: the data is bad")
+    assert errors(play("stop", "all", "tensor", status=75)) == []
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -72,7 +81,7 @@ def test_work_that_outlasts_the_timeout_is_not_a_hang(action, wait):
 
 
 def test_an_orderly_stop_passes_on_its_status_quietly():
-    result = play("stop", "all", "tensor", status=75)
+    result = play("stop", "all", "tensor", status=75, env=QUIET)
     assert result.stdout.count("finished") == 3
     assert_no_banner(result)
 

@@ -12,6 +12,7 @@
 #include <cstdlib>
 
 #include "dist/mpi_calls.h"
+#include "src/support/error.h"
 
 namespace upcast::dist {
 namespace {
@@ -55,9 +56,8 @@ DeviceInfo open_gpu(int index) {
                   .name = properties.name,
                   .capability = properties.major * 10 + properties.minor};
   const auto unusable = [&](std::string_view reason) {
-    return DeviceError(
-        fmt::format("GPU {} ({}) cannot be used: {}. To train without it, set parallel.device=cpu.", index,
-                    info.name, reason));
+    return InputError("GPU {} ({}) cannot be used: {}. To train without it, set parallel.device=cpu.", index,
+                      info.name, reason);
   };
   if (info.capability < kOldestCapability) {
     throw unusable(fmt::format("its compute capability is {}.{}, and 7.5 is the least", properties.major,

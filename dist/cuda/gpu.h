@@ -16,7 +16,7 @@ GpuCount count_gpus();
 // Tells GPUs apart across processes that each see a different set of them. It creates no context.
 std::string gpu_identity(int index);
 
-// Makes the GPU current, and runs one kernel on it. Throws DeviceError if it cannot be used.
+// Makes the GPU current, and runs one kernel on it. Throws InputError if it cannot be used.
 DeviceInfo open_gpu(int index);
 
 // Lets NCCL accept this rank on a GPU that another also uses. Call it before any communicator is made.

@@ -7,7 +7,6 @@
 #include <fmt/format.h>
 #include <nccl.h>
 
-#include <cstring>
 #include <deque>
 #include <map>
 #include <thread>
@@ -22,8 +21,12 @@ namespace {
 using namespace std::chrono_literals;
 using Event = std::shared_ptr<CUevent_st>;
 
+bool has_failed(ncclResult_t result) {
+  return result != ncclSuccess && result != ncclInProgress;
+}
+
 void check_nccl(ncclResult_t result, std::string_view operation) {
-  if (result == ncclSuccess || result == ncclInProgress) return;
+  if (!has_failed(result)) return;
   throw std::runtime_error(fmt::format("NCCL failed in {}: {}. {} (NCCL_DEBUG=INFO tells more.)", operation,
                                        ncclGetErrorString(result), ncclGetLastError(nullptr)));
 }
@@ -83,15 +86,17 @@ class NcclTransport final : public Transport {
     before_leaving([this] { abort(); });
   }
 
-  // Collective over the job. Groups of one size share a communicator.
-  ncclComm_t join(int group_size) {
-    if (const auto known = comms_.find(group_size); known != comms_.end()) return known->second;
+  // Collective over the job. A group that was joined before keeps its NCCL communicator.
+  ncclComm_t join(const Group& group) {
     const c10::cuda::CUDAGuard guard(stream_.device());
-    const int rank = job_.rank() % group_size;
+    const auto known = comms_.find(group.members);
+    const bool makes_id = known == comms_.end() && group.rank == 0;
     ncclUniqueId id{};
-    if (rank == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
-    const std::vector<std::string> ids = job_.all_gather({id.internal, rank == 0 ? sizeof id.internal : 0});
-    std::memcpy(id.internal, ids[job_.rank() - rank].data(), sizeof id.internal);
+    if (makes_id) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    // A rank whose group is known takes part too, because the other ranks' groups may be new.
+    const std::vector<std::string> ids = job_.all_gather({id.internal, makes_id ? sizeof id.internal : 0});
+    if (known != comms_.end()) return known->second;
+    ids[group.members.front()].copy(id.internal, sizeof id.internal);
 
     vitals_.start_tensor_collective();
     ncclComm_t comm = nullptr;
@@ -99,8 +104,9 @@ class NcclTransport final : public Transport {
       const std::lock_guard lock(mutex_);
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
-      check_nccl(ncclCommInitRankConfig(&comm, group_size, id, rank, &config), "ncclCommInitRankConfig");
-      comms_[group_size] = comm;
+      check_nccl(ncclCommInitRankConfig(&comm, group.size(), id, group.rank, &config),
+                 "ncclCommInitRankConfig");
+      comms_[group.members] = comm;
     }
     await_call(comm, "ncclCommInitRankConfig");
     vitals_.finish_tensor_collective();
@@ -180,7 +186,7 @@ class NcclTransport final : public Transport {
       C10_CUDA_CHECK(cudaSetDevice(stream_.device_index()));
       for (; !closing_; std::this_thread::sleep_for(20ms)) {
         const std::lock_guard lock(mutex_);
-        for (const auto& [size, comm] : comms_) is_busy(comm, "a collective");
+        for (const auto& [members, comm] : comms_) is_busy(comm, "a collective");
         for (; !in_flight_.empty() && has_happened(in_flight_.front()); in_flight_.pop_front()) {
           vitals_.finish_tensor_collective();
         }
@@ -198,7 +204,7 @@ class NcclTransport final : public Transport {
     std::ignore = cudaSetDevice(stream_.device_index());
     // As a group, all kernels are told to stop before NCCL waits for any of them.
     ncclGroupStart();
-    for (const auto& [size, comm] : comms_) ncclCommAbort(comm);
+    for (const auto& [members, comm] : comms_) ncclCommAbort(comm);
     ncclGroupEnd();
   }
 
@@ -208,7 +214,8 @@ class NcclTransport final : public Transport {
 
   // Held around every call on a communicator: even ncclCommGetAsyncError changes it.
   std::mutex mutex_;
-  std::map<int, ncclComm_t> comms_;  // by group size; only the caller's thread changes it
+  // Only the caller's thread changes it. Being sorted, it gives all ranks one order to finalise in.
+  std::map<RankList, ncclComm_t> comms_;
   std::deque<Event> in_flight_;
   std::atomic<bool> closing_ = false;
   std::thread monitor_;
@@ -216,8 +223,8 @@ class NcclTransport final : public Transport {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(NcclTransport& transport, int rank, int size)
-      : transport_(transport), comm_(transport.join(size)), rank_(rank), size_(size) {}
+  NcclCommunicator(NcclTransport& transport, const Group& group)
+      : transport_(transport), comm_(transport.join(group)), rank_(group.rank), size_(group.size()) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -235,6 +242,29 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  // Sends and receives in one NCCL group progress concurrently, so their order cannot deadlock. Both ends
+  // skip an empty transfer.
+  std::unique_ptr<Pending> all_to_all(const at::Tensor& incoming, RowCounts incoming_rows,
+                                      const at::Tensor& outgoing, RowCounts outgoing_rows) override {
+    const std::vector<std::span<std::byte>> targets = split_rows(incoming, incoming_rows);
+    const std::vector<std::span<std::byte>> sources = split_rows(outgoing, outgoing_rows);
+    return transport_.launch(comm_, "ncclSend and ncclRecv", {incoming, outgoing}, [&](cudaStream_t stream) {
+      ncclResult_t result = ncclGroupStart();
+      if (has_failed(result)) return result;
+      const auto post = [&](auto function, std::span<std::byte> bytes, int member) {
+        if (has_failed(result) || bytes.empty()) return;
+        result = function(bytes.data(), bytes.size(), ncclUint8, member, comm_, stream);
+      };
+      for (int member = 0; member < size_; ++member) {
+        post(ncclSend, sources[member], member);
+        post(ncclRecv, targets[member], member);
+      }
+      // Also after a failure: a group left open would hold back this thread's ncclCommAbort.
+      const ncclResult_t ended = ncclGroupEnd();
+      return has_failed(result) ? result : ended;
+    });
+  }
+
   void synchronize() override { transport_.synchronize(); }
 
  private:
@@ -246,11 +276,10 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_nccl_communicator(Job& job, at::Device device, int group_size) {
+std::unique_ptr<Communicator> make_nccl_communicator(Job& job, at::Device device, const Group& group) {
   std::unique_ptr<Transport>& transport = job.state().nccl_transport;
   if (!transport) transport = std::make_unique<NcclTransport>(job, device);
-  return std::make_unique<NcclCommunicator>(static_cast<NcclTransport&>(*transport), job.rank() % group_size,
-                                            group_size);
+  return std::make_unique<NcclCommunicator>(static_cast<NcclTransport&>(*transport), group);
 }
 
 }  // namespace upcast::dist

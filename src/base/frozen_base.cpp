@@ -8,7 +8,7 @@ namespace {
 dist::ShardedBuffers load_parts(const BaseLayout& layout, dist::Communicator& group, at::Device device,
                                 const kernels::Kernels& kernels) {
   Loader loader(layout, device, kernels);
-  return {group, device, layout.unit_sizes(),
+  return {group, device, dist::place_units(layout.unit_sizes(), group.size()),
           [&](int unit, int64_t offset, const at::Tensor& out) { loader.load(unit, offset, out); }};
 }
 

@@ -1,4 +1,4 @@
-// The frozen weights in memory, split over a shard group.
+// The frozen weights in memory. Each unit is sharded over a group, or resident: see dist::place_units.
 #pragma once
 
 #include <optional>

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "dist/together.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/formats/hdf5.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -122,11 +122,11 @@ std::unique_ptr<Checkpoint> verified_checkpoint(dist::Job& job, const fs::path& 
   // An intact manifest that cannot be parsed is from a later version. Falling back would undo its progress.
   bool foreign = false;
   try {
-    const std::string text = on_rank_zero(job, [&] { return read_manifest_text(folder); });
+    const std::string text = dist::on_rank_zero(job, [&] { return read_manifest_text(folder); });
     foreign = is_intact(text);
     Manifest manifest = parse_manifest(text, folder);
     foreign = false;
-    together(job, [&] {
+    dist::together(job, [&] {
       for (int64_t rank = job.rank(); rank < std::ssize(manifest.files); rank += job.size()) {
         verify_file(folder / rank_file_name(rank), manifest.files[rank]);
       }
@@ -143,7 +143,8 @@ std::unique_ptr<Checkpoint> verified_checkpoint(dist::Job& job, const fs::path& 
 std::unique_ptr<Checkpoint> open_checkpoint(dist::Job& job, const fs::path& output,
                                             const CheckpointChoice& from, OnDamage on_damage) {
   const dist::Job::LongWork work(job, "verifying a checkpoint");
-  const Json folders = Json::parse(on_rank_zero(job, [&] { return Json(candidates(output, from)).dump(); }));
+  const Json folders =
+      Json::parse(dist::on_rank_zero(job, [&] { return Json(candidates(output, from)).dump(); }));
   std::vector<std::string> damages;
   for (const Json& folder : folders) {
     std::string damage;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <future>
 
+#include "dist/together.h"
 #include "kernels/arithmetic.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/formats/hdf5.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -164,7 +164,7 @@ struct CheckpointWriter::State {
   void advance(bool block) {
     std::vector<std::string> results;
     try {
-      results = together(job, [&] {
+      results = dist::together(job, [&] {
         const bool ready =
             task.valid() && (block || task.wait_for(std::chrono::seconds(0)) == std::future_status::ready);
         if (ready) result = task.get();
@@ -190,7 +190,7 @@ struct CheckpointWriter::State {
 
 CheckpointWriter::CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep)
     : state_(std::make_unique<State>(job, lease, keep)) {
-  on_rank_zero(job, [&] {
+  dist::on_rank_zero(job, [&] {
     const fs::path probe = checkpoints_folder(lease.output()) / ".step-probe";
     make_folders(probe.parent_path());
     write_file(probe, "probe");
@@ -216,7 +216,7 @@ void CheckpointWriter::save(const CheckpointState& state, const std::vector<Save
   }
 
   state_->manifest = {state, snapshot->tensors};
-  const fs::path staging = on_rank_zero(job, [&] {
+  const fs::path staging = dist::on_rank_zero(job, [&] {
     const fs::path& output = state_->lease.output();
     state_->lease.check();
     state_->staged = std::make_unique<StagedFolder>(checkpoint_folder(output, state.step));

@@ -16,8 +16,8 @@
 #include <thread>
 
 #include "dist/host.h"
+#include "dist/together.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
 #include "src/support/log.h"
@@ -189,7 +189,7 @@ OutputLease::OutputLease(dist::Job& job, const fs::path& output, const std::vect
                          std::chrono::milliseconds patience)
     : output_(output) {
   const dist::Job::LongWork work(job, "claiming the output folder");
-  const fs::path claim = on_rank_zero(job, [&] {
+  const fs::path claim = dist::on_rank_zero(job, [&] {
     const auto refuse = [&](const std::optional<Claim>& other) {
       if (!other) return;
       throw InputError(
@@ -211,7 +211,7 @@ OutputLease::OutputLease(dist::Job& job, const fs::path& output, const std::vect
     refuse(other_holder(lease, holder_->path(), patience));
     return holder_->path().string();
   });
-  together(job, [&] {
+  dist::together(job, [&] {
     // A network file system may need a moment to show a new file.
     for (const auto deadline = Clock::now() + 3 * patience; !fs::exists(claim);
          std::this_thread::sleep_for(50ms)) {

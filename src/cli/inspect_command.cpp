@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <map>
 
+#include "dist/together.h"
 #include "src/base/save_base.h"
 #include "src/base/saved_base.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/cli/commands.h"
 #include "src/config/settings.h"
 #include "src/config/yaml.h"
@@ -183,7 +183,7 @@ class Inspection {
 
   void inspect_run(const fs::path& folder) {
     part("Run", folder, "its config loads", [&] { describe_run(folder); });
-    const Json listed = Json::parse(on_rank_zero(job_, [&] {
+    const Json listed = Json::parse(dist::on_rank_zero(job_, [&] {
       Json folders = Json::array();
       for (const ListedCheckpoint& checkpoint : list_checkpoints(folder))
         folders.push_back(checkpoint.folder);
@@ -192,7 +192,7 @@ class Inspection {
     }));
     for (const Json& checkpoint : listed)
       inspect_checkpoint(checkpoint.get<std::string>(), checkpoint == listed.back());
-    const Json folders = Json::parse(on_rank_zero(job_, [&] {
+    const Json folders = Json::parse(dist::on_rank_zero(job_, [&] {
       std::vector<fs::path> all = {saved_base_folder(folder), folder / "adapter", folder / "merged"};
       for (const Output& output : outputs_of(folder)) {
         if (std::ranges::find(all, output.folder) == all.end()) all.push_back(output.folder);
@@ -219,7 +219,7 @@ class Inspection {
 
   void part(std::string_view kind, const fs::path& folder, std::string_view verdict,
             const std::function<void()>& describe) {
-    const std::string fault = on_rank_zero(job_, [&]() -> std::string {
+    const std::string fault = dist::on_rank_zero(job_, [&]() -> std::string {
       fmt::print("{} {}\n", kind, printable_line(folder.string()));
       try {
         describe();

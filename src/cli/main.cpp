@@ -5,7 +5,7 @@
 #include <array>
 #include <span>
 
-#include "dist/device.h"
+#include "dist/job.h"
 #include "src/cli/commands.h"
 #include "src/config/reference.h"
 #include "src/support/error.h"
@@ -122,8 +122,6 @@ void run_job(const std::vector<std::string>& words) {
     if (std::fflush(stdout) != 0) throw SystemError("cannot write to standard output");
     job.finish(status);
   } catch (const InputError& error) {
-    fail(kExitBadInput, error.what());
-  } catch (const dist::DeviceError& error) {
     fail(kExitBadInput, error.what());
   } catch (const NumericalError& error) {
     fail(kExitNumerical, error.what());

@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <charconv>
 
+#include "dist/gather_cache.h"
+#include "dist/together.h"
 #include "kernels/arithmetic.h"
-#include "src/checkpoint/together.h"
 #include "src/cli/commands.h"
 #include "src/data/data_files.h"
 #include "src/data/tokenizer_entry.h"
@@ -68,16 +69,12 @@ Hardware hardware_for(dist::Job& job, const Config& config, const Arguments& arg
   return hardware;
 }
 
-// What one walk gathers, given that the last two units are still there.
-int64_t gathered_per_walk(const Model& model, const std::vector<int64_t>& sizes) {
-  std::array<int, 2> held = {-1, -1};
-  int64_t bytes = 0;
+int64_t gathered_per_walk(const Model& model, const std::vector<int64_t>& sizes, int shard_size) {
+  std::vector<int> order;
   for (const Visit& visit : visits_of(model, /*with_backward=*/true)) {
-    if (visit.unit < 0 || visit.unit == held[0]) continue;
-    if (visit.unit != held[1]) bytes += sizes[visit.unit];
-    held = {visit.unit, held[0]};
+    if (visit.unit >= 0) order.push_back(visit.unit);
   }
-  return bytes;
+  return dist::bytes_to_gather(dist::place_units(sizes, shard_size), std::move(order));
 }
 
 // Empty if the data is on this machine.
@@ -108,7 +105,8 @@ struct Planned {
 // The data is read only if it decides the length.
 Planned rehearse(dist::Job& job, const ChosenAdapter& start, const RunFolder& folder) {
   const Config& config = start.config;
-  std::string why = config.data.max_length ? "" : on_rank_zero(job, [&] { return why_no_data(config); });
+  std::string why =
+      config.data.max_length ? "" : dist::on_rank_zero(job, [&] { return why_no_data(config); });
   const bool reads_data = !config.data.max_length && why.empty();
   const OpenedBase base =
       preview_base(job, start, reads_data ? ModelFiles::kNoWeights : ModelFiles::kConfigOnly);
@@ -182,8 +180,7 @@ void print_plan(const Planned& planned, const Hardware& hardware) {
   line("usable", hardware.usable_bytes());
   if (hardware.ranks > 1) {
     fmt::print("\nTraffic per rank and update:\n");
-    line("gathered",
-         plan.shard_size > 1 ? memory.rounds(plan) * gathered_per_walk(model, memory.unit_sizes()) : 0);
+    line("gathered", memory.rounds(plan) * gathered_per_walk(model, memory.unit_sizes(), plan.shard_size));
     line("all-reduced", bytes.gradients);
   }
 

@@ -1,8 +1,8 @@
 #include "src/cli/shared_config.h"
 
+#include "dist/together.h"
 #include "src/config/settings.h"
 #include "src/support/hash.h"
-#include "src/train/platform.h"
 
 namespace upcast {
 
@@ -11,8 +11,8 @@ Config shared_config(dist::Job& job, const Arguments& arguments) {
   job.set_timeout(config.parallel.timeout);
   Config compared = config;
   compared.cache_dir.clear();  // only rank 0's is used, and its default depends on the environment
-  require_agreement(job, "config",
-                    Hasher().add(config_yaml(compared)).add(command_settings(config).dump()).hex());
+  dist::require_agreement(job, "config",
+                          Hasher().add(config_yaml(compared)).add(command_settings(config).dump()).hex());
   return config;
 }
 

@@ -1,7 +1,7 @@
 // upcast train: starts or resumes a run, and writes whatever it still owes of its outputs.
+#include "dist/together.h"
 #include "src/base/save_base.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/cli/shared_config.h"
 #include "src/run/ending.h"
 #include "src/run/owed_outputs.h"
@@ -33,7 +33,7 @@ RunRecord new_record(dist::Job& job, const Config& config, const ChosenAdapter& 
   } else {
     if (start.tensors) record.fingerprints["adapter.init_from"] = start.weights_hash;
     record.fingerprints["model.tokenizer"] =
-        on_rank_zero(job, [&] { return tokenizer_fingerprint(base.folders.tokenizer.string()); });
+        dist::on_rank_zero(job, [&] { return tokenizer_fingerprint(base.folders.tokenizer.string()); });
   }
   record.fingerprints["data.train"] = data.train->fingerprint;
   record.fingerprints["data.files"] = data.train_files;
@@ -64,7 +64,7 @@ bool is_idle(const Training& training, const RunFolder& folder) {
 
 // From here on the folder is that of a run under way.
 void begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& start, Progress& progress) {
-  from_rank_zero(job, "preparing the output", [&] {
+  dist::on_rank_zero(job, "preparing the output", [&] {
     remove_own_file(config.output, kSummaryFile);
     write_own_file(config.output, kConfigFile, config_yaml(config));
     if (start.checkpoint)
@@ -73,7 +73,7 @@ void begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& sta
   });
   const std::optional<Progress::Score>& best = progress.best_evaluation;
   if (!best || best->step == progress.step ||
-      rank_zero_finds(job, [&] { return fs::exists(checkpoint_folder(config.output, best->step)); }))
+      dist::rank_zero_finds(job, [&] { return fs::exists(checkpoint_folder(config.output, best->step)); }))
     return;
   info("The checkpoint of the best step, {}, is not in this run, so the search for the best starts again",
        best->step);
@@ -84,7 +84,7 @@ void begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& sta
 Outcome train_and_summarise(const Platform& platform, const Training& training, const OutputLease& lease) {
   const Config& config = training.config;
   Outcome outcome = train(platform, training, lease);
-  from_rank_zero(platform.job, "writing the summary", [&] {
+  dist::on_rank_zero(platform.job, "writing the summary", [&] {
     if (config.train.trace) write_own_file(config.output, kTraceFile, outcome.trace);
     write_summary(config, outcome, /*outputs_written=*/false);
     return "";
@@ -95,7 +95,7 @@ Outcome train_and_summarise(const Platform& platform, const Training& training, 
 // `wrote` is whether this launch has changed anything that the report shows.
 int finish_launch(dist::Job& job, const Config& config, const Outcome& outcome, bool wrote) {
   const bool interrupted = outcome.ending == Ending::interrupted;
-  from_rank_zero(job, "writing the report", [&] {
+  dist::on_rank_zero(job, "writing the report", [&] {
     write_summary(config, outcome, /*outputs_written=*/true);
     const fs::path report = config.output / kReportFile;
     if (wrote || !fs::exists(report) ||
@@ -132,7 +132,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   const PreparedData data = read_data(job, config, start, base, DataParts::kTrainAndEval, new_template);
 
   RunRecord record = new_record(job, config, start, base, data);
-  const bool is_own = start.checkpoint && rank_zero_finds(job, [&] {
+  const bool is_own = start.checkpoint && dist::rank_zero_finds(job, [&] {
                         return is_own_checkpoint(config.output, start.checkpoint->folder());
                       });
   Progress progress{.examples = TokenStore(*data.train).size()};
@@ -154,7 +154,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
                      .record = &record,
                      .origin = {.date = data.date},
                      .asker = Asker::training};
-  from_rank_zero(job, "checking the outputs", [&] {
+  dist::on_rank_zero(job, "checking the outputs", [&] {
     check_export(last);
     if (config.merge.after_training) check_merge(last);
     return "";

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "dist/communicator.h"
+#include "dist/placement.h"
 #include "kernels/random.h"
 #include "src/base/loader.h"
 #include "src/formats/safetensors.h"
@@ -18,7 +19,6 @@ using kernels::Encoding;
 using kernels::Matrix;
 
 constexpr int64_t kCopyBytes = 8 << 20;
-constexpr int64_t kPartAlignment = 256;
 
 Matrix moved(Matrix matrix, at::Device device) {
   for (at::Tensor* part : {&matrix.data, &matrix.scales, &matrix.nested}) {
@@ -30,10 +30,10 @@ Matrix moved(Matrix matrix, at::Device device) {
 // Collective. Each rank reads one part, straight into its place.
 at::Tensor gather_unit(dist::Job& job, dist::Communicator& group, at::Device device,
                        const kernels::Kernels& kernels, const BaseLayout& layout, int unit, int64_t size) {
-  const int64_t part = divide_up(size, group.size() * kPartAlignment) * kPartAlignment;
-  at::Tensor all = at::empty({part * group.size()}, at::TensorOptions(device).dtype(at::kByte));
-  const at::Tensor mine = all.narrow(0, part * group.rank(), part);
-  Loader(layout, device, kernels).load(unit, part * group.rank(), mine);
+  const dist::Shard shard = dist::shard_of(size, group.rank(), group.size());
+  at::Tensor all = at::empty({shard.stride * group.size()}, at::TensorOptions(device).dtype(at::kByte));
+  const at::Tensor mine = all.narrow(0, shard.stride * group.rank(), shard.stride);
+  Loader(layout, device, kernels).load(unit, shard.offset, mine);
   job.barrier();  // rank 0 may still be writing, for longer than a collective should wait
   group.all_gather(all, mine)->wait();
   group.synchronize();
@@ -185,7 +185,7 @@ MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernel
   std::vector<std::vector<const Piece*>> pieces_of(layout.weights().size());
   for (const Piece& piece : plan.pieces) pieces_of[piece.weight].push_back(&piece);
 
-  const auto group = dist::make_communicator(job, device, job.size());
+  const auto group = dist::make_world(job, device);
   const std::vector<int64_t> sizes = layout.unit_sizes();
   for (int unit = 0; unit < layout.units(); ++unit) {
     const std::vector<int>& weights = layout.unit_weights(unit);

@@ -1,7 +1,7 @@
 #include "src/run/choose_adapter.h"
 
+#include "dist/together.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/config/override_word.h"
 #include "src/config/settings.h"
 #include "src/data/tokenizer_entry.h"
@@ -20,7 +20,7 @@ constexpr const char* kInitFrom = "adapter.init_from";
 constexpr const char* kWeightsFile = "adapter_model.safetensors";
 
 std::string newest_checkpoint(dist::Job& job, const fs::path& output) {
-  return on_rank_zero(job, [&] {
+  return dist::on_rank_zero(job, [&] {
     const std::vector<ListedCheckpoint> listed = list_checkpoints(output);
     return listed.empty() ? "" : listed.back().folder.string();
   });
@@ -36,7 +36,7 @@ ChosenAdapter read_checkpoint(dist::Job& job, const fs::path& output, const Chec
       ChosenAdapter chosen{.checkpoint = open_checkpoint(job, output, from, on_damage)};
       if (!chosen.checkpoint) return chosen;
       const dist::Job::LongWork patience(job, "reading a checkpoint");
-      together(job, [&] {
+      dist::together(job, [&] {
         Json progress;
         chosen.record = read_record(*chosen.checkpoint, progress);
         chosen.progress = Progress::from_json(progress);
@@ -212,7 +212,7 @@ ChosenAdapter read_result(dist::Job& job, const Config& given, const RunFolder& 
       given.set_at.contains("checkpoint.result") && given.checkpoint.result != RunResult::automatic;
   const bool wants_best =
       is_named || folder.settings.is_null() ? result_is_best(given) : folder.result_is_best;
-  own_adapter = on_rank_zero(job, [&] {
+  own_adapter = dist::on_rank_zero(job, [&] {
     const std::optional<Output> adapter =
         adapter_in_place_of_checkpoints(given.output, look_at_run_folder(given.output), wants_best);
     const Json best = folder.summary.is_object() ? folder.summary.value("best_step", Json()) : Json();
@@ -258,7 +258,7 @@ ChosenAdapter choose_start(dist::Job& job, const Config& given, const RunFolder&
     chosen = read_checkpoint(job, given.output, given.checkpoint.from, OnDamage::fall_back);
 
   if (!chosen.checkpoint) {
-    on_rank_zero(job, [&] {
+    dist::on_rank_zero(job, [&] {
       refuse_to_start_again(given);
       return "";
     });

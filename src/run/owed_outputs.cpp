@@ -1,6 +1,6 @@
 #include "src/run/owed_outputs.h"
 
-#include "src/checkpoint/together.h"
+#include "dist/together.h"
 #include "src/support/error.h"
 #include "src/train/parameter_values.h"
 #include "src/train/stop_request.h"
@@ -14,12 +14,12 @@ void merge_after_training(const Platform& platform, const Trained& trained, cons
                           bool idle) {
   dist::Job& job = platform.job;
   const fs::path stopped_once = notes_folder(trained.config.output) / "merge-was-stopped";
-  const bool is_timed = !idle || !rank_zero_finds(job, [&] { return fs::exists(stopped_once); });
+  const bool is_timed = !idle || !dist::rank_zero_finds(job, [&] { return fs::exists(stopped_once); });
   try {
     merge_adapter(platform, trained, data.eval,
                   [&] { return stop_reason(trained.config, job.rank() == 0, is_timed); });
   } catch (const StoppedError&) {
-    on_rank_zero(job, [&] {
+    dist::on_rank_zero(job, [&] {
       make_folders(stopped_once.parent_path());
       write_file(stopped_once, "");
       remove_stop_file(trained.config);
@@ -42,7 +42,7 @@ OwedOutputs outputs_owed(dist::Job& job, const Config& config, const Outcome& ou
   const bool were_written = idle && folder.summary.value("finished", Json()) == true &&
                             folder.summary.value("result_step", Json(progress.step)) == step;
   const auto is_there = [&](const fs::path& output) {
-    return were_written && rank_zero_finds(job, [&] { return read_output(output).has_value(); });
+    return were_written && dist::rank_zero_finds(job, [&] { return read_output(output).has_value(); });
   };
   return {!is_there(config.export_adapter.output),
           finished && config.merge.after_training && !(folder.merges && is_there(config.merge.output))};

@@ -1,7 +1,7 @@
 #include "src/run/publish.h"
 
+#include "dist/together.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/merge/plan.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -123,7 +123,7 @@ void check_merge(const Trained& trained) {
 
 void export_adapter(dist::Job& job, const Trained& trained) {
   const Config& config = trained.config;
-  from_rank_zero(job, "writing the adapter", [&] {
+  dist::on_rank_zero(job, "writing the adapter", [&] {
     OutputWriter writer(request_for(trained, OutputKind::adapter), origin_for(trained, OutputKind::adapter));
     if (!writer.is_needed()) return "";
     PeftExport contents = trained.built.model->peft_export();
@@ -158,7 +158,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
   std::optional<OutputWriter> writer;  // on rank 0
   {
     const dist::Job::LongWork patience(job, "checking the merge's folder");
-    const bool needed = rank_zero_finds(job, [&] {
+    const bool needed = dist::rank_zero_finds(job, [&] {
       check_merge(trained);
       writer.emplace(request_for(trained, OutputKind::merge), origin_for(trained, OutputKind::merge), [&] {
         if (const std::optional<std::string> reason = stop_reason()) throw_stopped(*reason);
@@ -179,7 +179,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
   std::optional<MergeJudge> judge;
   fs::path folder;
   const auto attempt = [&] {
-    folder = from_rank_zero(job, "merging", [&] { return writer->stage().string(); });
+    folder = dist::on_rank_zero(job, "merging", [&] { return writer->stage().string(); });
     MergeReport report =
         merge_model(job, platform.device(), *platform.kernels, model.layout(), edits, options, folder);
     if (eval && !judge)
@@ -206,7 +206,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
           100 * first, 100 * *report.losses->gain_kept(), job.broadcast(report.wider_dtype()));
     }
   }
-  from_rank_zero(job, "writing the merged model", [&] {
+  dist::on_rank_zero(job, "writing the merged model", [&] {
     if (is_default && !report.losses && report.clamping_lost_the_delta()) {
       throw InputError(
           "the merged values do not fit the format's range, so only {:.1f}% of the adapter's delta would be "

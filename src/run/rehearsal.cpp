@@ -1,6 +1,6 @@
 #include "src/run/rehearsal.h"
 
-#include "src/checkpoint/together.h"
+#include "dist/together.h"
 #include "src/run/plan_changes.h"
 #include "src/run/publish.h"
 #include "src/run/training_start.h"
@@ -37,8 +37,7 @@ Vocabulary vocabulary_from_config(dist::Job& job, const Config& config, const Ch
 void check_adapter(dist::Job& job, const Config& config, const ChosenAdapter& chosen, const Model& model) {
   require_parameters(model);
   if (!chosen.tensors) return;
-  const dist::Job::LongWork patience(job, "checking the adapter");
-  on_rank_zero(job, [&] {
+  dist::on_rank_zero(job, "checking the adapter", [&] {
     const bool has_weights = model.layout().source().has_weights();
     if (has_weights) model.check_unused(*chosen.tensors);
     for (const Parameter& parameter : model.parameters().all()) {
@@ -52,8 +51,7 @@ void check_adapter(dist::Job& job, const Config& config, const ChosenAdapter& ch
 
 void check_outputs(dist::Job& job, const Config& config, const OpenedBase& base, const BuiltModel& built) {
   const Trained trained{.config = config, .base = base, .built = built, .asker = Asker::training};
-  const dist::Job::LongWork patience(job, "checking the outputs");
-  on_rank_zero(job, [&] {
+  dist::on_rank_zero(job, "checking the outputs", [&] {
     check_export(trained);
     if (config.merge.after_training) check_merge_settings(trained);
     return "";
@@ -69,8 +67,7 @@ void check_new_adapter(const Config& config, const OpenedBase& base) {
 
 PreparedData find_data(dist::Job& job, const Config& config, const ChosenAdapter& start,
                        const OpenedBase& base, const DataRequest& request) {
-  const dist::Job::LongWork patience(job, "preparing the data");
-  return PreparedData::deserialize(on_rank_zero(job, [&] {
+  return PreparedData::deserialize(dist::on_rank_zero(job, "preparing the data", [&] {
     return find_or_build_data(config, base.folders, model_facts(config, start, base), request).serialize();
   }));
 }
@@ -89,8 +86,8 @@ void check_resume(dist::Job& job, const Config& config, const ChosenAdapter& sta
     now.fingerprints["data.train"] = data.train->fingerprint;
     now.fingerprints["data.files"] = data.train_files;
   }
-  const bool is_own =
-      rank_zero_finds(job, [&] { return is_own_checkpoint(config.output, start.checkpoint->folder()); });
+  const bool is_own = dist::rank_zero_finds(
+      job, [&] { return is_own_checkpoint(config.output, start.checkpoint->folder()); });
   resume_under(config, now, examples, start, is_own && folder.config_is_as_written ? folder.settings : Json(),
                new_template);
 }
@@ -127,7 +124,7 @@ void rehearse_use(dist::Job& job, const ChosenAdapter& chosen, const OpenedBase&
                                          vocabulary_from_data(job, config, chosen, base, data));
   if (chosen.exists()) check_adapter(job, config, chosen, *built.model);
   if (!merges) return;
-  on_rank_zero(job, [&] {
+  dist::on_rank_zero(job, [&] {
     check_merge_settings({.config = config, .base = base, .built = built, .asker = chosen.asker});
     return "";
   });

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "dist/together.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/config/settings.h"
 #include "src/report/metrics_file.h"
 #include "src/run/migrate.h"
@@ -114,7 +114,7 @@ RunFolder look_at_run_folder(const fs::path& output) {
 }
 
 RunFolder read_run_folder(dist::Job& job, const fs::path& output) {
-  return Json::parse(on_rank_zero(job, [&] { return Json(look_at_run_folder(output)).dump(); }))
+  return Json::parse(dist::on_rank_zero(job, [&] { return Json(look_at_run_folder(output)).dump(); }))
       .get<RunFolder>();
 }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <regex>
 
+#include "dist/together.h"
 #include "src/base/save_base.h"
-#include "src/checkpoint/together.h"
 #include "src/formats/model_folder.h"
 #include "src/model/contradictions.h"
 #include "src/model/families.h"
@@ -53,7 +53,7 @@ BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec&
   const dist::Job::LongWork patience(job, "hashing the model's files");
   const std::optional<std::string> mine =
       job.local_rank() == 0 ? std::optional(source.fingerprint()) : std::nullopt;
-  require_agreement(job, "model", mine);
+  dist::require_agreement(job, "model", mine);
   std::string sampled = job.broadcast(mine.value_or(""));
   if (source.saved()) return identify_base(job, BaseLayout(source, Storage::automatic), std::move(sampled));
   const Model plain(source, Storage::automatic, no_adapter(), {spec.vocabulary});
@@ -61,7 +61,7 @@ BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec&
   identity.settings = spec_hashes(spec);
   // A quantised merge is within rounding of the base that it was made from, and is another model all the
   // same.
-  identity.settings["merged"] = on_rank_zero(job, [&]() -> std::string {
+  identity.settings["merged"] = dist::on_rank_zero(job, [&]() -> std::string {
     const std::optional<Output> merge = read_output(source.folder());
     return merge ? "with " + merge->origin.values : "";
   });
@@ -91,7 +91,7 @@ ModelFolders find_or_fall_back(const Config& config, ModelFiles files) {
 
 ModelFolders find_on_rank_zero(dist::Job& job, const Config& config, ModelFiles files) {
   require_key(config, "model.path");
-  return ModelFolders::deserialize(from_rank_zero(
+  return ModelFolders::deserialize(dist::on_rank_zero(
       job, "fetching the model", [&] { return find_or_fall_back(config, files).serialize(); }));
 }
 
@@ -138,7 +138,7 @@ OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeD
   ModelFolders folders = find_on_rank_zero(job, config, ModelFiles::kNoWeights);
   const auto is_saved = [&] { return folders.model == saved_base_folder(config.output); };
   if (is_hub_id(config.model.path) && !is_saved() &&
-      !rank_zero_finds(job, [&] { return is_downloaded(folders.model); })) {
+      !dist::rank_zero_finds(job, [&] { return is_downloaded(folders.model); })) {
     {
       const Silence silence(job);
       before_download(preview_of(chosen, folders));
@@ -226,8 +226,7 @@ void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen) {
       chosen.record->settings.value("model.tokenizer", Json()) == location) {
     return;
   }
-  const dist::Job::LongWork patience(job, "checking the tokenizer");
-  on_rank_zero(job, [&] {
+  dist::on_rank_zero(job, "checking the tokenizer", [&] {
     const auto recorded = chosen.record->fingerprints.find("model.tokenizer");
     const bool is_gone =
         !is_hub_id(location) && !fs::exists(location) && !chosen.config.on_command_line("model.tokenizer");
@@ -254,7 +253,7 @@ ModelFacts model_facts(const Config& config, const ChosenAdapter& chosen, const 
 
 PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, DataParts parts, bool new_template) {
-  return PreparedData::deserialize(from_rank_zero(job, "preparing the data", [&] {
+  return PreparedData::deserialize(dist::on_rank_zero(job, "preparing the data", [&] {
     DataRequest request{parts, kept_text(chosen, new_template)};
     if (parts == DataParts::kTrainAndEval) request.time_limit = config.train.time_limit;
     return prepare_data(config, base.folders, model_facts(config, chosen, base), request).serialize();

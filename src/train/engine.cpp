@@ -112,11 +112,9 @@ Engine::Engine(const Platform& platform, const Model& model, const MemoryPlan& p
     : platform_(platform),
       model_(model),
       plan_(plan),
-      group_(plan.shard_size == platform.job.size()
-                 ? nullptr
-                 : dist::make_communicator(platform.job, platform.device(), plan.shard_size)),
+      mesh_(platform.job, platform.device(), *platform.world, {platform.job.size(), plan.shard_size}),
       layout_(layout_in_memory(model, plan.spare, platform.compute)),
-      base_(load_base(platform, layout_, group_ ? *group_ : *platform.world)),
+      base_(load_base(platform, layout_, mesh_.group(dist::Axis::shard))),
       driver_(platform, model, base_, plan),
       packer_(model.spec(), platform.device()) {
   if (platform.device().is_cpu()) keep_freed_memory();

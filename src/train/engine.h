@@ -2,6 +2,7 @@
 // gives every rank the same figures. The host waits for the device once per batch.
 #pragma once
 
+#include "dist/mesh.h"
 #include "src/data/batch_plan.h"
 #include "src/data/token_store.h"
 #include "src/train/driver.h"
@@ -53,7 +54,7 @@ class Engine {
   const Platform& platform_;
   const Model& model_;
   MemoryPlan plan_;
-  std::unique_ptr<dist::Communicator> group_;  // null if the shard group is the world
+  dist::Mesh mesh_;
   BaseLayout layout_;
   FrozenBase base_;
   Driver driver_;

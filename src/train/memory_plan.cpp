@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dist/gather_cache.h"
 #include "src/base/quantise.h"
 #include "src/model/branch.h"
 #include "src/support/error.h"
@@ -160,11 +161,9 @@ int64_t MemoryModel::round_bytes_per_token(const MemoryPlan& plan) const {
 }
 
 MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
-  MemoryEstimate bytes;
-  for (const int64_t unit : unit_sizes_) {
-    bytes.base += divide_up(unit, plan.shard_size);
-    if (plan.shard_size > 1) bytes.gather_buffers = std::max(bytes.gather_buffers, 2 * unit);
-  }
+  const dist::Footprint base =
+      dist::footprint_of(dist::place_units(unit_sizes_, plan.shard_size), plan.shard_size);
+  MemoryEstimate bytes{.base = base.held, .gather_buffers = base.areas};
 
   const int64_t values = model_.parameters().size();
   const auto value_bytes = static_cast<int64_t>(at::elementSize(trainable_dtype(model_)));
@@ -175,7 +174,8 @@ MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
     const int64_t moment = config_.optimizer.name == OptimizerName::adamw
                                ? values * kFloat
                                : values + values / kernels::kMomentBlock * kFloat;
-    bytes.moments = 2 * moment / (config_.parallel.shard_optimizer ? hardware_.ranks : 1);
+    const auto placement = dist::place_state(config_.parallel.shard_optimizer, hardware_.ranks);
+    bytes.moments = dist::held_range(placement, 2 * moment, 0, hardware_.ranks).size;
   }
 
   const int64_t tokens = micro_batch(plan);

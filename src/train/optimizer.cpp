@@ -8,21 +8,17 @@
 
 namespace upcast {
 
+using dist::Range;
+using dist::StatePlacement;
 using kernels::kMomentBlock;
-
-Optimizer::Range Optimizer::Range::within(const Range& other) const {
-  const int64_t begin = std::clamp(first, other.first, other.first + other.size);
-  const int64_t end = std::clamp(first + size, other.first, other.first + other.size);
-  return {begin, end - begin};
-}
 
 Optimizer::Optimizer(const Platform& platform, const Config& config, const Parameters& parameters)
     : platform_(platform),
       config_(config.optimizer),
       parameters_(parameters),
-      split_(config.parallel.shard_optimizer && platform.job.size() > 1) {
-  mine_.size = parameters.values().numel() / (split_ ? platform.job.size() : 1);
-  mine_.first = split_ ? platform.job.rank() * mine_.size : 0;
+      placement_(dist::place_state(config.parallel.shard_optimizer, platform.world->size())),
+      mine_(dist::held_range(placement_, parameters.values().numel(), platform.world->rank(),
+                             platform.world->size())) {
   for (const Parameter& parameter : parameters.all()) {
     const Range part = Range{parameter.offset, parameter.padded_size()}.within(mine_);
     const bool decays = parameter.decays && config_.weight_decay != 0;
@@ -66,7 +62,7 @@ void Optimizer::step(int64_t step, double learning_rate, double loss_scale, doub
                               .step = step});
     if (!wide.is_same(values)) values.copy_(wide);
   }
-  if (split_) {
+  if (placement_ == StatePlacement::owned) {
     platform_.world->all_gather(parameters_.values(), parameters_.values().narrow(0, mine_.first, mine_.size))
         ->wait();
   }
@@ -98,7 +94,8 @@ void Optimizer::for_each_part(const std::function<void(SavedTensor)>& visit) con
 std::vector<SavedTensor> Optimizer::saved() const {
   std::vector<SavedTensor> tensors;
   for_each_part([&](SavedTensor tensor) {
-    if (!split_) tensor = {tensor.name, tensor.data.view(tensor.part->shape)};
+    if (placement_ == StatePlacement::replicated)
+      tensor = {tensor.name, tensor.data.view(tensor.part->shape)};
     tensors.push_back(std::move(tensor));
   });
   return tensors;

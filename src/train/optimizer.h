@@ -1,9 +1,10 @@
-// AdamW on the adapter's flat buffers, with fp32 or 8-bit moments that are replicated or split over the
-// ranks.
+// AdamW on the adapter's flat buffers, with fp32 or 8-bit moments. The moments are replicated, or each rank
+// owns a range of them, updates that range of the values, and all-gathers the rest (as ZeRO-1 does).
 #pragma once
 
 #include <array>
 
+#include "dist/placement.h"
 #include "src/adapter/parameters.h"
 #include "src/checkpoint/checkpoint_writer.h"
 #include "src/train/platform.h"
@@ -14,8 +15,8 @@ class Optimizer {
  public:
   Optimizer(const Platform& platform, const Config& config, const Parameters& parameters);
 
-  // Unscales the summed gradients, clips them by their norm, and updates. Collective if the moments are
-  // split.
+  // Unscales the summed gradients, clips them by their norm, and updates. It is collective if the
+  // moments are owned.
   void step(int64_t step, double learning_rate, double loss_scale, double gradient_norm);
 
   // The moments, parameter by parameter, so that a job with any number of ranks can read them.
@@ -23,21 +24,16 @@ class Optimizer {
   void restore(const Checkpoint& checkpoint);
 
  private:
-  struct Range {
-    int64_t first = 0;
-    int64_t size = 0;
-    Range within(const Range& other) const;
-  };
   // Calls it with this rank's part of each tensor that a checkpoint holds for the optimizer.
   void for_each_part(const std::function<void(SavedTensor)>& visit) const;
 
   const Platform& platform_;
   OptimizerConfig config_;
   const Parameters& parameters_;
-  bool split_;
-  Range mine_;                                // of the flat buffers
-  std::vector<std::pair<Range, bool>> runs_;  // within mine_; true where weights decay
-  std::array<kernels::Moment, 2> moments_;    // of mine_
+  dist::StatePlacement placement_;                  // of the moments
+  dist::Range mine_;                                // of the flat buffers
+  std::vector<std::pair<dist::Range, bool>> runs_;  // within mine_; true where weights decay
+  std::array<kernels::Moment, 2> moments_;          // of mine_
 };
 
 }  // namespace upcast

@@ -82,31 +82,13 @@ Platform::Platform(dist::Job& job, const Config& config)
     fmt::print(stderr, "warning: rank {} on {}: {}\n", job.rank(), job.host(), message);
   };
   compare_with_reference(*this, [&] { return kernels::check_kernels(*kernels, context, device(), compute); });
-  world = dist::make_communicator(job, device(), job.size());
+  world = dist::make_world(job, device());
 }
 
 void Platform::check_attention(const ModelSpec& model) const {
   compare_with_reference(*this, [&] {
     return kernels::check_attention(*kernels, context, device(), compute, attention_kinds(model));
   });
-}
-
-void require_agreement(dist::Job& job, std::string_view what, const std::optional<std::string>& mine) {
-  const std::vector<std::string> values = job.all_gather(mine.value_or(""));
-  const std::vector<std::string> hosts = job.all_gather(job.host());
-  for (size_t rank = 1; rank < values.size(); ++rank) {
-    if (values[rank].empty() || values[rank] == values[0]) continue;
-    throw InputError(
-        "rank {} on {} and rank 0 on {} do not have the same {}. Every host must see the same files, and "
-        "every rank the same arguments",
-        rank, hosts[rank], hosts[0], what);
-  }
-}
-
-std::string from_rank_zero(dist::Job& job, std::string_view activity,
-                           const std::function<std::string()>& work) {
-  const dist::Job::LongWork patience(job, activity);
-  return job.broadcast(job.rank() == 0 ? work() : "");
 }
 
 }  // namespace upcast

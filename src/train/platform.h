@@ -2,8 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <string>
 
 #include "dist/communicator.h"
 #include "dist/device.h"
@@ -30,12 +28,5 @@ struct Platform {
   mutable kernels::Context context;
   std::unique_ptr<dist::Communicator> world;
 };
-
-// Collective. Throws InputError, naming a rank that differs, unless all that give a value give rank 0's.
-void require_agreement(dist::Job& job, std::string_view what, const std::optional<std::string>& mine);
-
-// Collective: rank 0 does the work, however long it takes, and every rank gets its result.
-std::string from_rank_zero(dist::Job& job, std::string_view activity,
-                           const std::function<std::string()>& work);
 
 }  // namespace upcast

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "dist/together.h"
 #include "src/model/row_faults.h"
 #include "src/model/token_tables.h"
 #include "src/support/error.h"
@@ -273,7 +274,7 @@ void choose_starting_rows(dist::Job& job, const Config& config, const BaseSource
   Builder builder{spec, layout, adapter};
   const TokenTables tables(builder, {vocabulary.rows});
   Chooser chooser(config, builder, tables, data, start, vocabulary);
-  chooser.choose(Json::parse(from_rank_zero(job, kActivity, [&] { return chooser.survey().dump(); })));
+  chooser.choose(Json::parse(dist::on_rank_zero(job, [&] { return chooser.survey().dump(); })));
 }
 
 at::Tensor with_own_starts(const Vocabulary& vocabulary, const ModelSpec& spec, const Parameter& parameter,

@@ -49,7 +49,7 @@ TEST_F(Loading, BytesDoNotDependOnHowAUnitIsCut) {
 
 TEST_F(Loading, ViewsHoldWhatReadGives) {
   const BaseSource source = model(tensors_);
-  const auto group = dist::make_communicator(lone_job(), at::kCPU, 1);
+  const auto group = dist::make_world(lone_job(), at::kCPU);
   for (const Storage storage : kStorages) {
     const BaseLayout layout = declare(source, storage);
     FrozenBase base(layout, *group, at::kCPU, kernels::cpu_kernels());

@@ -48,7 +48,7 @@ class Spare : public WithModelFiles {
 
 TEST_F(Spare, AGroupIsOneBlockWithZerosAroundIt) {
   const BaseLayout layout = declare(model(tensors_), Storage::bf16).with_spare(kSpare, at::kBFloat16);
-  const auto group = dist::make_communicator(lone_job(), at::kCPU, 1);
+  const auto group = dist::make_world(lone_job(), at::kCPU);
   FrozenBase base(layout, *group, at::kCPU, kernels::cpu_kernels());
   const UnitView view = base.acquire(0);
   const std::map<int, at::Tensor> blocks = {{kQ, at::cat({tensors_["q"], tensors_["k"], tensors_["v"]})},

@@ -6,9 +6,9 @@
 #include <random>
 #include <thread>
 
+#include "dist/together.h"
 #include "src/checkpoint/checkpoint_writer.h"
 #include "src/checkpoint/manifest.h"
-#include "src/checkpoint/together.h"
 #include "src/formats/hdf5.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -84,7 +84,7 @@ class Checkpoints : public testing::Test {
   // An empty result removes the file.
   void edit(int64_t step, const std::string& name, const std::function<void(std::string&)>& change) const {
     job().barrier();
-    on_rank_zero(job(), [&] {
+    dist::on_rank_zero(job(), [&] {
       const fs::path file = checkpoint_folder(output, step) / name;
       std::string bytes = fs::exists(file) ? contents_of(file) : "";
       change(bytes);
@@ -312,7 +312,7 @@ TEST_F(OneRank, AJobThatLostItsLeaseSavesNothing) {
 
 // One launch writes into the working directory, and the next reads with another number of ranks.
 TEST(Handover, Writes) {
-  on_rank_zero(job(), [] { return std::to_string(fs::remove_all("handover")); });
+  dist::on_rank_zero(job(), [] { return std::to_string(fs::remove_all("handover")); });
   save_steps("handover", {{4}});
   EXPECT_TRUE(fs::exists(checkpoint_folder("handover", 4) / rank_file_name(job().rank())));
 }

@@ -2,7 +2,8 @@
 // what would make a GPU's host wait, and prints the count at exit.
 #include <cstdio>
 
-#include "dist/device.h"
+#include "dist/choose_device.h"
+#include "dist/host.h"
 #include "tests/unit/device/host_backed_device.h"
 
 namespace upcast {
@@ -10,7 +11,6 @@ namespace {
 
 struct Installation {
   Installation() {
-    dist::substitute_device(host_backed::kDevice);
     host_backed::hooks().waited = [this] { ++host_waits; };
   }
   ~Installation() { std::fprintf(stderr, "host waits: %s\n", std::to_string(host_waits).c_str()); }
@@ -19,4 +19,11 @@ struct Installation {
 } installation;
 
 }  // namespace
+
+dist::DeviceInfo dist::choose_device(Job& job, DeviceRequest /*request*/) {
+  return {.device = host_backed::kDevice,
+          .name = Host().cpu_name(),
+          .memory_bytes = Host().memory_bytes() / job.local_size()};
+}
+
 }  // namespace upcast

@@ -1,5 +1,3 @@
-// Runs on the CPU over MPI, or with UPCAST_TEST_DEVICE=cuda over NCCL. Checks use EXPECT: a rank that left a
-// test early would leave the others waiting.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
@@ -12,8 +10,9 @@
 #include <thread>
 
 #include "dist/backend.h"
-#include "dist/device.h"
+#include "dist/choose_device.h"
 #include "dist/sharded_buffers.h"
+#include "tests/unit/dist/ranks.h"
 
 namespace upcast::dist {
 namespace {
@@ -21,9 +20,6 @@ namespace {
 using namespace std::chrono_literals;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-Job* job = nullptr;
-at::Device device = at::kCPU;
 
 std::string text_of(int rank, size_t length) {
   std::string text(length, '\0');
@@ -47,14 +43,6 @@ at::Tensor values_of(int rank, int64_t count) {
   return at::tensor(values);
 }
 
-std::vector<int> group_sizes() {
-  std::vector<int> sizes;
-  for (int size = 1; size <= job->size(); ++size) {
-    if (job->size() % size == 0) sizes.push_back(size);
-  }
-  return sizes;
-}
-
 TEST(Job, KnowsItsPlace) {
   const char* launched = std::getenv("OMPI_COMM_WORLD_SIZE");
   EXPECT_EQ(std::to_string(job->size()), launched == nullptr ? "1" : launched);
@@ -74,16 +62,18 @@ TEST(Job, ExchangesStringsOfAnyLength) {
 }
 
 TEST(Communicator, GathersInRankOrderWithinEachGroup) {
-  for (const int size : group_sizes()) {
-    const auto group = make_communicator(*job, device, size);
-    EXPECT_EQ(group->rank(), job->rank() % size);
+  for (const RankList& members : groups()) {
+    const auto group = make_communicator(*job, device, members);
+    const int size = group->size();
+    EXPECT_EQ(size, std::ssize(members));
+    EXPECT_EQ(members[group->rank()], job->rank());
     for (const int64_t length : {0, 1, 4099, 17'000'001}) {
       for (const bool in_place : {false, true}) {
         const at::Tensor all = at::zeros({size, length}, at::TensorOptions(at::kByte).device(device));
         const at::Tensor mine = bytes_of(job->rank(), length);
         group->all_gather(all, in_place ? all[group->rank()].copy_(mine) : mine)->wait();
         for (int member = 0; member < size; ++member) {
-          EXPECT_TRUE(all[member].equal(bytes_of(job->rank() - group->rank() + member, length)));
+          EXPECT_TRUE(all[member].equal(bytes_of(members[member], length)));
         }
       }
     }
@@ -97,20 +87,20 @@ TEST(Communicator, GathersPartsBeyondTwoGibibytes) {
   const auto marks = [&](int rank) { return all[rank].slice(0, count % 65536 - 1, count, 65536); };
   const auto expected = [&](int rank) { return at::arange(marks(rank).numel(), all.options()) * 100 + rank; };
   marks(job->rank()).copy_(expected(job->rank()));
-  make_communicator(*job, device, job->size())->all_gather(all, all[job->rank()])->wait();
+  make_world(*job, device)->all_gather(all, all[job->rank()])->wait();
   for (int rank = 0; rank < job->size(); ++rank) EXPECT_TRUE(marks(rank).equal(expected(rank)));
 }
 
 TEST(Communicator, GivesEveryMemberTheSameSum) {
-  for (const int size : group_sizes()) {
-    const auto group = make_communicator(*job, device, size);
-    const int first = job->rank() - group->rank();
+  for (const RankList& members : groups()) {
+    const auto group = make_communicator(*job, device, members);
+    const int size = group->size();
     for (const int64_t count : {0, 1, 17, 1001, 4'200'003}) {
       const at::Tensor values = values_of(job->rank(), count).to(device);
       group->all_reduce(values)->wait();
 
-      const at::Tensor in_rank_order = values_of(first, count);
-      for (int member = 1; member < size; ++member) in_rank_order.add_(values_of(first + member, count));
+      const at::Tensor in_rank_order = values_of(members[0], count);
+      for (int member = 1; member < size; ++member) in_rank_order.add_(values_of(members[member], count));
       EXPECT_TRUE(device.is_cpu() ? values.equal(in_rank_order)
                                   : values.cpu().allclose(in_rank_order, 0, 1e-2));
 
@@ -124,13 +114,14 @@ TEST(Communicator, GivesEveryMemberTheSameSum) {
 TEST(Communicator, CarriesOneRanksInfinityToAll) {
   const at::Tensor values = at::zeros({100}, device);
   if (job->rank() == job->size() - 1) values[3] = INFINITY;
-  make_communicator(*job, device, job->size())->all_reduce(values)->wait();
+  make_world(*job, device)->all_reduce(values)->wait();
   EXPECT_EQ(values[3].item<float>(), INFINITY);
 }
 
 TEST(Communicator, InterleavesGroupsAndWaitsInAnyOrder) {
-  const auto everyone = make_communicator(*job, device, job->size());
-  const auto group = make_communicator(*job, device, job->size() % 2 == 0 ? 2 : 1);
+  const auto everyone = make_world(*job, device);
+  const MeshShape shape(job->size(), job->size() % 2 == 0 ? 2 : 1);
+  const auto group = make_communicator(*job, device, shape.group(Axis::shard, job->rank()));
   std::vector<std::pair<at::Tensor, std::unique_ptr<Pending>>> calls;
   const auto communicator_of = [&](int call) -> Communicator& { return call % 3 == 0 ? *everyone : *group; };
   for (int call = 0; call < 30; ++call) {
@@ -145,7 +136,7 @@ TEST(Communicator, InterleavesGroupsAndWaitsInAnyOrder) {
 }
 
 TEST(Communicator, MakesProgressWhileNobodyWaits) {
-  const auto group = make_communicator(*job, device, job->size());
+  const auto group = make_world(*job, device);
   const at::Tensor all = at::zeros({job->size(), 3'000'000}, at::TensorOptions(at::kByte).device(device));
   const auto pending = group->all_gather(all, bytes_of(job->rank(), all.size(1)));
   const Vitals& vitals = job->state().vitals;
@@ -156,7 +147,7 @@ TEST(Communicator, MakesProgressWhileNobodyWaits) {
 
 TEST(Communicator, CompletesACollectiveWhoseCallerIsGone) {
   const at::Tensor values = at::full({100'000}, 1.0, device);
-  auto group = make_communicator(*job, device, job->size());
+  auto group = make_world(*job, device);
   if (job->rank() == 0) {
     std::ignore = group->all_reduce(values.clone());
     group.reset();
@@ -167,7 +158,7 @@ TEST(Communicator, CompletesACollectiveWhoseCallerIsGone) {
 }
 
 TEST(Communicator, RefusesTensorsThatDoNotFit) {
-  const auto group = make_communicator(*job, device, job->size());
+  const auto group = make_world(*job, device);
   const at::Tensor values = at::zeros({6, 2}, device);
   const auto refused = [](const char* cause) {
     return ThrowsMessage<std::invalid_argument>(HasSubstr(cause));
@@ -176,14 +167,20 @@ TEST(Communicator, RefusesTensorsThatDoNotFit) {
   EXPECT_THAT([&] { return group->all_reduce(values.to(at::kHalf)); }, refused("Half"));
   EXPECT_THAT([&] { return group->all_reduce(values.to(at::kMeta)); }, refused("meta"));
   EXPECT_THAT([&] { return group->all_gather(values[0], values); }, refused("do not fill"));
-  EXPECT_THAT([&] { return make_communicator(*job, device, job->size() + 1); }, refused("groups of"));
+  EXPECT_THAT([&] { return MeshShape(job->size(), job->size() + 1); }, refused("groups of"));
+  const int rank = job->rank();
+  for (const RankList& members : {RankList{}, {rank, rank}, {rank, -1}, {rank, job->size()}})
+    EXPECT_THAT([&] { return make_communicator(*job, device, members); }, refused("distinct ranks"));
 }
 
 TEST(ShardedBuffers, GatherWholeBuffersOnARandomWalk) {
   const std::vector<int64_t> sizes{1, 100'000, 0, 63, 2'500'001, 256};
-  for (const int size : group_sizes()) {
-    const auto group = make_communicator(*job, device, size);
-    ShardedBuffers buffers(*group, device, sizes, [&](int buffer, int64_t offset, const at::Tensor& out) {
+  for (const RankList& members : groups()) {
+    const auto group = make_communicator(*job, device, members);
+    const int size = group->size();
+    std::vector<PlacedUnit> units = place_units(sizes, size);
+    units[3].placement = UnitPlacement::resident;
+    ShardedBuffers buffers(*group, device, units, [&](int buffer, int64_t offset, const at::Tensor& out) {
       out.copy_(bytes_of(buffer, sizes[buffer]).narrow(0, offset, out.numel()));
     });
     std::mt19937 random(size);
@@ -199,14 +196,6 @@ TEST(ShardedBuffers, GatherWholeBuffersOnARandomWalk) {
 TEST(Device, RanksThatCannotSeeEachOthersGpusGetAHint) {
   EXPECT_NE(hidden_gpus_hint(1, 8).find("--gpu-bind=none"), std::string::npos);
   EXPECT_EQ(hidden_gpus_hint(8, 8) + hidden_gpus_hint(8, 2) + hidden_gpus_hint(1, 1), "");
-}
-
-TEST(Device, CanBeSubstituted) {
-  substitute_device(at::kMeta);
-  const DeviceInfo info = open_device(*job, DeviceRequest::cuda);
-  substitute_device(std::nullopt);
-  EXPECT_TRUE(info.device.is_meta());
-  EXPECT_GT(info.memory_bytes, 0);
 }
 
 TEST(Device, ReportsItsPeakMemory) {

@@ -54,6 +54,9 @@ class RecordingCommunicator final : public Communicator {
     return std::make_unique<Gather>(*this, all, buffer);
   }
   std::unique_ptr<Pending> all_reduce(const at::Tensor&) override { throw std::logic_error("not expected"); }
+  std::unique_ptr<Pending> all_to_all(const at::Tensor&, RowCounts, const at::Tensor&, RowCounts) override {
+    throw std::logic_error("not expected");
+  }
   void synchronize() override { log.emplace_back("synchronize"); }
 
  private:
@@ -77,7 +80,7 @@ class RecordingCommunicator final : public Communicator {
 
 ShardedBuffers make_buffers(RecordingCommunicator& group, bool poison = false) {
   setenv("UPCAST_POISON_BUFFERS", poison ? "1" : "0", 1);
-  return {group, at::kCPU, RecordingCommunicator::sizes(), read_buffer};
+  return {group, at::kCPU, place_units(RecordingCommunicator::sizes(), group.size()), read_buffer};
 }
 
 TEST(Shards, TileAnyBufferEvenly) {
@@ -105,12 +108,12 @@ TEST(ShardedBuffers, ReadEachByteOnOneRankOnly) {
     std::vector<std::vector<int>> reads(sizes.begin(), sizes.end());
     for (int rank = 0; rank < ranks; ++rank) {
       RecordingCommunicator group(rank, ranks);
-      const ShardedBuffers buffers(group, at::kCPU, sizes,
+      const ShardedBuffers buffers(group, at::kCPU, place_units(sizes, ranks),
                                    [&](int buffer, int64_t offset, const at::Tensor& out) {
                                      for (int64_t i = 0; i < out.numel(); ++i) ++reads[buffer].at(offset + i);
                                    });
       const int64_t areas = ranks == 1 ? 0 : 2 * (5000 + 64 * ranks);
-      EXPECT_LE(buffers.resident_bytes(), 5778 / ranks + 3 * 64 + areas);
+      EXPECT_LE(buffers.allocated_bytes(), 5778 / ranks + 3 * 64 + areas);
       EXPECT_TRUE(group.log.empty());
     }
     for (const std::vector<int>& counts : reads) EXPECT_THAT(counts, testing::Each(1));
@@ -165,6 +168,55 @@ TEST(ShardedBuffers, PoisonAReleasedAreaWhenAsked) {
   EXPECT_TRUE(released.view(at::kBFloat16).isnan().all().item<bool>());
   EXPECT_TRUE(holds(buffers.acquire(0, std::nullopt), 0));
   EXPECT_EQ(buffers.gathered_bytes(), 1000 + 2000 + 1000);
+}
+
+// Of five units on three ranks, 1 and the largest are resident.
+std::vector<PlacedUnit> mixed_units() {
+  std::vector<PlacedUnit> units = place_units(RecordingCommunicator::sizes(), 3);
+  units[1].placement = units[4].placement = UnitPlacement::resident;
+  return units;
+}
+
+TEST(ShardedBuffers, KeepAResidentUnitWholeAndPrefetchPastIt) {
+  for (const char* poison : {"0", "1"}) {
+    setenv("UPCAST_POISON_BUFFERS", poison, 1);
+    RecordingCommunicator group(1, 3);
+    ShardedBuffers buffers(group, at::kCPU, mixed_units(), read_buffer);
+    EXPECT_TRUE(holds(buffers.acquire(0, 1), 0));
+    EXPECT_TRUE(holds(buffers.acquire(1, 2), 1));
+    EXPECT_THAT(group.log, ElementsAre("start 0", "wait 0", "start 2"));
+    EXPECT_TRUE(holds(buffers.acquire(2, 4), 2));
+    const at::Tensor whole = buffers.acquire(4, std::nullopt);
+    EXPECT_TRUE(whole.numel() == 5000 && holds(whole, 4));
+    EXPECT_EQ(buffers.gathered_bytes(), 1000 + 3000);
+
+    const Footprint planned = footprint_of(mixed_units(), 3);
+    EXPECT_EQ(planned.held, 384 + 2048 + 1024 + 1344 + 5056);
+    EXPECT_EQ(planned.areas, 2 * 3 * 1344);
+    EXPECT_EQ(buffers.allocated_bytes(), planned.held + planned.areas);
+  }
+}
+
+TEST(GatherCache, PlansAWalkUpAndDown) {
+  const std::vector<int> order{0, 1, 2, 3, 4, 4, 4, 3, 2, 1};
+  const std::vector<int64_t> sizes = RecordingCommunicator::sizes();
+  EXPECT_EQ(bytes_to_gather(place_units(sizes, 3), order), 15000 + 3000 + 2000);
+  EXPECT_EQ(bytes_to_gather(mixed_units(), order), 1000 + 3000 + 4000);
+  EXPECT_EQ(bytes_to_gather(place_units(sizes, 1), order), 0);
+}
+
+TEST(TrainableState, IsHeldWholeOrTiledByItsOwners) {
+  for (const int ranks : {1, 3, 4}) {
+    int64_t covered = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const Range owned = held_range(place_state(true, ranks), 1000, rank, ranks);
+      EXPECT_EQ(owned.first, covered);
+      EXPECT_LE(owned.size, (1000 + ranks - 1) / ranks);
+      covered += owned.size;
+      EXPECT_EQ(held_range(place_state(false, ranks), 1000, rank, ranks).size, 1000);
+    }
+    EXPECT_EQ(covered, 1000);
+  }
 }
 
 TEST(ShardedBuffers, NeverGatherInAGroupOfOne) {

@@ -4,7 +4,8 @@
 // UPCAST_SIMULATED_FAULT names a stand-in that gives wrong results.
 #include <cstdio>
 
-#include "dist/device.h"
+#include "dist/choose_device.h"
+#include "dist/host.h"
 #include "kernels/kernels.h"
 #include "tests/unit/cuda/simulator/pretend_gpu.h"
 #include "tests/unit/device/host_backed_device.h"
@@ -18,11 +19,14 @@ const bool kInstalled = [] {
   if (const char* capability = std::getenv("UPCAST_SIMULATED_CAPABILITY"))
     gpu.capability = std::stoi(capability);
   if (const char* call = std::getenv("UPCAST_SIMULATED_FAULT")) gpu.wrong_call = call;
-  dist::substitute_device(gpu.device, /*memory_bytes=*/int64_t{80} << 30);
   return true;
 }();
 
 }  // namespace
+
+dist::DeviceInfo dist::choose_device(Job& /*job*/, DeviceRequest /*request*/) {
+  return {.device = host_backed::kDevice, .name = Host().cpu_name(), .memory_bytes = int64_t{80} << 30};
+}
 
 const kernels::Kernels& kernels::tuned_kernels(at::Device /*device*/) {
   std::fputs("The CUDA kernels run on a simulator.\n", stderr);

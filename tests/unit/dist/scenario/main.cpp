@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <thread>
+#include <vector>
 
 #include "dist/communicator.h"
 #include "dist/device.h"
@@ -39,15 +40,22 @@ void act(Job& job, std::string_view action) {
 
 void run(Job& job, std::string_view action, std::string_view victim, std::string_view wait) {
   const auto device = upcast::dist::open_device(job, upcast::dist::DeviceRequest::cpu);
-  const auto group = make_communicator(job, device.device, job.size());
+  const auto group = make_world(job, device.device);
   const at::Tensor values = at::zeros({100});
   job.barrier();
   job.set_timeout(kTimeout);
   job.set_lockstep(wait == "lockstep");
-  if (victim == "all" || victim == std::to_string(job.rank())) act(job, action);
+  const bool is_victim = victim == "all" || victim == std::to_string(job.rank());
+  if (is_victim) act(job, action);
   job.set_activity("waiting");
   if (wait == "tensor") {
     group->all_reduce(values)->wait();
+  } else if (wait == "all-to-all") {
+    const std::vector<int64_t> due(job.size(), 1);
+    std::vector<int64_t> sent = due;
+    const int64_t extra = is_victim && action == "miscount" ? 1 : 0;
+    sent[0] += extra;
+    group->all_to_all(at::zeros({job.size()}), due, at::zeros({job.size() + extra}), sent)->wait();
   } else {
     job.barrier();
   }
@@ -60,7 +68,7 @@ void run(Job& job, std::string_view action, std::string_view victim, std::string
 int main(int argc, char** argv) {
   Job job;
   try {
-    if (argc != 4) job.fail(2, "usage: dist_scenario ACTION VICTIM tensor|host|lockstep");
+    if (argc != 4) job.fail(2, "usage: dist_scenario ACTION VICTIM tensor|all-to-all|host|lockstep");
     run(job, argv[1], argv[2], argv[3]);
   } catch (const std::exception& error) {
     job.fail(1, error.what());
