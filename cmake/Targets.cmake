@@ -46,9 +46,10 @@ target_precompile_headers(upcast_pch PRIVATE
   <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>
   <filesystem> <fstream> <map> <regex> <span> <thread>)
 
-# upcast_library(NAME FOLDER [dependencies...]): the static library upcast_NAME, from FOLDER's .cpp files.
-function(upcast_library name folder)
-  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+# upcast_library(NAME "FOLDER;..." [dependencies...]): the static library upcast_NAME, from their .cpp files.
+function(upcast_library name folders)
+  list(TRANSFORM folders APPEND "/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${folders})
   add_library(upcast_${name} STATIC ${sources} "${PROJECT_BINARY_DIR}/pch.cpp")
   target_link_libraries(upcast_${name} PUBLIC upcast_common ${ARGN})
   target_precompile_headers(upcast_${name} REUSE_FROM upcast_pch)

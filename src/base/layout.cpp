@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "src/base/codecs/codec.h"
 #include "src/base/deciding_keys.h"
 #include "src/base/weight_reader.h"
 #include "src/support/error.h"
@@ -15,9 +16,7 @@ namespace {
 constexpr int64_t kAlignment = 256;
 
 std::vector<int64_t> shape_in(const WeightFormat& format, const WeightRequest& request) {
-  std::vector<int64_t> shape = request.shape;
-  if (request.transposed && format.encoding == kernels::Encoding::nf4) std::ranges::reverse(shape);
-  return shape;
+  return format.stored_shape(request.shape, request.transposed);
 }
 
 // What the files of a model are likely to hold, from its config alone.
@@ -26,7 +25,7 @@ StoredWeight assume_stored(const BaseSource& source, const WeightRequest& reques
   const std::vector<WeightFormat>& announced = source.quantisation().formats;
   const bool quantised = request.role == WeightRole::projection && !announced.empty();
   const WeightFormat format = quantised ? announced.front() : WeightFormat{.dtype = dtype};
-  return plan_weight(request.name, shape_in(format, request), format, dtype);
+  return format.codec().plan(request.name, shape_in(format, request), format, dtype);
 }
 
 StoredWeight find_stored(const BaseSource& source, const WeightRequest& request) {
@@ -81,7 +80,7 @@ Weight BaseLayout::resolve(WeightRequest request) const {
   Weight weight;
   weight.stored = std::make_shared<StoredWeight>(source_.has_weights() ? find_stored(source_, request)
                                                                        : assume_stored(source_, request));
-  if (weight.stored->format.encoding != kernels::Encoding::plain && part.size() != 2) {
+  if (weight.stored->format.has_scales() && part.size() != 2) {
     throw InputError("{}: tensor {} is quantised, which Upcast reads only for matrices.",
                      source_.folder().string(), request.name);
   }
@@ -214,7 +213,7 @@ kernels::Matrix UnitView::matrix(WeightId id) const {
 
 at::Tensor UnitView::tensor(WeightId id) const {
   const Weight& weight = find(id);
-  TORCH_CHECK(weight.format.encoding == kernels::Encoding::plain, weight.request.name, " is quantised");
+  TORCH_CHECK(!weight.format.has_scales(), weight.request.name, " is quantised");
   at::Tensor values = matrix(id).data;
   if (weight.spare == 0) values.unsafeGetTensorImpl()->set_sizes_contiguous(weight.request.part_shape());
   return values;

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "kernels/matrix.h"
+#include "src/base/codecs/format.h"
 #include "src/base/source.h"
-#include "src/precision/precision.h"
 
 namespace upcast {
 
@@ -49,8 +49,8 @@ struct Weight {
   bool replaced = false;
 
   int64_t extent() const { return spare == 0 ? bytes : bytes / cols * (cols + spare); }  // in its unit
-  // NF4 is always [out, in], as in bitsandbytes, so it is the transpose of a request that is [in, out].
-  bool flipped() const { return request.transposed && format.encoding == kernels::Encoding::nf4; }
+  // Some formats are always [out, in], and so hold the transpose of a request that is [in, out].
+  bool flipped() const { return format.flips(request.transposed); }
   bool changed_at_load() const { return !is_lossless(stored->format, format); }
 };
 
@@ -113,15 +113,14 @@ class BaseLayout {
   std::map<int, int> fused_;  // each group's number of parts, by the index of its first weight
 };
 
-// The weights of one gathered unit. What it returns points into `bytes`, and is valid for as long as they
-// are.
+// The weights of one gathered unit. What it returns points into `bytes`, and must not outlive them.
 class UnitView {
  public:
   UnitView() = default;
   UnitView(const BaseLayout& layout, int unit, at::Tensor bytes)
       : layout_(&layout), unit_(unit), bytes_(std::move(bytes)) {}
 
-  // Take the orientation from the result: an [in, out] weight in NF4 is not `transposed`.
+  // Take the orientation from the result: a flipped() weight is not `transposed`.
   // With spare room, its `data` has the row stride cols + spare.
   kernels::Matrix matrix(WeightId id) const;
   // A plain weight, as every one of WeightRole::other is: fp32, bf16 or fp16, of shape part_shape().

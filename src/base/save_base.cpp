@@ -22,8 +22,7 @@ struct Item {
 // Plain weights are saved whole, whatever slices they were declared in, and quantised ones matrix by matrix.
 Weight saved_part(const BaseLayout& layout, const Weight& declared, int64_t index) {
   WeightRequest request = declared.request;
-  if (declared.format.encoding == kernels::Encoding::plain &&
-      declared.stored->format.encoding == kernels::Encoding::plain) {
+  if (!declared.format.has_scales() && !declared.stored->format.has_scales()) {
     request = {request.name, request.shape};
   }
   if (request.expert >= 0) request.expert = index;

@@ -47,7 +47,7 @@ at::ScalarType BaseSource::dtype() const {
   if (!tensors_) return stated;
   std::map<at::ScalarType, int64_t> values;
   for (const TensorInfo& tensor : tensors_->tensors()) {
-    // Scales and masks have types of their own, and packed NF4 codes are one column of any type.
+    // Scales and masks have types of their own, and packed 4-bit codes may be one column of any type.
     const bool is_matrix = tensor.shape.size() >= 2 && tensor.shape.back() > 1 &&
                            tensor.name.find("_scale") == std::string::npos && !tensor.name.ends_with(".bias");
     if (is_matrix &&
@@ -59,7 +59,7 @@ at::ScalarType BaseSource::dtype() const {
 }
 
 bool BaseSource::contains(const std::string& name) const {
-  return tensors_ && tensors_->find(resolve(name)) != nullptr;
+  return tensors_ && has_weight(*tensors_, resolve(name));
 }
 
 std::vector<int64_t> BaseSource::shape(const std::string& name) const {
@@ -67,9 +67,9 @@ std::vector<int64_t> BaseSource::shape(const std::string& name) const {
 }
 
 std::string BaseSource::resolve(const std::string& name) const {
-  if (!tensors_ || tensors_->find(name) != nullptr) return name;
+  if (!tensors_ || has_weight(*tensors_, name)) return name;
   for (const std::string_view prefix : {"model.", "transformer."}) {
-    if (name.starts_with(prefix) && tensors_->find(name.substr(prefix.size())) != nullptr) {
+    if (name.starts_with(prefix) && has_weight(*tensors_, name.substr(prefix.size()))) {
       return name.substr(prefix.size());
     }
   }

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "src/base/quantisation_config.h"
-#include "src/base/stored_weight.h"
+#include "src/base/codecs/quantisation_config.h"
+#include "src/base/codecs/stored_weight.h"
 #include "src/formats/tensor_source.h"
 #include "src/support/files.h"
 #include "src/support/json.h"

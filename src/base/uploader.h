@@ -1,5 +1,4 @@
-// Brings bytes from disk to a device. The host reads into one pinned buffer while the others are on their
-// way.
+// Brings bytes from disk to a device. The host reads into one pinned buffer while the others upload.
 #pragma once
 
 #include <array>

@@ -12,8 +12,6 @@
 namespace upcast {
 namespace {
 
-using kernels::Encoding;
-
 constexpr int64_t kConvertValues = 1 << 20;
 
 // Copies what `part`, which starts at `part_at`, has in common with `out`, which starts at `out_at`.
@@ -49,7 +47,7 @@ bool WeightReader::is_saved(const Weight& weight) const {
 
 bool WeightReader::converts(const Weight& weight) const {
   const WeightFormat& stored = weight.stored->format;
-  const bool plain = weight.format.encoding == Encoding::plain && stored.encoding == Encoding::plain;
+  const bool plain = !weight.format.has_scales() && !stored.has_scales();
   return !plain && weight.format != stored && !is_saved(weight);
 }
 
@@ -58,13 +56,12 @@ void WeightReader::read(const Weight& weight, int64_t offset, std::span<std::byt
   std::fill(out.begin(), out.end(), std::byte{0});  // unlike ranges::fill, a memset
   if (is_saved(weight)) {
     const SavedBase* saved = source_->saved();
-    const int64_t start = weight.format.encoding == Encoding::plain
-                              ? weight.request.first_value() * (weight.bytes / (weight.rows * weight.cols))
-                              : std::max<int64_t>(weight.request.expert, 0) * weight.bytes;
+    const int64_t start = weight.format.has_scales()
+                              ? std::max<int64_t>(weight.request.expert, 0) * weight.bytes
+                              : weight.request.first_value() * (weight.bytes / (weight.rows * weight.cols));
     saved->read_loaded(name, start + offset, before(saved->saved_bytes(name), out, start + offset));
   } else if (!converts(weight)) {
-    weight.format.encoding == Encoding::plain ? read_plain(weight, offset, out)
-                                              : read_as_stored(weight, offset, out);
+    weight.format.has_scales() ? read_as_stored(weight, offset, out) : read_plain(weight, offset, out);
   } else {
     const std::string key =
         fmt::format("{} {} {} {}", name, weight.request.first_value(), weight.rows, weight.bytes);
@@ -114,7 +111,7 @@ kernels::Matrix WeightReader::convert(const Weight& weight) const {
   const StoredWeight& stored = *weight.stored;
   const TensorSource& tensors = source_->tensors();
   const int64_t index = std::max<int64_t>(weight.request.expert, 0);
-  if (stored.format.encoding == Encoding::plain && !weight.flipped()) {
+  if (!stored.format.has_scales() && !weight.flipped()) {
     return quantise(weight.format, weight.rows, weight.cols, [&](int64_t first, int64_t count) {
       const at::Tensor rows = at::empty({count, weight.cols}, stored.data.dtype);
       tensors.read(stored.data.name,
@@ -125,9 +122,8 @@ kernels::Matrix WeightReader::convert(const Weight& weight) const {
   }
 
   at::Tensor values = decode(upcast::read_matrix(tensors, stored, index));
-  const bool stored_flipped = weight.request.transposed && stored.format.encoding == Encoding::nf4;
-  if (stored_flipped != weight.flipped()) values = values.t().contiguous();
-  if (weight.format.encoding != Encoding::plain) {
+  if (stored.format.flips(weight.request.transposed) != weight.flipped()) values = values.t().contiguous();
+  if (weight.format.has_scales()) {
     return quantise(weight.format, weight.rows, weight.cols,
                     [&](int64_t first, int64_t count) { return values.narrow(0, first, count); });
   }

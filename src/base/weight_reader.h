@@ -22,9 +22,7 @@ class WeightReader {
 
   // Whether any piece of the weight takes making all of it, and whether that is to quantise it.
   bool converts(const Weight& weight) const;
-  bool quantises(const Weight& weight) const {
-    return converts(weight) && weight.format.encoding != kernels::Encoding::plain;
-  }
+  bool quantises(const Weight& weight) const { return converts(weight) && weight.format.has_scales(); }
 
   // From byte `offset` of the weight on.
   void read(const Weight& weight, int64_t offset, std::span<std::byte> out);

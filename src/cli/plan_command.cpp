@@ -10,6 +10,7 @@
 #include "src/cli/commands.h"
 #include "src/data/data_files.h"
 #include "src/data/tokenizer_entry.h"
+#include "src/engine/precision.h"
 #include "src/model/families.h"
 #include "src/run/rehearsal.h"
 #include "src/run/training_start.h"

@@ -3,6 +3,7 @@
 #include "src/base/save_base.h"
 #include "src/checkpoint/manifest.h"
 #include "src/cli/shared_config.h"
+#include "src/engine/precision.h"
 #include "src/run/ending.h"
 #include "src/run/owed_outputs.h"
 #include "src/run/plan_changes.h"

@@ -5,6 +5,7 @@
 #include "dist/communicator.h"
 #include "dist/placement.h"
 #include "kernels/random.h"
+#include "src/base/codecs/codec.h"
 #include "src/base/loader.h"
 #include "src/formats/safetensors.h"
 #include "src/merge/plan.h"
@@ -15,7 +16,6 @@
 namespace upcast {
 namespace {
 
-using kernels::Encoding;
 using kernels::Matrix;
 
 constexpr int64_t kCopyBytes = 8 << 20;
@@ -61,12 +61,11 @@ class Writer {
     const bool edited = piece.edit != nullptr && (piece.edit->delta || piece.edit->replacement.defined());
     Matrix merged;
     if (!edited && same_codes(weight.format, output.format)) {
-      merged = moved(base, at::kCPU);
-      if (weight.format.nested && !output.format.nested) merged = with_plain_scales(merged);
+      merged = with_same_codes(moved(base, at::kCPU), output.format);
     } else {
       const Rounded rounded = merge(weight, base, edited ? piece.edit : nullptr, output);
       TensorReport& report = reports_[piece.output];
-      report.name = output.data.name;
+      report.name = output.name;
       report.format = output.format.name();
       if (edited)
         report.rounding =
@@ -74,7 +73,7 @@ class Writer {
       report.sums += rounded.sums;
       merged = rounded.matrix;
     }
-    write_matrix(weights_, output, weight.request.first_value(), merged);
+    output.format.codec().write(weights_, output, weight.request.first_value(), merged);
   }
 
   void copy(const TensorInfo& tensor) {
@@ -122,11 +121,11 @@ class Writer {
     const auto turned = [](const at::Tensor& values, bool turn) {
       return turn ? values.t().contiguous() : values;
     };
-    const bool flipped = weight.request.transposed && output.format.encoding == Encoding::nf4;
+    const bool flipped = output.format.flips(weight.request.transposed);
     RoundingTask task{.format = output.format, .scale_rule = output.scale_rule};
-    task.key = kernels::random_bits(
-        options_->seed, Hasher().add(output.data.name).add(weight.request.first_value()).digest());
-    if (output.format.encoding != Encoding::plain && same_codes(weight.format, output.format))
+    task.key = kernels::random_bits(options_->seed,
+                                    Hasher().add(output.name).add(weight.request.first_value()).digest());
+    if (output.format.has_scales() && same_codes(weight.format, output.format))
       task.base = moved(base, at::kCPU);
 
     at::Tensor values = at::empty({base.rows, base.cols}, at::TensorOptions(device_).dtype(at::kFloat));

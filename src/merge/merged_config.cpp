@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "src/base/codecs/codec.h"
 #include "src/formats/private_paths.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
@@ -10,11 +11,8 @@
 namespace upcast {
 namespace {
 
-using kernels::Encoding;
-using Method = QuantisationConfig::Method;
-
 bool has_scales(const WrittenWeight& weight) {
-  return weight.stored->format.encoding != Encoding::plain;
+  return weight.stored->format.has_scales();
 }
 
 // A layer's experts are one module.
@@ -24,67 +22,28 @@ std::string module_of(const std::string& name) {
   return name.substr(0, experts == std::string::npos ? name.rfind('.') : experts + kExperts.size());
 }
 
-// transformers finds scales by their names, and under any other method takes the codes for the weights.
-Method method_that_reads(const StoredWeight& weight) {
-  if (weight.format.encoding == Encoding::nf4) return Method::bitsandbytes;
-  return weight.scales.name.ends_with("_scale_inv") ? Method::fp8 : Method::compressed_tensors;
+ConfigScheme scheme_of(const StoredWeight& weight) {
+  return weight.format.scaled_codec().scheme(weight);
 }
 
-// In the words of compressed-tensors.
-Json scheme_of(const StoredWeight& weight) {
-  Json scheme = {{"type", "float"}, {"num_bits", 8}, {"symmetric", true}, {"dynamic", false}};
-  if (weight.scales.shape.size() < 2 && weight.scales.elements() == weight.matrices()) {
-    scheme["strategy"] = "tensor";
-  } else if (weight.format.block_rows == 1) {
-    scheme["strategy"] = "channel";
-  } else {
-    scheme["strategy"] = "block";
-    scheme["block_structure"] = {weight.format.block_rows, weight.format.block_cols};
-  }
-  return scheme;
-}
-
-// For a source whose config.json does not announce its scales, as ModelOpt's, or does so under another
-// method.
-Json announcement(const BaseSource& source, const std::vector<WrittenWeight>& weights,
-                  const StoredWeight& first) {
-  const Method method = method_that_reads(first);
-  const Json scheme = scheme_of(first);
+// One quantization_config for `first` and all the other weights that have scales.
+Json new_config(const BaseSource& source, const std::vector<WrittenWeight>& weights,
+                const StoredWeight& first) {
+  Json config = first.format.scaled_codec().write_config(first, source.tensors(), source.dtype());
+  const ConfigScheme scheme = scheme_of(first);
   for (const WrittenWeight& weight : weights) {
-    if (!has_scales(weight)) continue;
-    const bool alike = method == Method::bitsandbytes || scheme_of(*weight.stored) == scheme;
-    if (method_that_reads(*weight.stored) == method && alike &&
-        (method != Method::fp8 || scheme["strategy"] != "channel")) {
-      continue;
-    }
+    if (!has_scales(weight) || (!config.is_null() && scheme_of(*weight.stored) == scheme)) continue;
     throw InputError(
         "merge.dtype: no quantization_config describes how {} stores {}, so transformers would misread the "
         "merge. Set merge.dtype=bf16.",
-        source.folder().string(), weight.stored->data.name);
+        source.folder().string(), weight.stored->name);
   }
-  if (method == Method::bitsandbytes) {
-    Json config = make_quantisation_config(Storage::nf4, source.dtype(), {});
-    config["bnb_4bit_use_double_quant"] = first.format.nested;
-    if (first.data.dtype != at::kByte) config["bnb_4bit_quant_storage"] = torch_dtype_name(first.data.dtype);
-    return config;
-  }
-  if (method == Method::fp8) {
-    Json config = make_quantisation_config(
-        first.format.dtype == at::kFloat8_e5m2 ? Storage::fp8_e5m2 : Storage::fp8_e4m3, source.dtype(), {});
-    config["weight_block_size"] = scheme.value("block_structure", Json());
-    return config;
-  }
-  Json group = {{"targets", Json::array({"Linear"})}, {"weights", scheme}};
-  const std::string& name = first.data.name;
-  if (source.contains(name.substr(0, name.rfind('.')) + ".input_scale")) {
-    group["input_activations"] = {
-        {"type", "float"}, {"num_bits", 8}, {"symmetric", true}, {"dynamic", false}, {"strategy", "tensor"}};
-  }
-  return {{"quant_method", "compressed-tensors"},
-          {"format", "float-quantized"},
-          {"quantization_status", "compressed"},
-          {"config_groups", {{"group_0", group}}},
-          {"ignore", Json::array()}};
+  return config;
+}
+
+void add_once(Json& list, const std::string& module) {
+  if (!list.is_array()) list = Json::array();
+  if (std::find(list.begin(), list.end(), Json(module)) == list.end()) list.push_back(module);
 }
 
 void describe_quantisation(Json& config, const BaseSource& source, Storage storage,
@@ -94,13 +53,11 @@ void describe_quantisation(Json& config, const BaseSource& source, Storage stora
     config.erase("quantization_config");
     return;
   }
-  const Method method = method_that_reads(*first->stored);
-  const bool anew = storage != Storage::automatic || method != source.quantisation().method;
-  if (anew) {
-    config["quantization_config"] = storage == Storage::automatic
-                                        ? announcement(source, weights, *first->stored)
-                                        : make_quantisation_config(storage, source.dtype(), {});
-  }
+  const StoredWeight& example = *first->stored;
+  // A source's config.json may not announce its scales, as ModelOpt's does not, or may name another method.
+  const bool anew =
+      storage != Storage::automatic || scheme_of(example).method != source.quantisation().method;
+  if (anew) config["quantization_config"] = new_config(source, weights, example);
 
   std::set<std::string> wide;
   for (const WrittenWeight& weight : weights) {
@@ -113,8 +70,12 @@ void describe_quantisation(Json& config, const BaseSource& source, Storage stora
     return weight.name == "lm_head.weight" && has_scales(weight);
   });
   Json& quantisation = config["quantization_config"];
-  if (!narrow_head && (!wide.empty() || lists_skipped_modules(quantisation, method))) wide.insert("lm_head");
-  for (const std::string& module : wide) skip_module(quantisation, method, module);
+  const std::vector<std::string> keys = example.format.scaled_codec().skip_keys(quantisation);
+  if (!narrow_head && (!wide.empty() || quantisation.value(keys.front(), Json()).is_array()))
+    wide.insert("lm_head");
+  for (const std::string& key : keys) {
+    for (const std::string& module : wide) add_once(quantisation[key], module);
+  }
 }
 
 // transformers loads a model in the dtype that its config states, or else in that of the first tensor, which

@@ -8,6 +8,7 @@
 #include <ranges>
 #include <set>
 
+#include "src/base/codecs/codec.h"
 #include "src/formats/private_paths.h"
 #include "src/merge/merged_config.h"
 #include "src/merge/readable.h"
@@ -16,8 +17,6 @@
 
 namespace upcast {
 namespace {
-
-using kernels::Encoding;
 
 std::string module_of(const std::string& name) {
   return name.substr(0, name.rfind('.'));
@@ -32,7 +31,7 @@ class Planner {
         storage_(options.settings.dtype),
         model_dtype_(source_->dtype()) {
     for (size_t index = 0; index < layout.weights().size(); ++index) {
-      declared_[layout.weights()[index].stored->data.name].push_back(static_cast<int>(index));
+      declared_[layout.weights()[index].stored->name].push_back(static_cast<int>(index));
     }
     for (const std::string& name : options.dropped) {
       if (!declared_.contains(source_->resolve(name))) leave_out(name);
@@ -96,7 +95,7 @@ class Planner {
     for (const Weight& part : layout_->weights()) {
       if (part.request.role != WeightRole::projection) continue;
       values += part.rows * part.cols;
-      const auto reason = misread_.find(part.stored->data.name);
+      const auto reason = misread_.find(part.stored->name);
       if (reason != misread_.end()) values_by_reason[reason->second] += part.rows * part.cols;
     }
     int64_t wide = 0;
@@ -116,29 +115,28 @@ class Planner {
     const WeightFormat& disk = part.stored->format;
     const WeightFormat wide = disk.quantised() ? WeightFormat{.dtype = model_dtype_} : disk;
     if (storage_ == Storage::automatic)
-      return disk.encoding == Encoding::plain || (whole && !has_no_reader(part)) ? disk : wide;
+      return !disk.has_scales() || (whole && !has_no_reader(part)) ? disk : wide;
     const WeightFormat asked = WeightFormat::of(storage_);
-    const bool fits =
-        part.request.role == WeightRole::projection && !misread_.contains(part.stored->data.name);
+    const bool fits = part.request.role == WeightRole::projection && !misread_.contains(part.stored->name);
     return !asked.quantised() || fits ? asked : wide;
   }
 
   StoredWeight choose_stored(const std::string& name, const Weight& first, std::vector<int64_t> shape,
                              bool whole) const {
     const WeightFormat format = format_of(first, whole);
-    if (storage_ == Storage::automatic && format.encoding != Encoding::plain) return *first.stored;
-    if (format.encoding == Encoding::nf4 && first.request.transposed) std::ranges::reverse(shape);
-    return plan_weight(name, shape, format, model_dtype_);
+    if (storage_ == Storage::automatic && format.has_scales()) return *first.stored;
+    return format.codec().plan(name, format.stored_shape(std::move(shape), first.request.transposed), format,
+                               model_dtype_);
   }
 
   void add_output(const std::string& name, std::vector<Piece> pieces) {
     const bool edited = std::ranges::any_of(pieces, [&](const Piece& piece) {
       return piece.edit->delta || piece.edit->replacement.defined() ||
-             weight(piece.weight).stored->data.name != name;
+             weight(piece.weight).stored->name != name;
     });
     const Weight& first = weight(pieces.empty() ? declared_.at(name).front() : pieces.front().weight);
     const StoredWeight& disk = *first.stored;
-    const int64_t values = tile(name, disk.data.name, pieces);
+    const int64_t values = tile(name, disk.name, pieces);
     const int64_t stored_values = c10::multiply_integers(first.request.shape);
     const bool touched = edited || values != stored_values || first.changed_at_load();
     const bool requantised = storage_ != Storage::automatic && disk.format.quantised();
@@ -149,12 +147,11 @@ class Planner {
                 name);
     std::vector<int64_t> shape = first.request.shape;
     if (values != stored_values) shape[0] = values / (stored_values / shape[0]);
-    const bool whole =
-        name == disk.data.name && values == stored_values && std::ssize(pieces) == disk.matrices();
+    const bool whole = name == disk.name && values == stored_values && std::ssize(pieces) == disk.matrices();
     plan_.outputs.push_back(choose_stored(name, first, shape, whole));
     leave_out(name);
     for (const TensorInfo& info : plan_.outputs.back().tensors()) left_out_.insert(info.name);
-    if (requantised || disk.format.encoding != plan_.outputs.back().format.encoding)
+    if (requantised || &disk.format.codec() != &plan_.outputs.back().format.codec())
       leave_out_calibration(name);
     for (Piece& piece : pieces) {
       piece.output = plan_.outputs.size() - 1;
@@ -164,12 +161,15 @@ class Planner {
 
   // These belong to the source's quantization_config, which no longer covers the weight.
   void leave_out_calibration(const std::string& name) {
-    for (const char* suffix : {".input_scale", ".activation_scale", ".input_zero_point", ".weight_zero_point",
-                               ".k_scale", ".v_scale", ".kv_scale"}) {
-      left_out_.insert(module_of(name) + suffix);
-      if (storage_ != Storage::automatic) left_out_.insert(module_of(module_of(name)) + suffix);
+    for (const Codec* codec : all_codecs()) {
+      for (const std::string_view ending : codec->traits.calibration) {
+        const std::string suffix(ending);
+        const bool of_module = suffix.starts_with('.');
+        left_out_.insert((of_module ? module_of(name) : name) + suffix);
+        if (of_module && storage_ != Storage::automatic)
+          left_out_.insert(module_of(module_of(name)) + suffix);
+      }
     }
-    left_out_.insert(name + "_activation_scale");
   }
 
   std::vector<WrittenWeight> written() const {
@@ -179,8 +179,7 @@ class Planner {
       by_name[name] = {part.request.name, part.request.role, part.stored.get()};
     }
     for (const StoredWeight& output : plan_.outputs) {
-      WrittenWeight& entry =
-          by_name.try_emplace(output.data.name, WrittenWeight{output.data.name}).first->second;
+      WrittenWeight& entry = by_name.try_emplace(output.name, WrittenWeight{output.name}).first->second;
       entry.widened =
           entry.stored != nullptr && entry.stored->format.quantised() && !output.format.quantised();
       entry.stored = &output;

@@ -20,8 +20,7 @@ struct MergePlan {
   std::vector<Piece> pieces;          // they tile every output
   std::vector<TensorInfo> copies;     // the tensors that keep their bytes
   Json config;
-  std::vector<fs::path>
-      stale_files;  // of those that copy_side_files brings, the ones that are no longer true
+  std::vector<fs::path> stale_files;  // those from copy_side_files that are no longer true
 
   std::vector<TensorInfo> tensors() const;  // of the whole folder, by name
 };

@@ -8,7 +8,7 @@
 
 namespace upcast {
 
-// By name on disk, the projections that cannot be written in `format`, each with the reason.
+// By name on disk, the projections that cannot be written in `format`, which has scales, and why.
 std::map<std::string, std::string> misread_projections(const BaseLayout& layout, const WeightFormat& format);
 
 // Whether nothing but Upcast reads the weight as its base stores it.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "src/base/codecs/format.h"
 #include "src/support/log.h"
 
 namespace upcast {
@@ -103,9 +104,8 @@ bool MergeReport::clamping_lost_the_delta() const {
 }
 
 std::string MergeReport::wider_dtype() const {
-  const bool narrow = std::ranges::any_of(tensors, [](const TensorReport& tensor) {
-    return tensor.format == "nf4" || tensor.format.starts_with("fp8");
-  });
+  const bool narrow = std::ranges::any_of(
+      tensors, [](const TensorReport& tensor) { return WeightFormat::named(tensor.format).quantised(); });
   return narrow ? "bf16" : "fp32";
 }
 

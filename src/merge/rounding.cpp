@@ -1,11 +1,10 @@
 #include "src/merge/rounding.h"
 
 #include "kernels/random.h"
+#include "src/base/codecs/codec.h"
 
 namespace upcast {
 namespace {
-
-using kernels::Encoding;
 
 // How far from whole `auto` lets the nearest rounding leave the delta. Unbiased rounding doubles the variance
 // of the error, which matters in 8 and 4 bits only.
@@ -20,7 +19,7 @@ struct Measured {
 Measured measure(const RoundingTask& task, const kernels::Matrix& matrix) {
   const std::optional<Grid> grid =
       task.format.dtype == at::kFloat ? std::nullopt : std::optional(Grid(task.format));
-  const float limit = grid && matrix.encoding == Encoding::plain ? grid->largest() : INFINITY;
+  const float limit = grid && !task.format.has_scales() ? grid->largest() : INFINITY;
   const Blocks blocks(task.format, matrix.rows, matrix.cols);
   const std::vector<float> scales = block_scales(matrix);
   const float* values = task.values.const_data_ptr<float>();
@@ -65,22 +64,20 @@ bool loses_delta(const Measured& nearest, const WeightFormat& format) {
 }
 
 kernels::Matrix round_to_nearest(const RoundingTask& task) {
-  if (task.format.encoding == Encoding::plain)
-    return kernels::Matrix::dense(task.round_plain({task.format.dtype}));
+  if (!task.format.has_scales()) return kernels::Matrix::dense(task.round_plain({task.format.dtype}));
   const auto rows = [&](int64_t first, int64_t count) { return task.values.narrow(0, first, count); };
   return quantise(task.format, task.values.size(0), task.values.size(1), rows, task.scale_rule);
 }
 
-// A double-quantised scale moves in steps of about 0.5%, and takes every value of its block along. That costs
-// more than leaving the block's largest value where it is, unless that value holds much of the delta.
-bool worth_growing(const RoundingTask& task, const Blocks& blocks, int64_t block, float scale) {
+// Whether clamping the block at `reach` would lose much of its delta.
+bool worth_growing(const RoundingTask& task, const Blocks& blocks, int64_t block, float reach) {
   const float* values = task.values.const_data_ptr<float>();
   const float* delta = task.delta.const_data_ptr<float>();
   double lost = 0;
   double whole = 0;
   blocks.for_runs_of(block, [&](int64_t, int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
-      lost += std::max(std::abs(values[n]) - scale, 0.0F) * std::abs(delta[n]);
+      lost += std::max(std::abs(values[n]) - reach, 0.0F) * std::abs(delta[n]);
       whole += delta[n] * delta[n];
     }
   });
@@ -93,22 +90,15 @@ kernels::Matrix grow_scales(const RoundingTask& task, const kernels::Matrix& sta
   const Grid grid(task.format);
   const Blocks blocks(task.format, start.rows, start.cols);
   const std::vector<float> scales = block_scales(start);
-  std::vector<float> maxima = block_maxima(task.format, task.values);
+  std::vector<float> wanted = block_maxima(task.format, task.values);
   for (int64_t block = 0; block < blocks.count(); ++block) {
-    const float scale = std::abs(scales[block]);
-    const bool passes = maxima[block] > scale * grid.largest() * (1 + 0x1p-22F);
-    if (!task.format.nested) {
-      matrix.scales.data_ptr<float>()[block] =
-          passes ? fit_scale(grid, maxima[block], task.scale_rule) : scales[block];
-    } else if (!passes || !worth_growing(task, blocks, block, scale)) {
-      maxima[block] = 0;
-    }
+    const bool passes = wanted[block] > std::abs(scales[block]) * grid.largest() * (1 + 0x1p-22F);
+    if (!passes) wanted[block] = 0;
   }
-  if (task.format.nested) {
-    matrix.scales.copy_(start.scales);
-    matrix.nested.copy_(start.nested);
-    raise_nested_scales(matrix, maxima);
-  }
+  const auto worth_noise = [&](int64_t block) {
+    return worth_growing(task, blocks, block, std::abs(scales[block]) * grid.largest());
+  };
+  task.format.scaled_codec().grow_scales(matrix, start, std::move(wanted), worth_noise, task.scale_rule);
   return matrix;
 }
 
@@ -178,12 +168,11 @@ void round_without_bias(const RoundingTask& task, const kernels::Matrix& matrix,
 
 Rounded round_unbiased(const RoundingTask& task, bool feedback) {
   kernels::Matrix matrix;
-  if (task.format.encoding == Encoding::plain && !feedback) {
+  if (!task.format.has_scales() && !feedback) {
     matrix = kernels::Matrix::dense(task.round_plain({task.format.dtype, task.key}));
   } else {
-    matrix = task.format.encoding == Encoding::plain
-                 ? new_matrix(task.format, task.values.size(0), task.values.size(1))
-                 : grow_scales(task, task.base ? *task.base : round_to_nearest(task));
+    matrix = task.format.has_scales() ? grow_scales(task, task.base ? *task.base : round_to_nearest(task))
+                                      : new_matrix(task.format, task.values.size(0), task.values.size(1));
     round_without_bias(task, matrix, feedback);
   }
   return {matrix, measure(task, matrix).sums, feedback ? "error_feedback" : "stochastic"};
@@ -205,24 +194,9 @@ Rounded round_merged(const RoundingTask& task, MergeRounding rounding) {
     return round_unbiased(task, true);
   }
   if (!task.base) return nearest;
-  // Fresh scales move every value off the grid. If the old ones were far from them, keeping those does
-  // better.
+  // Fresh scales move every value off the grid. If the base's were far from them, its own do better.
   Rounded unbiased = round_unbiased(task, true);
   return unbiased.sums.error_squares < nearest.sums.error_squares ? unbiased : nearest;
-}
-
-bool same_codes(WeightFormat from, const WeightFormat& to) {
-  if (!to.nested) from.nested = false;
-  return from == to;
-}
-
-kernels::Matrix with_plain_scales(const kernels::Matrix& matrix) {
-  WeightFormat format = WeightFormat::of(matrix);
-  format.nested = false;
-  kernels::Matrix result = new_matrix(format, matrix.rows, matrix.cols);
-  result.data.copy_(matrix.data);
-  std::ranges::copy(block_scales(matrix), result.scales.data_ptr<float>());
-  return result;
 }
 
 }  // namespace upcast

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string_view>
 
-#include "src/base/quantise.h"
+#include "src/base/codecs/packed_matrix.h"
 #include "src/merge/report.h"
 
 namespace upcast {
@@ -32,11 +32,5 @@ struct Rounded {
 // Every value ends on one of its two neighbours in the format. `auto` takes the nearest unless that loses the
 // delta, and otherwise rounds without bias, with error feedback.
 Rounded round_merged(const RoundingTask& task, MergeRounding rounding);
-
-// Whether `to` is `from`, or `from` with double quantisation undone.
-bool same_codes(WeightFormat from, const WeightFormat& to);
-
-// The same values, with double quantisation undone.
-kernels::Matrix with_plain_scales(const kernels::Matrix& matrix);
 
 }  // namespace upcast

@@ -139,7 +139,7 @@ std::vector<std::string> stray_tensors(const ModelSpec& spec, const BaseLayout& 
   const BaseSource& source = layout.source();
   if (!source.has_weights()) return {};
   std::set<std::string> declared;
-  for (const Weight& weight : layout.weights()) declared.insert(weight.stored->data.name);
+  for (const Weight& weight : layout.weights()) declared.insert(weight.stored->name);
 
   std::vector<std::string> layer_lists;  // such as "model.layers.", as the files spell it
   for (const StackSpec* stack : spec.stacks()) {

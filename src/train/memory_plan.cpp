@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "dist/gather_cache.h"
-#include "src/base/quantise.h"
+#include "src/base/codecs/packed_matrix.h"
 #include "src/model/branch.h"
 #include "src/support/error.h"
 

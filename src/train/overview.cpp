@@ -4,6 +4,7 @@
 
 #include <ranges>
 
+#include "src/engine/precision.h"
 #include "src/support/log.h"
 
 namespace upcast {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "kernels/ranges.h"
-#include "src/precision/precision.h"
+#include "src/engine/precision.h"
 #include "src/support/error.h"
 
 namespace upcast {

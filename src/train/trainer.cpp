@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "kernels/random.h"
+#include "src/engine/precision.h"
 #include "src/report/run_log.h"
 #include "src/support/error.h"
 #include "src/support/log.h"

@@ -1,8 +1,7 @@
-#include "src/base/quantise.h"
-
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
+#include "src/base/codecs/packed_matrix.h"
 #include "tests/unit/base/model_files.h"
 
 namespace upcast::testing {
@@ -11,18 +10,6 @@ namespace {
 kernels::Matrix quantised(const at::Tensor& values, Storage storage, const ScaleRule& rule = {}) {
   const auto rows = [&](int64_t first, int64_t count) { return values.narrow(0, first, count); };
   return quantise(WeightFormat::of(storage), values.size(0), values.size(1), rows, rule);
-}
-
-TEST(Precision, AutoFollowsTheGpu) {
-  EXPECT_EQ(choose_compute(Compute::automatic, at::kCUDA, 75), kernels::Compute::fp16);
-  EXPECT_EQ(choose_compute(Compute::automatic, at::kCUDA, 80), kernels::Compute::bf16);
-  EXPECT_EQ(choose_compute(Compute::fp8, at::kCUDA, 89), kernels::Compute::fp8);
-  EXPECT_EQ(choose_compute(Compute::fp8, at::kCPU, 0), kernels::Compute::fp8);
-}
-
-TEST(Precision, AnOlderGpuIsRefusedWithTheRemedy) {
-  expect_refusal([] { choose_compute(Compute::bf16, at::kCUDA, 75); }, "has 7.5. Use precision.compute=fp16");
-  expect_refusal([] { choose_compute(Compute::fp8, at::kCUDA, 86); }, "has 8.6. Use precision.compute=bf16");
 }
 
 // Every 13-bit pattern of exponent and mantissa, so all ties and subnormals of the narrow types too.

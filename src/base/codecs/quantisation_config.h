@@ -1,0 +1,28 @@
+// What a config.json says of how its weights are stored.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "src/base/codecs/format.h"
+#include "src/support/json.h"
+
+namespace upcast {
+
+struct QuantisationConfig {
+  std::string method;  // quant_method; empty without a quantization_config
+  // What the config announces, one for each group of modules; the tensors themselves have the last word. A
+  // block side of 0 spans the matrix.
+  std::vector<WeightFormat> formats;
+  bool power_of_two_scales = false;  // ue8m0
+};
+
+// Throws InputError, naming the key, for anything that no codec reads.
+QuantisationConfig read_quantisation_config(const Json& model_config, std::string_view location);
+
+// `dtype` or `torch_dtype`, with bf16 for an 8-bit type. Without either key, a quantised model is bf16 and
+// any other fp32.
+at::ScalarType config_dtype(const Json& model_config);
+
+}  // namespace upcast
