@@ -8,5 +8,5 @@ foreach(suite ${suites})
 endforeach()
 
 if(UPCAST_HAS_CUDA)
-  add_subdirectory(gpu_check)
+  add_subdirectory(gpu/check)
 endif()

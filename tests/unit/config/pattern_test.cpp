@@ -1,4 +1,4 @@
-// Each expectation is what Python's `re` gives. tests/test_patterns.py asks Python and PEFT themselves.
+// Each expectation is what Python's `re` gives. tests/parity/test_patterns.py asks Python and PEFT.
 #include "src/support/pattern.h"
 
 #include "src/config/settings.h"

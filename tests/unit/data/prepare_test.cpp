@@ -1,4 +1,4 @@
-// From files to a TokenStore, through the real Python package. tests/test_data_*.py cover formats and labels.
+// From files to a TokenStore, through the real Python package. tests/data covers formats and labels.
 #include "src/data/prepare.h"
 
 #include <gmock/gmock.h>

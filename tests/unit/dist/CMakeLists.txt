@@ -11,7 +11,7 @@ foreach(ranks 1 2 3 4)
 endforeach()
 dist_test(dist_beyond_2_gib 2 "*Gibibytes")
 
-# Run by tests/test_watchdog.py.
+# Run by tests/faults/test_watchdog.py.
 add_executable(dist_scenario scenario/main.cpp)
 target_link_libraries(dist_scenario PRIVATE upcast_dist)
 target_precompile_headers(dist_scenario REUSE_FROM upcast_pch)

@@ -1,4 +1,4 @@
-// tests/test_report.py reads the event files with TensorBoard, and the page with a browser.
+// tests/runs/test_report.py reads the event files with TensorBoard, and the page with a browser.
 #include <gmock/gmock.h>
 
 #include <cmath>

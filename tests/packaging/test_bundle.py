@@ -42,7 +42,7 @@ def on_bare_node(job, tmp_path):
 
 @pytest.fixture
 def check(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/gpu_check")
+    monkeypatch.syspath_prepend(ROOT / "tests/gpu/check")
     return importlib.import_module("check")
 
 
@@ -98,7 +98,7 @@ def test_the_check_goes_on_after_a_failure_and_a_hang(tmp_path):
     for name, body in (("cuda_gpu_test", "echo a wrong value; exit 1"), ("dist_test", "exec sleep 600")):
         (tmp_path / "tests" / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / "tests" / name).chmod(0o755)
-    command = [sys.executable, ROOT / "tests/gpu_check/check.py", "kernels", "collectives", "training"]
+    command = [sys.executable, ROOT / "tests/gpu/check/check.py", "kernels", "collectives", "training"]
     result = run(
         [*command, "--programs", tmp_path, "--output", tmp_path, "--seconds", 9, "--cores", 1], status=1
     )

@@ -9,7 +9,7 @@ from harness import compare, reference
 from harness.launch import PROGRAM, ROOT
 from harness.requirements import unavailable
 
-sys.path.append(str(ROOT / "tests/gpu_check"))
+sys.path.append(str(ROOT / "tests/gpu/check"))
 
 import check
 from inputs import SCENARIOS

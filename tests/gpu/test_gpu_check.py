@@ -10,7 +10,7 @@ import pytest
 from harness.launch import PROGRAM, ROOT, Process
 from harness.requirements import unavailable
 
-sys.path.append(str(ROOT / "tests/gpu_check"))
+sys.path.append(str(ROOT / "tests/gpu/check"))
 
 import check
 import inputs
@@ -160,7 +160,7 @@ def test_the_recorder_marks_each_update_on_each_rank(tmp_path):
 def profile(*words, status):
     command = [
         sys.executable,
-        ROOT / "tests/gpu_check/check.py",
+        ROOT / "tests/gpu/check/check.py",
         "--programs",
         PROGRAM.parent,
         "profile",
