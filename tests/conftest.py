@@ -77,3 +77,18 @@ def make_job(tmp_path_factory, tiny_model, start_adapter):
         return Job(folder, defaults | (settings or {}))
 
     return make
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The server of harness.hub, as the Hub of every command, with an empty HF_HOME in tmp_path/home."""
+    from harness.hub import serve
+
+    for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serve() as server:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        yield server

@@ -7,10 +7,9 @@ import shutil
 
 import pytest
 import safetensors.numpy
-import test_hub
 from harness import fixed_run
+from harness.hub import REPOSITORIES
 from harness.launch import Job, write_jsonl
-from test_hub import hub  # noqa: F401
 
 WEIGHTS = "model.safetensors"
 COMMANDS = ("train", "prepare", "plan")
@@ -21,7 +20,7 @@ MERGE = {"merge.after_training": True}
 
 
 @pytest.fixture
-def publish(hub, tmp_path, monkeypatch):  # noqa: F811
+def publish(hub, tmp_path, monkeypatch):
     """publish(folder, **changes to its config) puts a model on the Hub, and gives a job that names it."""
     local = fixed_run.make_job(tmp_path)
     settings = {key: value for key, value in local.settings.items() if not key.startswith("adapter.")}
@@ -29,7 +28,7 @@ def publish(hub, tmp_path, monkeypatch):  # noqa: F811
     def make(folder=local.settings["model.path"], **changes):
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
         files["config.json"] = json.dumps(json.loads(files["config.json"]) | changes)
-        monkeypatch.setitem(test_hub.REPOSITORIES, "acme/early", {"main": files})
+        monkeypatch.setitem(REPOSITORIES, "acme/early", {"main": files})
         return Job(tmp_path, settings | {"model.path": "acme/early"})
 
     return make
@@ -72,13 +71,13 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_model_or_setting_is_refused_before_the_download(hub, publish, case):  # noqa: F811
+def test_a_model_or_setting_is_refused_before_the_download(hub, publish, case):
     changes, settings, words = REFUSED[case]
     assert words in refusal(publish(**changes), settings)
     assert not asked_for_weights(hub)
 
 
-def test_data_is_refused_before_the_download(hub, publish, tmp_path):  # noqa: F811
+def test_data_is_refused_before_the_download(hub, publish, tmp_path):
     job = publish()
     assert "absent.jsonl does not exist" in refusal(job, {"data.train": "absent.jsonl"}, ("train", "prepare"))
     write_jsonl(tmp_path / "eval.jsonl", [{"input_ids": [1, 2]}, {"input_ids": [1, 32]}])
@@ -86,7 +85,7 @@ def test_data_is_refused_before_the_download(hub, publish, tmp_path):  # noqa: F
     assert not asked_for_weights(hub)
 
 
-def test_a_starting_adapter_is_refused_before_the_download(hub, publish, tmp_path):  # noqa: F811
+def test_a_starting_adapter_is_refused_before_the_download(hub, publish, tmp_path):
     first = publish().variant("first", {"model.path": tmp_path / "model"})
     first.run(ranks=None)
     start = {"adapter.init_from": first.adapter}
@@ -100,7 +99,7 @@ def test_a_starting_adapter_is_refused_before_the_download(hub, publish, tmp_pat
     assert not asked_for_weights(hub)
 
 
-def test_a_stopped_run_refuses_changes_before_the_download(hub, publish, tmp_path):  # noqa: F811
+def test_a_stopped_run_refuses_changes_before_the_download(hub, publish, tmp_path):
     job = publish()
     job.run(overrides={"train.stop_after_steps": 2}, ranks=2)
     shutil.rmtree(tmp_path / "home")
@@ -114,7 +113,7 @@ def test_a_stopped_run_refuses_changes_before_the_download(hub, publish, tmp_pat
     assert job.summary()["steps"] == 6
 
 
-def test_only_the_weights_show_a_missing_tensor(hub, publish, tmp_path):  # noqa: F811
+def test_only_the_weights_show_a_missing_tensor(hub, publish, tmp_path):
     weights = fixed_run.make_weights()
     del weights["model.norm.weight"]
     safetensors.numpy.save_file(weights, tmp_path / "model" / WEIGHTS)
