@@ -149,14 +149,3 @@ def train(job, base=None):
         optimizer.step()
         scheduler.step()
     return result
-
-
-def fp16_step(model, records):
-    """One update as the usual mixed-precision recipe takes it. It raises what that recipe raises."""
-    optimizer = torch.optim.AdamW(trainable(model).values())
-    scaler = torch.amp.GradScaler("cpu")
-    with torch.autocast("cpu", torch.float16):
-        value = loss(model, records)
-    scaler.scale(value).backward()
-    scaler.unscale_(optimizer)
-    scaler.step(optimizer)

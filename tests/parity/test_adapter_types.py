@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from harness import adapters, compare, reference
+from harness import compare, reference
 from harness.examples import make_examples
 from harness.models import edit_tensors, read_tensors
 from harness.scenarios import ONE, ONE_RECOMPUTING, THREE, check_train_resume_merge, train_in_legs
@@ -83,10 +83,18 @@ def test_dora_with_dropout_does_not_depend_on_the_ranks(make_job):
     compare.assert_peft_gives_the_eval_loss(job)
 
 
-def test_peft_cannot_unscale_an_adapter_in_the_bases_dtype(tiny_model):
-    model = adapters.attach(reference.load_model(tiny_model("llama", "fp16"))).half()
-    with pytest.raises(ValueError, match="Attempting to unscale FP16 gradients"):
-        reference.fp16_step(model, make_examples(4))
+def test_an_adapter_in_the_bases_dtype_trains_under_loss_scaling(
+    make_job, tiny_model, start_adapter, tmp_path
+):
+    """torch's GradScaler answers such an adapter with "Attempting to unscale FP16 gradients"."""
+    model = tiny_model("llama", "fp16")
+    adapter = shutil.copytree(start_adapter(model), tmp_path / "adapter")
+    edit_tensors(adapter, lambda tensors: tensors.update({k: v.half() for k, v in tensors.items()}))
+    job = make_job(model, {"precision.compute": "fp16"}, adapter)
+    job.run()
+    assert min(job.column("loss_scale")) > 1
+    assert dtypes(job.adapter) == {torch.float32}
+    compare.assert_follows(job, reference.train(job), "fp16")
 
 
 def test_16_bit_adapter_with_loss_scaling_is_refused_with_the_remedy(make_job, tiny_model):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import adapters, compare, reference
+from harness import compare, reference
 from harness.examples import make_examples
 from harness.models import read_config, read_tensors
 from harness.scenarios import ONE, ONE_RECOMPUTING, THREE, check_train_resume_merge
@@ -54,10 +54,16 @@ def test_matches_peft(make_job, case):
         assert read_config(job.merged)["tie_word_embeddings"] == case.endswith("_tied")
 
 
-def test_peft_cannot_unscale_saved_fp16_tables(tiny_model):
-    model = reference.load_model(tiny_model("opt", "fp16"), dtype=torch.float16)
-    with pytest.raises(ValueError, match="Attempting to unscale FP16 gradients"):
-        reference.fp16_step(adapters.attach(model, modules_to_save=TABLES), make_examples(4))
+def test_new_copies_of_fp16_tables_train_under_loss_scaling(make_job, tiny_model):
+    """Copies that stayed in fp16 would give "Attempting to unscale FP16 gradients" in torch."""
+    settings = {"adapter.modules_to_save": TABLES, "precision.compute": "fp16"}
+    job = make_job(tiny_model("opt", "fp16"), settings, adapter=False)
+    job.run()
+    assert min(job.column("loss_scale")) > 1
+    tables = [tensor for name, tensor in read_tensors(job.adapter).items() if "lora_" not in name]
+    assert {table.dtype for table in tables} == {torch.float32}
+    assert not any(torch.equal(table, table.half().float()) for table in tables)
+    compare.assert_peft_gives_the_eval_loss(job, tolerance=1e-3)
 
 
 @pytest.mark.parametrize(
