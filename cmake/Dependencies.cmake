@@ -1,6 +1,7 @@
 # Finds every outside library. Sets UPCAST_HAS_CUDA and, with it, defines upcast::cudart, upcast::cudnn and
 # upcast::nccl.
 
+find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(LibTorch 2.10 REQUIRED)
 find_package(Threads REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)

@@ -1,5 +1,12 @@
-# Installs bin/upcast and share/upcast/upcast_data, for `cmake --install` and for wheels. The program looks for
-# LibTorch and Python in the environment that it is installed into, so it needs neither checkout nor build.
+# Installs bin/upcast and share/upcast, for `cmake --install` and for wheels. The program takes LibTorch and Python
+# from the environment that it is installed into, so it needs neither checkout nor build.
+#
+# share/upcast/python holds the Python package. share/upcast/interpreter names the Python that runs it, by an absolute
+# path or one relative to the program. The build tree has a share/upcast of its own.
+
+set(built_share "${PROJECT_BINARY_DIR}/share/upcast")
+file(WRITE "${built_share}/interpreter" "${Python_EXECUTABLE}\n")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src/python" "${built_share}/python" SYMBOLIC)
 
 if(SKBUILD)
   set(program_folder "${SKBUILD_SCRIPTS_DIR}")
@@ -33,5 +40,23 @@ list(REMOVE_DUPLICATES search_path)
 set_target_properties(upcast PROPERTIES INSTALL_RPATH "${search_path}" BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS upcast RUNTIME DESTINATION "${program_folder}")
-install(DIRECTORY "${PROJECT_SOURCE_DIR}/src/data/upcast_data" DESTINATION "${data_folder}"
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/src/python" DESTINATION "${data_folder}"
   FILES_MATCHING PATTERN "*.py" PATTERN __pycache__ EXCLUDE PATTERN ".*" EXCLUDE)
+
+# A wheel goes into an environment, whose python3 lies beside the program. A prefix that has none keeps the build's.
+set(beside_program "${PROJECT_BINARY_DIR}/share/environment/interpreter")
+file(WRITE "${beside_program}" "python3\n")
+if(SKBUILD)
+  install(FILES "${beside_program}" DESTINATION "${data_folder}")
+else()
+  string(CONFIGURE [[
+    set(interpreter "@built_share@/interpreter")
+    if(EXISTS "${CMAKE_INSTALL_PREFIX}/bin/python3")
+      set(interpreter "@beside_program@")
+    endif()
+    # The two are equally old, so one would pass for an up-to-date copy of the other.
+    file(REMOVE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/@data_folder@/interpreter")
+    file(INSTALL "${interpreter}" DESTINATION "${CMAKE_INSTALL_PREFIX}/@data_folder@")
+  ]] install_interpreter @ONLY)
+  install(CODE "${install_interpreter}")
+endif()

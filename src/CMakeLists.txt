@@ -4,8 +4,6 @@ target_include_directories(upcast_support SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}"
 upcast_library(config config upcast_support yaml-cpp::yaml-cpp)
 upcast_library(formats formats upcast_config HDF5::HDF5)
 upcast_library(data data upcast_formats)
-# The program looks for its Python package beside itself.
-file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/data/upcast_data" "${PROJECT_BINARY_DIR}/upcast_data" SYMBOLIC)
 upcast_library(checkpoint checkpoint upcast_formats upcast_dist)
 upcast_library(base "base;base/codecs" upcast_formats upcast_kernels upcast_dist)
 upcast_library(adapter adapter upcast_formats upcast_kernels)

@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 
+# The programs in build/tests/*/ look for ../share/upcast, as an installed one does.
+file(CREATE_LINK ../share "${CMAKE_CURRENT_BINARY_DIR}/share" SYMBOLIC)
+
 # Each folder under unit/ declares its own programs.
 file(GLOB suites CONFIGURE_DEPENDS unit/*/CMakeLists.txt)
 foreach(suite ${suites})

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <functional>
 #include <set>
 #include <string>
@@ -28,20 +29,33 @@ namespace {
 // The working directory leaves the module path, where a user's json.py or tokenizers/ would shadow ours.
 constexpr const char* kBootstrap =
     "import sys; sys.path = [sys.argv[1], *filter(None, sys.path)]; "
-    "from upcast_data.__main__ import main; main()";
+    "from upcast.data.__main__ import main; main()";
 
 fs::path program_folder() {
   return fs::read_symlink("/proc/self/exe").parent_path();
 }
 
-std::string find_interpreter() {
-  if (const char* chosen = std::getenv("UPCAST_PYTHON"); chosen && *chosen) return chosen;
-  const fs::path checkout = (python_package() / "../../..").lexically_normal();
-  for (const fs::path& candidate :
-       {program_folder() / "python3", checkout / ".venv/bin/python3", checkout / ".conda/bin/python3"}) {
-    if (access(candidate.c_str(), X_OK) == 0) return candidate;
+// share/upcast lies beside a built program, and beside the folder of an installed one (cmake/Install.cmake).
+fs::path share_folder() {
+  const fs::path built = program_folder() / "share/upcast";
+  fs::path share = fs::exists(built) ? built : program_folder().parent_path() / "share/upcast";
+  if (!fs::is_regular_file(share / "python/upcast/data/__main__.py")) {
+    throw SystemError("This copy of Upcast is incomplete: {} is missing. Install it again.",
+                      (share / "python/upcast/data").string());
   }
-  return "python3";
+  return share;
+}
+
+std::string interpreter() {
+  if (const char* chosen = std::getenv("UPCAST_PYTHON"); chosen && *chosen) return chosen;
+  const fs::path file = share_folder() / "interpreter";
+  std::string path;
+  if (!std::getline(std::ifstream(file), path) || path.empty()) {
+    throw SystemError(
+        "{} does not name a Python. Install Upcast again, or set UPCAST_PYTHON to an interpreter.",
+        file.string());
+  }
+  return program_folder() / path;  // an absolute path replaces the folder
 }
 
 std::vector<char*> c_strings(std::vector<std::string>& strings) {
@@ -70,10 +84,10 @@ std::vector<std::string> child_environment() {
   if (ended_by == SIGUSR1 || ended_by == SIGTERM || ended_by == SIGINT)
     throw StoppedError("a signal stopped the job while it fetched or prepared its files. Run it again.");
   if (WIFSIGNALED(status)) {
-    throw SystemError("{} was ended by signal {} ({}) while it prepared the data.", find_interpreter(),
+    throw SystemError("{} was ended by signal {} ({}) while it prepared the data.", interpreter(),
                       WTERMSIG(status), strsignal(WTERMSIG(status)));
   }
-  throw SystemError("{} stopped with status {} while it prepared the data.", find_interpreter(),
+  throw SystemError("{} stopped with status {} while it prepared the data.", interpreter(),
                     WEXITSTATUS(status));
 }
 
@@ -159,18 +173,9 @@ class Python::Child {
   int socket_ = -1;
 };
 
-fs::path python_package() {
-  const fs::path folder = program_folder();
-  for (const char* place : {"upcast_data", "../share/upcast/upcast_data"}) {
-    if (fs::is_regular_file(folder / place / "__main__.py")) return fs::canonical(folder / place);
-  }
-  throw SystemError("This copy of Upcast is incomplete: {} is missing. Install it again.",
-                    (folder.parent_path() / "share/upcast/upcast_data").string());
-}
-
 std::string python_package_hash() {
   std::set<fs::path> source;
-  for (const auto& file : fs::directory_iterator(python_package())) {
+  for (const auto& file : fs::directory_iterator(share_folder() / "python/upcast/data")) {
     if (file.path().extension() == ".py") source.insert(file.path());
   }
   Hasher hasher;
@@ -190,8 +195,8 @@ Json Python::run(const Json& request) {
     throw InputError("A path or a setting under model or data is not UTF-8 ({}). Rename it.", error.what());
   }
   if (!child_) {
-    child_ = std::make_unique<Child>(std::vector<std::string>{find_interpreter(), "-X", "utf8", "-c",
-                                                              kBootstrap, python_package().parent_path()});
+    child_ = std::make_unique<Child>(
+        std::vector<std::string>{interpreter(), "-X", "utf8", "-c", kBootstrap, share_folder() / "python"});
   }
   // Small data gets through whatever the limit, or a run with a short one could never take a step.
   const auto patient_until = time_running() + std::chrono::seconds(5);

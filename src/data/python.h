@@ -1,25 +1,21 @@
-// Runs the Python package upcast_data.
+// Runs the Python package upcast.data.
 #pragma once
 
 #include <chrono>
-#include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "src/support/error.h"
 #include "src/support/json.h"
 
 namespace upcast {
 
-// The package's folder: beside the program in a build tree, under share/upcast in an installed prefix.
-std::filesystem::path python_package();
-
-// Of its source. It is part of every name in the cache.
+// Of the package's source. It is part of every name in the cache.
 std::string python_package_hash();
 
 // One interpreter, started by the first request, so that what it has imported serves the next. It is
-// $UPCAST_PYTHON, or else the first of: python3 beside the program, the checkout's environment, python3 on
-// the PATH.
+// $UPCAST_PYTHON, or else the one that the build or installation names in share/upcast/interpreter.
 class Python {
  public:
   // `time_limit` is train.time_limit, if it applies.

@@ -17,7 +17,7 @@ from harness.chat_templates import (
     transformers_text,
 )
 from harness.text import InputError, build, dialogue, hub_tokenizer, with_template
-from upcast_data.template import Template
+from upcast.data.template import Template
 
 WHY = "Five sevens are 35."
 QUESTION = {"role": "user", "content": "When?"}
@@ -264,7 +264,7 @@ def test_the_rendered_text_grows_in_step_with_the_turns(template, exchange, monk
     ],
 )
 def test_a_template_that_does_not_end(template, message, monkeypatch):
-    monkeypatch.setattr("upcast_data.template._MAX_SECONDS", 0.2 if "seconds" in message else 10)
+    monkeypatch.setattr("upcast.data.template._MAX_SECONDS", 0.2 if "seconds" in message else 10)
     with pytest.raises(InputError, match=rf"data\.jsonl:1: .*{message}"):
         chat(template, dialogue("a", "b"))
 

@@ -253,12 +253,12 @@ def test_bad_parquet_gives_its_cause(tmp_path):
 
 def test_a_parquet_row_has_a_limit(tmp_path, monkeypatch):
     arrow = require_module("pyarrow")
-    monkeypatch.setattr("upcast_data.text_files.MAX_CHARACTERS", 100)
+    monkeypatch.setattr("upcast.data.text_files.MAX_CHARACTERS", 100)
     with pytest.raises(InputError, match="record 2: the row is longer than the limit"):
         build(saved_parquet(tmp_path, {"text": ["é" * 100, "a" * 101]}))
     # 8 GiB in a few kilobytes
     repeated = arrow.DictionaryArray.from_arrays([0] * 8192, ["a" * (1 << 20)])
-    monkeypatch.setattr("upcast_data.parquet_files._MAX_BYTES", 64 << 20)
+    monkeypatch.setattr("upcast.data.parquet_files._MAX_BYTES", 64 << 20)
     with pytest.raises(InputError, match="record 1: the row takes more than 64 MiB"):
         build(saved_parquet(tmp_path, {"text": arrow.ListArray.from_arrays([0, 8192], repeated)}))
 
@@ -281,9 +281,9 @@ ENDLESS = {
 @pytest.mark.parametrize("name", ENDLESS)
 def test_a_record_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch, name):
     start, unit, message = ENDLESS[name]
-    monkeypatch.setattr("upcast_data.text_files.MAX_CHARACTERS", 1 << 17)
-    for module in ("json_files", "tables"):
-        monkeypatch.setattr(f"upcast_data.{module}.MAX_CHARACTERS", 1 << 17)
+    monkeypatch.setattr("upcast.data.text_files.MAX_CHARACTERS", 1 << 17)
+    for module in ("json_files", "csv_files"):
+        monkeypatch.setattr(f"upcast.data.{module}.MAX_CHARACTERS", 1 << 17)
     more = gzip.compress(unit.encode() * (1 << 20))
     path = saved(tmp_path, f"{name}.gz", gzip.compress(start.encode()) + more * 64)
     build(PAIRS)  # loads the tokenizer

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from harness.text import CHAT_MODEL, InputError, build, hub_tokenizer
-from upcast_data import encoding
+from upcast.data import encoding
 
 
 def prose(seed, words):

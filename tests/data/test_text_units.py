@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 from harness.text import InputError, build
-from upcast_data.wrapping import find_wrapping
+from upcast.data.wrapping import find_wrapping
 
 PROSE = (
     "The ferry left Hull an hour late, because the tide had turned before the last of the lorries was "
@@ -58,7 +58,7 @@ def test_the_unit(tmp_path, name, settings, expected):
 
 def test_paragraphs_and_their_lines_across_the_read_blocks(tmp_path, monkeypatch):
     for size in range(1, 12):
-        monkeypatch.setattr("upcast_data.text_files._BLOCK", size)
+        monkeypatch.setattr("upcast.data.text_files._BLOCK", size)
         assert texts(tmp_path, "a.txt", TEXT, text_unit="paragraph") == PARAGRAPHS
         samples = build(tmp_path / "a.txt", text_unit="paragraph").facts["samples"]
         assert [sample["place"][1] for sample in samples] == [2, 6]

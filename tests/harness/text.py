@@ -15,11 +15,11 @@ import h5py
 from harness.launch import ROOT
 from harness.requirements import require_hub_model
 
-sys.path.insert(0, str(ROOT / "src" / "data"))
+sys.path.insert(0, str(ROOT / "src" / "python"))
 
-from upcast_data import InputError
-from upcast_data.build import StoreBuilder
-from upcast_data.tokenizer import TextTokenizer
+from upcast.data import InputError
+from upcast.data.build import StoreBuilder
+from upcast.data.tokenizer import TextTokenizer
 
 __all__ = ["CHAT_MODEL", "InputError", "build", "hub_tokenizer", "load_tokenizer", "read_examples"]
 

@@ -27,8 +27,8 @@ USERS_FILES = [
     "scrape.py",
     "src/.cache/huggingface/token",
     "src/data/train.jsonl",
-    "src/data/upcast_data/.ipynb_checkpoints/scrape.py",
-    "src/data/upcast_data/sample.parquet",
+    "src/python/upcast/data/.ipynb_checkpoints/scrape.py",
+    "src/python/upcast/data/sample.parquet",
 ]
 
 
@@ -120,8 +120,8 @@ def test_an_installation_holds_only_the_packages_modules(checkout, sources, tmp_
         ["--install", build, "--prefix", prefix],
     ):
         subprocess.run([cmake, *words], check=True, timeout=120)
-    package = {name.removeprefix("src/data/") for name in sources if name.startswith("src/data/upcast_data/")}
-    assert files_in(prefix) == {"bin/upcast"} | {f"share/upcast/{name}" for name in package}
+    package = {name.removeprefix("src/") for name in sources if name.startswith("src/python/")}
+    assert files_in(prefix) == {"bin/upcast"} | {f"share/upcast/{name}" for name in {"interpreter", *package}}
 
 
 def test_git_ignores_the_cache_that_the_container_leaves(checkout):

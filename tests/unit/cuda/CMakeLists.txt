@@ -50,5 +50,3 @@ target_link_libraries(upcast_simulated PRIVATE ${simulated_gpu} host_backed_devi
 target_precompile_headers(upcast_simulated REUSE_FROM upcast_pch)
 set(folder "${PROJECT_BINARY_DIR}/tests/simulated")
 set_target_properties(upcast_simulated PROPERTIES OUTPUT_NAME upcast RUNTIME_OUTPUT_DIRECTORY "${folder}")
-file(MAKE_DIRECTORY "${folder}")
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src/data/upcast_data" "${folder}/upcast_data" SYMBOLIC)

@@ -10,5 +10,3 @@ target_link_libraries(upcast_other_device PRIVATE host_backed_device ${libraries
 target_precompile_headers(upcast_other_device REUSE_FROM upcast_pch)
 set(folder "${PROJECT_BINARY_DIR}/tests/other_device")
 set_target_properties(upcast_other_device PROPERTIES OUTPUT_NAME upcast RUNTIME_OUTPUT_DIRECTORY "${folder}")
-file(MAKE_DIRECTORY "${folder}")
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src/data/upcast_data" "${folder}/upcast_data" SYMBOLIC)

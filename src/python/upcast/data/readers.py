@@ -7,9 +7,9 @@ from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from . import InputError, Json
+from .csv_files import read_csv
 from .json_files import read_json
 from .records import RecordParser
-from .tables import read_table
 from .text_files import COMPRESSED_SUFFIXES, open_bytes, open_text, peek
 from .text_units import read_text
 from .values import Notes
@@ -42,7 +42,7 @@ def read_records(
             if kind in ("json", "jsonl"):
                 yield from read_json(text, name)
             elif kind in ("csv", "tsv"):
-                yield from read_table(text, name, "," if kind == "csv" else "\t", parser, notes)
+                yield from read_csv(text, name, "," if kind == "csv" else "\t", parser, notes)
             elif kind is None:
                 raise InputError(
                     f"{name}: cannot tell the file's format from its name. Set data.format to jsonl, json, "

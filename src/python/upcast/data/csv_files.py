@@ -63,7 +63,7 @@ class _RowLines:
             yield line
 
 
-def read_table(
+def read_csv(
     text: TextIO, name: str, usual_separator: str, parser: RecordParser, notes: Notes
 ) -> Iterator[tuple[int, Json]]:
     """Each row with its first line. An empty cell is a null."""
@@ -85,7 +85,7 @@ def read_table(
             elif cell.strip() and not (number == 1 and cell.strip().isdigit()):  # pandas' index
                 notes.unused("records", f"column {number} (no name)")
         yield line, row
-    notes["tables with a space after each separator, which is skipped"] += spaced
+    notes["files with a space after each separator, which is skipped"] += spaced
 
 
 def _key(cell: str) -> str:

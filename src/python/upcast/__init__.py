@@ -1,0 +1,1 @@
+"""The Python side of Upcast. `upcast.data` prepares text for the program."""
