@@ -1,14 +1,15 @@
 #include "src/support/log.h"
 
-#include <fcntl.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <charconv>
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
+#include <cstring>
 #include <mutex>
 
 #include "src/support/printable.h"
@@ -33,20 +34,13 @@ int columns_of(int descriptor) {
   return size.ws_col > 0 ? size.ws_col : 80;
 }
 
-// mpirun hands its ranks a pipe, and copies what arrives to its own stderr.
+// mpirun hands its ranks a pipe and copies what arrives to its own stderr, so only whoever starts it can tell
+// whether that is a terminal. launch/cluster does.
 int launcher_columns() {
-  namespace fs = std::filesystem;
-  const fs::path parent = fmt::format("/proc/{}", getppid());
-  std::error_code ignored;
-  const std::string program = fs::read_symlink(parent / "exe", ignored).filename();
-  if (!program.starts_with("mpi") && program != "orterun" && !program.starts_with("prte")) return 0;
-  const std::string stream = fs::read_symlink(parent / "fd/2", ignored);
-  if (!stream.starts_with("/dev/pts/") && !stream.starts_with("/dev/tty")) return 0;
-  const int descriptor = open(stream.c_str(), O_WRONLY | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
-  if (descriptor < 0) return 0;
-  const int columns = columns_of(descriptor);
-  close(descriptor);
-  return columns;
+  const char* text = std::getenv("UPCAST_TERMINAL_COLUMNS");
+  int columns = 0;
+  if (text) std::from_chars(text, text + std::strlen(text), columns);
+  return std::max(columns, 0);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness.launch import ENVIRONMENT, MPIRUN, PROGRAM, TIMEOUT_SECONDS
+from harness.launch import ENVIRONMENT, MPIRUN, PROGRAM, ROOT, TIMEOUT_SECONDS
 from harness.requirements import require_module, require_program
 
 MARKUP = "<img src=x>&amp;"
@@ -58,18 +58,11 @@ def test_a_log_gets_one_plain_line_a_step(resumed):
     assert "\x1b" not in resumed.log
 
 
-@pytest.mark.parametrize("launcher", [[], [*MPIRUN, "-np", "2"]], ids=["alone", "mpirun"])
-def test_a_terminal_gets_a_bar(resumed, tmp_path, launcher):
+def on_a_terminal(launcher, job, output):
+    """What the terminal is sent while the job trains."""
     screen, terminal = pty.openpty()
-    command = [
-        *launcher,
-        PROGRAM,
-        "train",
-        resumed.config,
-        f"output={tmp_path}",
-        "merge.after_training=false",
-    ]
-    environment = os.environ | ENVIRONMENT | {"TERM": "xterm"}
+    command = [*launcher, "train", job.config, f"output={output}", "merge.after_training=false"]
+    environment = os.environ | ENVIRONMENT | {"TERM": "xterm", "UPCAST_PROGRAM": str(PROGRAM)}
     streams = {"stdin": subprocess.DEVNULL, "stdout": terminal, "stderr": terminal}
     with subprocess.Popen(["timeout", str(TIMEOUT_SECONDS), *command], env=environment, **streams) as process:
         os.close(terminal)
@@ -79,6 +72,26 @@ def test_a_terminal_gets_a_bar(resumed, tmp_path, launcher):
                 shown += chunk
         os.close(screen)
     assert process.returncode == 0, shown
+    return shown
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        [PROGRAM],
+        [ROOT / "launch/cluster"],
+        [*MPIRUN, "-np", "2", "-x", "UPCAST_TERMINAL_COLUMNS=80", PROGRAM],
+    ],
+    ids=["alone", "cluster", "mpirun"],
+)
+def test_a_terminal_gets_a_bar(resumed, tmp_path, launcher):
+    shown = on_a_terminal(launcher, resumed, tmp_path)
     assert re.search(rb"\[#{10}-{10}\] 3/6 .*?\r", shown)
     assert b"step 3/6  loss" not in shown
     assert b"\x1b[Kstep 4/6  eval_loss" in shown
+
+
+def test_ranks_that_are_told_of_no_terminal_print_a_line_a_step(resumed, tmp_path):
+    shown = on_a_terminal([*MPIRUN, "-np", "2", PROGRAM], resumed, tmp_path)
+    assert re.findall(rb"step (\d)/6  loss .* left", shown) == [b"%d" % step for step in range(1, 7)]
+    assert b"\x1b" not in shown
