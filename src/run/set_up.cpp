@@ -4,11 +4,11 @@
 #include <regex>
 
 #include "dist/together.h"
-#include "src/base/save_base.h"
 #include "src/formats/model_folder.h"
 #include "src/model/contradictions.h"
 #include "src/model/families.h"
 #include "src/model/spec_hashes.h"
+#include "src/run/saved_base_rule.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -77,22 +77,22 @@ std::string template_text(std::string text) {
   return text;
 }
 
-ModelFolders find_or_fall_back(const Config& config, ModelFiles files) {
-  const fs::path saved = saved_base_folder(config.output);
-  try {
-    return resolve_model(config, files);
-  } catch (const InputError& error) {
-    if (!has_saved_base(saved)) throw;
-    info("Using the copy of the base in {}, because {}", saved.string(), error.what());
-    const fs::path tokenizer = tokenizer_location(config);
-    return {saved, fs::exists(tokenizer) ? tokenizer : saved};
+// `config` is model_to_fetch(), which names a folder if the snapshot that the run recorded is still there.
+ModelFolders find_model(const ChosenAdapter& chosen, Config config, ModelFiles files) {
+  const bool has_snapshot = config.model.path != chosen.config.model.path;
+  if (!has_snapshot && uses_saved_base(chosen)) {
+    const std::string saved = saved_base_folder(config.output);
+    if (config.model.tokenizer == config.model.path) config.model.tokenizer = saved;
+    config.model.path = saved;
   }
+  return resolve_model(config, files);
 }
 
-ModelFolders find_on_rank_zero(dist::Job& job, const Config& config, ModelFiles files) {
+ModelFolders find_on_rank_zero(dist::Job& job, const ChosenAdapter& chosen, const Config& config,
+                               ModelFiles files) {
   require_key(config, "model.path");
   return ModelFolders::deserialize(dist::on_rank_zero(
-      job, "fetching the model", [&] { return find_or_fall_back(config, files).serialize(); }));
+      job, "fetching the model", [&] { return find_model(chosen, config, files).serialize(); }));
 }
 
 OpenedBase base_from(const ChosenAdapter& chosen, const ModelFolders& folders, BaseSource source) {
@@ -130,12 +130,12 @@ class Silence {
 }  // namespace
 
 OpenedBase preview_base(dist::Job& job, const ChosenAdapter& chosen, ModelFiles files) {
-  return preview_of(chosen, find_on_rank_zero(job, model_to_fetch(chosen), files));
+  return preview_of(chosen, find_on_rank_zero(job, chosen, model_to_fetch(chosen), files));
 }
 
 OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download) {
   Config config = model_to_fetch(chosen);
-  ModelFolders folders = find_on_rank_zero(job, config, ModelFiles::kNoWeights);
+  ModelFolders folders = find_on_rank_zero(job, chosen, config, ModelFiles::kNoWeights);
   const auto is_saved = [&] { return folders.model == saved_base_folder(config.output); };
   if (is_hub_id(config.model.path) && !is_saved() &&
       !dist::rank_zero_finds(job, [&] { return is_downloaded(folders.model); })) {
@@ -144,7 +144,7 @@ OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeD
       before_download(preview_of(chosen, folders));
     }
     config.model.revision = folders.model.filename().string();  // the branch may have moved meanwhile
-    folders = find_on_rank_zero(job, config, ModelFiles::kAll);
+    folders = find_on_rank_zero(job, chosen, config, ModelFiles::kAll);
   }
   OpenedBase base =
       base_from(chosen, folders,

@@ -21,6 +21,10 @@ def _serve(request: Json) -> Any:
         return fetch_model(
             request["key"], request["id"], request["revision"], request["files"], request["weights"]
         )
+    if request["task"] == "has_weights":
+        from .hub import has_weights
+
+        return has_weights(request["id"], request["revision"])
     if request["task"] == "fetch_data":
         from .hub import fetch_data
 

@@ -15,7 +15,14 @@ from urllib.parse import unquote
 
 import httpx
 from fsspec.utils import glob_translate
-from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from . import InputError, brief
 
@@ -54,6 +61,20 @@ def fetch_model(key: str, repo: str, revision: str, files: list[str], weights: b
             if not (folder / name).is_file():
                 raise InputError(f"{key}: {repo!r} lacks {brief(name)}{_cache_hint()}.")
         return str(folder)
+
+
+def has_weights(repo: str, revision: str) -> bool:
+    """Whether the cache holds all of a model's weights. The Hub is not asked."""
+
+    def cached(name: str) -> Path | None:
+        path = try_to_load_from_cache(repo, name, revision=revision)
+        return Path(path) if isinstance(path, str) else None
+
+    try:
+        index = cached(_INDEX)
+    except errors.HFValidationError:  # the name of a folder that is gone
+        return False
+    return bool(cached(_WEIGHTS) or (index and all(map(cached, _shards(index)))))
 
 
 def fetch_data(address: str) -> list[str]:
