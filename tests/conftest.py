@@ -15,6 +15,11 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_itemcollected(item):
+    if item.path.parent == Path(__file__).parent / "source":
+        item.add_marker("quick")
+
+
 def _once_per_session(tmp_path_factory, kind, make):
     folders = {}
 

@@ -19,6 +19,8 @@ from harness.chat_templates import (
 from harness.text import InputError, build, dialogue, hub_tokenizer, with_template
 from upcast.data.template import Template
 
+pytestmark = pytest.mark.quick
+
 WHY = "Five sevens are 35."
 QUESTION = {"role": "user", "content": "When?"}
 RESULT = {"role": "tool", "content": "Noon"}

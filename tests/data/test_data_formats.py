@@ -14,6 +14,8 @@ import pytest
 from harness.requirements import require_module
 from harness.text import InputError, build, dialogue, with_template
 
+pytestmark = pytest.mark.quick
+
 PAIRS = [
     {"prompt": "Grüße, 世界; ok?", "completion": ' He said "yes",\nthen left.'},
     {"prompt": "2 + 2 =", "completion": "4"},

@@ -8,6 +8,8 @@ from harness.requirements import require_hub_model, require_module
 from harness.text import CHAT_MODEL, InputError, build, dialogue, hub_tokenizer, with_template
 from tokenizers import Tokenizer, processors
 
+pytestmark = pytest.mark.quick
+
 END = "<|im_end|>"
 OPEN = "{{ '<|im_start|>' + m.role + '\n' }}"
 CLOSE = "{{ '<|im_end|>\n' }}"

@@ -6,6 +6,8 @@ import pytest
 from harness.chat_templates import QWEN_3, calling, tokenizer_for
 from harness.text import InputError, build, dialogue, hub_tokenizer
 
+pytestmark = pytest.mark.quick
+
 PAIRS = [{"prompt": "2 + 2 =", "completion": "4"}, {"prompt": "a\tb", "completion": " c 🙂"}]
 
 

@@ -76,6 +76,7 @@ def test_a_bad_model_is_refused_with_the_cause(job, fault):
     assert words in run("inspect", job.settings["model.path"], status=2, ranks=None).stderr
 
 
+@pytest.mark.quick
 def test_several_ranks_give_one_message(job):
     os.truncate(job.settings["model.path"] / WEIGHTS, 5000)
     assert job.run(status=2, ranks=3).stderr.count("is truncated") == 1

@@ -136,6 +136,7 @@ def test_an_edited_model_config_is_refused_unless_allowed(stopped, tmp_path):
     assert stopped.summary()["finished"]
 
 
+@pytest.mark.quick
 def test_a_second_job_is_refused_and_a_killed_one_is_no_obstacle(original):
     settings = {
         "train.max_steps": 10**6,

@@ -65,6 +65,7 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(make_job, number, rank
     assert_stopped_cleanly(job)
 
 
+@pytest.mark.quick
 def test_a_stop_file_is_honoured_once(make_job):
     job = make_job("llama", ENDLESS)
     with job.start(ranks=2) as process:

@@ -42,6 +42,7 @@ def test_bad_base_weight(make_job, tiny_model, tmp_path, family, module, value, 
     assert not job.adapter.exists()
 
 
+@pytest.mark.quick
 def test_report_names_the_one_example_at_fault(make_job, tiny_model, tmp_path):
     model = spoiled(tiny_model("llama"), tmp_path, "model.embed_tokens.weight", math.nan, (BAD_ROW, 3))
     job = make_job(model, {"checkpoint.every_steps": 1}, False, examples_with_bad_row(line=11))

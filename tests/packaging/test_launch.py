@@ -89,6 +89,7 @@ def test_a_signal_to_the_whole_group_leaves_time_to_save(tmp_path, number, handl
         (["cluster", "-np"], "-np needs a value"),
         (["cluster", "--hostfile", "absent"], "hostfile absent cannot be read"),
         (["cluster", "--output=x"], "key=value"),
+        (["test", "--quick", "tests/data"], "--quick takes no other argument"),
         (["setup", "--cuda", "11"], "--cuda takes 12, 13, none or auto, not '11'"),
         (["setup", "--mpi", "/absent"], "no /absent/bin/mpicc"),
     ],

@@ -33,6 +33,7 @@ def dtypes(adapter):
 
 
 @pytest.mark.parametrize("name", list(TYPES)[1:])
+@pytest.mark.quick
 def test_type_matches_peft(make_job, name):
     check_train_resume_merge(make_job("llama_linear_rope", adapter=TYPES[name]), THREE, ONE)
 

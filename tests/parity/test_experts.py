@@ -31,6 +31,7 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("family", LEGS)
+@pytest.mark.quick
 def test_family_matches_peft(make_job, family):
     job = make_job(family)
     check_train_resume_merge(job, *LEGS[family])

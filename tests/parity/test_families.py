@@ -29,6 +29,7 @@ LEGS = {
 
 
 @pytest.mark.parametrize("family", LEGS)
+@pytest.mark.quick
 def test_family_matches_peft(make_job, family):
     check_train_resume_merge(make_job(family), *LEGS[family])
 

@@ -20,6 +20,7 @@ def test_huge_loss_scale_backs_off_and_then_follows_fp32(make_job):
     compare.assert_follows(job, reference.train(job), "fp16")
 
 
+@pytest.mark.quick
 def test_overflow_on_one_rank_makes_every_rank_retry(make_job, tiny_model, tmp_path):
     """A zero row that opens an example has its gradient multiplied by 1/sqrt(eps) in every layer."""
     zero_row = 100

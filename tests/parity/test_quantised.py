@@ -50,6 +50,7 @@ def test_quantised_checkpoint(make_job, tiny_model, start_adapter, tmp_path, fam
     assert not (job.output / "base").exists()
 
 
+@pytest.mark.quick
 def test_nf4_is_bitsandbytes_own(make_job, tiny_model, tmp_path):
     """Large enough for several groups of scales. Only the mean of the scales is summed in another order."""
     model = tiny_model("llama", dtype="bf16", **WIDE | {"intermediate_size": 576})

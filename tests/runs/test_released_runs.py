@@ -58,6 +58,7 @@ def test_it_resumes_from_its_folder(released):
     released.assert_resumed(released.run("train", ranks=released.ranks))
 
 
+@pytest.mark.quick
 def test_it_resumes_from_its_resolved_config(released):
     config = released.job.output / "config.yaml"
     released.assert_resumed(run("train", config, ranks=None))

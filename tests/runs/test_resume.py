@@ -39,6 +39,7 @@ def test_stopping_leaves_an_unfinished_run(stopped_once):
     assert (stopped_once.summary()["finished"], stopped_once.summary()["steps"]) == (False, 6)
 
 
+@pytest.mark.quick
 def test_resume_on_the_same_ranks_is_bit_identical(stopped, unbroken):
     train_in_legs(stopped, THREE)
     compare.assert_identical_runs(stopped, unbroken)
