@@ -28,6 +28,11 @@ constexpr at::ScalarType activation_dtype(Compute compute) {
   return compute == Compute::bf16 || compute == Compute::fp8 ? at::kBFloat16 : at::kFloat;
 }
 
+// What a GPU's 16-bit and 32-bit GEMMs read. A weight that is stored in another form is widened to it first.
+constexpr at::ScalarType operand_dtype(Compute compute) {
+  return compute == Compute::fp16 ? at::kHalf : activation_dtype(compute);
+}
+
 enum class Direction {
   forward,   // x [tokens, in] -> x W^T [tokens, out]
   backward,  // x [tokens, out] -> x W [tokens, in]

@@ -8,6 +8,9 @@
 
 namespace upcast::kernels {
 
+// Spare columns come in multiples of this, which keeps rows on whole cache lines.
+inline constexpr int64_t kSpareMultiple = 64;
+
 // Uninitialised [tokens, width], in a buffer of its own whose rows are `spare` values longer.
 inline at::Tensor empty_rows(int64_t tokens, int64_t width, int64_t spare, const at::TensorOptions& options) {
   const at::Tensor whole = at::empty({tokens, width + spare}, options);

@@ -155,7 +155,7 @@ std::vector<std::string> check_attention(const Kernels& kernels, Context& contex
   std::vector<Case> cases;
   for (const AttentionKind& kind : met) {
     const int64_t kv_heads = std::min<int64_t>(kind.kv_heads, 2);
-    checks::AttentionSetup setup{.operands = compute == Compute::fp16 ? at::kHalf : activation_dtype(compute),
+    checks::AttentionSetup setup{.operands = operand_dtype(compute),
                                  .lengths = {5, 1, 150},
                                  .heads = kind.heads / kind.kv_heads * kv_heads,
                                  .kv_heads = kv_heads,

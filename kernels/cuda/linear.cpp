@@ -16,8 +16,7 @@
 namespace upcast::kernels::cuda {
 namespace {
 
-constexpr int64_t kRankMultiple = 16;   // the depth of one tensor-core instruction
-constexpr int64_t kSpareMultiple = 64;  // keeps rows on whole cache lines
+constexpr int64_t kRankMultiple = 16;  // the depth of one tensor-core instruction
 
 // A layer's operands for this visit. Each has a leading dimension of experts.
 struct Operands {

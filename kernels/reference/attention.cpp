@@ -80,9 +80,9 @@ Weights weigh(const Qkv& example, const Chunk& chunk, const AttentionSpec& spec)
       chunk.per_head(chunk.grouped(chunk.queries(example.q)).bmm(chunk.keys(example.k).mT()))
           .mul_(spec.scale);
   if (spec.softcap > 0) {
-    scores.div_(spec.softcap).tanh_();
-    weights.cap_slope = 1 - scores.square();
-    scores.mul_(spec.softcap);
+    const at::Tensor capped = (scores / spec.softcap).tanh();
+    weights.cap_slope = 1 - capped.square();
+    scores.copy_(capped * spec.softcap);
   }
   if (spec.bias.defined()) {
     weights.bias_columns = distance.flatten() + spec.bias.size(1) / 2;

@@ -9,10 +9,16 @@ namespace {
 
 using kernels::Direction;
 
+struct DoraRecord {
+  at::Tensor direction;  // [tokens, out]: the output before its scaling
+  at::Tensor norm;       // fp32 [out]
+};
+
 class Dora : public LinearAdapter {
  public:
-  Dora(Adapter& adapter, const LinearShape& shape)
-      : lora_(add_lora(adapter, std::vector<PlacedLinear>{{shape, 0}})),
+  Dora(AdapterSet& adapter, const LinearShape& shape)
+      : in_(shape.in),
+        lora_(add_lora(adapter, std::vector<PlacedLinear>{{shape, 0}})),
         dropout_(std::exchange(lora_.dropout, 0)),
         magnitude_(adapter.parameters.add(
             {.name = shape.module + ".lora_magnitude_vector",
@@ -29,8 +35,8 @@ class Dora : public LinearAdapter {
     const LoraFactors& factors = lora_.members.front();
     const at::Tensor weight = pass.widen(base);
     pass.add_product(weight, factors.b->fp32(), factors.a->fp32(), factors.scale);
-    const at::Tensor norm = weight.norm(2, 1);
-    pass.save({direction, norm});
+    const at::Tensor norm = weight.norm(2, 1).detach();
+    pass.save(DoraRecord{direction, norm});
 
     at::Tensor y = (direction * (magnitude_.fp32() / norm)).to(x.scalar_type());
     if (!dropped.is_same(x)) y.add_(pass.frozen(x - dropped, base, Direction::forward));
@@ -39,9 +45,7 @@ class Dora : public LinearAdapter {
 
   at::Tensor backward(const Pass& pass, const at::Tensor& x, const at::Tensor& dy,
                       const kernels::Matrix& base) const override {
-    const auto saved = pass.restore();
-    const at::Tensor& direction = saved[0];
-    const at::Tensor& norm = saved[1];
+    const auto [direction, norm] = pass.restore<DoraRecord>();
     magnitude_.gradient.add_((dy.to(at::kFloat) * direction).sum(0) / norm);
 
     const at::Tensor dropped = pass.dropout(x, dropout_key(), dropout_);
@@ -52,6 +56,12 @@ class Dora : public LinearAdapter {
     return plain + pass.dropout(d_dropped - plain, dropout_key(), dropout_);
   }
 
+  // The scratch is the widened weight.
+  Footprint footprint(const Pass& pass) const override {
+    const int64_t out = magnitude_.size();
+    return lora_.footprint(pass) + Footprint{.kept = pass.bytes(out), .scratch = kFloatBytes * out * in_};
+  }
+
   at::Tensor delta(const at::Tensor& weight) const override {
     const at::Tensor direction = weight + lora_.members.front().delta();
     return direction * (magnitude_.fp32() / direction.norm(2, 1)).unsqueeze(1) - weight;
@@ -60,6 +70,7 @@ class Dora : public LinearAdapter {
  private:
   uint64_t dropout_key() const { return lora_.members.front().dropout_key; }
 
+  int64_t in_;
   LoraGroup lora_;
   float dropout_;
   const Parameter& magnitude_;
@@ -67,7 +78,7 @@ class Dora : public LinearAdapter {
 
 }  // namespace
 
-std::unique_ptr<LinearAdapter> add_dora(Adapter& adapter, const LinearShape& shape) {
+std::unique_ptr<LinearAdapter> add_dora(AdapterSet& adapter, const LinearShape& shape) {
   return std::make_unique<Dora>(adapter, shape);
 }
 

@@ -8,6 +8,10 @@
 namespace upcast {
 namespace {
 
+struct LoraRecord {
+  at::Tensor thin;  // [tokens, the members' ranks]
+};
+
 // Returns what `linear.loras` points into.
 std::vector<kernels::LowRank> attach(const LoraGroup& group, const Pass& pass, kernels::Linear& linear) {
   std::vector<kernels::LowRank> loras;
@@ -47,7 +51,7 @@ kernels::LinearResult LoraGroup::forward(const Pass& pass, const at::Tensor& x, 
     if (member.bias)
       result.out.narrow(1, member.column, member.bias->shape[0]).add_(member.bias->value, member.scale);
   }
-  pass.save({result.thin});
+  pass.save(LoraRecord{result.thin});
   return result;
 }
 
@@ -59,25 +63,31 @@ at::Tensor LoraGroup::backward(const Pass& pass, const at::Tensor& x, const at::
                                member.scale);
   }
   const auto loras = attach(*this, pass, base);
-  return pass.kernels->linear_backward(*pass.context, dy, x, pass.restore()[0], base);
+  return pass.kernels->linear_backward(*pass.context, dy, x, pass.restore<LoraRecord>().thin, base);
+}
+
+Footprint LoraGroup::footprint(const Pass& pass) const {
+  int64_t ranks = 0;
+  for (const LoraFactors& member : members) ranks += member.rank();
+  return {.kept = pass.bytes(ranks)};
 }
 
 uint64_t dropout_key_of(const std::string& module) {
   return Hasher().add(module).digest();
 }
 
-float lora_scale(const Adapter& adapter, const std::string& module) {
+float lora_scale(const AdapterSet& adapter, const std::string& module) {
   const auto rank = static_cast<double>(adapter.targets.rank(module));
   return static_cast<float>(adapter.targets.alpha(module) /
                             (adapter.config.use_rslora ? std::sqrt(rank) : rank));
 }
 
-Initialiser lora_a_initialiser(const Adapter& adapter, int64_t rank) {
+Initialiser lora_a_initialiser(const AdapterSet& adapter, int64_t rank) {
   if (adapter.config.init_lora_weights == LoraInit::uniform) return uniform_by_fan_in;
   return normal_with(1 / static_cast<double>(rank));
 }
 
-LoraGroup add_lora(Adapter& adapter, std::span<const PlacedLinear> modules) {
+LoraGroup add_lora(AdapterSet& adapter, std::span<const PlacedLinear> modules) {
   LoraGroup group{.dropout = static_cast<float>(adapter.config.lora_dropout)};
   // The A matrices come first, so that they are adjacent and can be multiplied as one.
   int64_t ranks = 0;
@@ -108,7 +118,7 @@ LoraGroup add_lora(Adapter& adapter, std::span<const PlacedLinear> modules) {
   return group;
 }
 
-LoraFactors add_expert_lora(Adapter& adapter, const LinearShape& shape, int64_t experts) {
+LoraFactors add_expert_lora(AdapterSet& adapter, const LinearShape& shape, int64_t experts) {
   const int64_t rank = adapter.targets.rank(shape.target);
   adapter.widest_rank = std::max(adapter.widest_rank, rank);
   const LoraFactors factors{.a = &adapter.parameters.add({.name = shape.module + ".lora_A.weight",

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "src/adapter/adapter.h"
-#include "src/adapter/pass.h"
+#include "src/adapter/adapter_set.h"
+#include "src/pass/pass.h"
 
 namespace upcast {
 
@@ -19,7 +19,7 @@ struct LoraFactors {
   int64_t column = 0;  // where the module's output starts in a fused product
   uint64_t dropout_key = 0;
 
-  int64_t rank() const { return a->shape[0]; }
+  int64_t rank() const { return a->shape[a->shape.size() - 2]; }
   at::Tensor delta() const;  // fp32 [out, in]
   at::Tensor delta(int64_t expert) const;
   kernels::LowRank operands(const Pass& pass) const;
@@ -35,17 +35,19 @@ struct LoraGroup {
   // Adds to the factors' gradients, and returns that of `x`.
   at::Tensor backward(const Pass& pass, const at::Tensor& x, const at::Tensor& dy,
                       kernels::Linear base) const;
+  // Per row of `x`, if the low-rank activations do not lie in its spare columns.
+  Footprint footprint(const Pass& pass) const;
 };
 
 // A module, and where its output starts.
 using PlacedLinear = std::pair<LinearShape, int64_t>;
 
 // Members keep the order of `modules`.
-LoraGroup add_lora(Adapter& adapter, std::span<const PlacedLinear> modules);
-LoraFactors add_expert_lora(Adapter& adapter, const LinearShape& shape, int64_t experts);
+LoraGroup add_lora(AdapterSet& adapter, std::span<const PlacedLinear> modules);
+LoraFactors add_expert_lora(AdapterSet& adapter, const LinearShape& shape, int64_t experts);
 
 uint64_t dropout_key_of(const std::string& module);
-float lora_scale(const Adapter& adapter, const std::string& module);
-Initialiser lora_a_initialiser(const Adapter& adapter, int64_t rank);
+float lora_scale(const AdapterSet& adapter, const std::string& module);
+Initialiser lora_a_initialiser(const AdapterSet& adapter, int64_t rank);
 
 }  // namespace upcast

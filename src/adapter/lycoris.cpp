@@ -30,7 +30,7 @@ struct Factor {
 enum class Zero { none, left, right };
 
 // `rank` 0 gives a single parameter.
-Factor add_factor(Adapter& adapter, const std::string& name, int64_t rows, int64_t cols, int64_t rank,
+Factor add_factor(AdapterSet& adapter, const std::string& name, int64_t rows, int64_t cols, int64_t rank,
                   Zero zero) {
   const auto add = [&](const char* suffix, int64_t m, int64_t n, Zero side) {
     return &adapter.parameters.add({.name = name + suffix,
@@ -43,7 +43,11 @@ Factor add_factor(Adapter& adapter, const std::string& name, int64_t rows, int64
 
 class TwoFactors : public LinearAdapter {
  public:
-  TwoFactors(Factor first, Factor second, double scale) : first_(first), second_(second), scale_(scale) {}
+  TwoFactors(const AdapterSet& adapter, const LinearShape& shape, Factor first, Factor second)
+      : first_(first),
+        second_(second),
+        scale_(adapter.targets.alpha(shape.target) / static_cast<double>(adapter.targets.rank(shape.target))),
+        values_(shape.out * shape.in) {}
 
   at::Tensor forward(const Pass& pass, const at::Tensor& x, const kernels::Matrix& base) const override {
     at::Tensor y = pass.frozen(x, base, Direction::forward);
@@ -64,9 +68,14 @@ class TwoFactors : public LinearAdapter {
     return dx;
   }
 
+  Footprint footprint(const Pass& /*pass*/) const override {
+    return {.scratch = kFloatBytes * values_ * full_size_matrices()};
+  }
+
   at::Tensor delta(const at::Tensor& /*weight*/) const override { return scaled_delta(); }
 
  private:
+  virtual int64_t full_size_matrices() const = 0;  // that backward holds at once
   virtual at::Tensor combine(const at::Tensor& first, const at::Tensor& second) const = 0;
   virtual std::pair<at::Tensor, at::Tensor> split_gradient(const at::Tensor& gradient,
                                                            const at::Tensor& first,
@@ -77,6 +86,7 @@ class TwoFactors : public LinearAdapter {
   Factor first_;
   Factor second_;
   double scale_;
+  int64_t values_;  // of the delta
 };
 
 class Hadamard : public TwoFactors {
@@ -84,6 +94,9 @@ class Hadamard : public TwoFactors {
   using TwoFactors::TwoFactors;
 
  private:
+  // Both factors, their gradients, and the delta's gradient.
+  int64_t full_size_matrices() const override { return 5; }
+
   at::Tensor combine(const at::Tensor& first, const at::Tensor& second) const override {
     return first * second;
   }
@@ -99,6 +112,9 @@ class Kronecker : public TwoFactors {
   using TwoFactors::TwoFactors;
 
  private:
+  // The delta's gradient, and the delta in fp32 and in the activation dtype.
+  int64_t full_size_matrices() const override { return 3; }
+
   at::Tensor combine(const at::Tensor& first, const at::Tensor& second) const override {
     return first.kron(second);
   }
@@ -124,21 +140,17 @@ std::pair<int64_t, int64_t> split_size(int64_t size, int64_t wanted) {
   return {best, size / best};
 }
 
-double scale_of(const Adapter& adapter, const LinearShape& shape) {
-  return adapter.targets.alpha(shape.target) / static_cast<double>(adapter.targets.rank(shape.target));
-}
-
 }  // namespace
 
-std::unique_ptr<LinearAdapter> add_loha(Adapter& adapter, const LinearShape& shape) {
+std::unique_ptr<LinearAdapter> add_loha(AdapterSet& adapter, const LinearShape& shape) {
   const int64_t rank = adapter.targets.rank(shape.target);
   const Factor first = add_factor(adapter, shape.module + ".hada_w1", shape.out, shape.in, rank, Zero::none);
   const Factor second =
       add_factor(adapter, shape.module + ".hada_w2", shape.out, shape.in, rank, Zero::right);
-  return std::make_unique<Hadamard>(first, second, scale_of(adapter, shape));
+  return std::make_unique<Hadamard>(adapter, shape, first, second);
 }
 
-std::unique_ptr<LinearAdapter> add_lokr(Adapter& adapter, const LinearShape& shape) {
+std::unique_ptr<LinearAdapter> add_lokr(AdapterSet& adapter, const LinearShape& shape) {
   const int64_t rank = adapter.targets.rank(shape.target);
   const auto [out_first, out_second] = split_size(shape.out, adapter.config.decompose_factor);
   const auto [in_first, in_second] = split_size(shape.in, adapter.config.decompose_factor);
@@ -150,7 +162,7 @@ std::unique_ptr<LinearAdapter> add_lokr(Adapter& adapter, const LinearShape& sha
                  adapter.config.decompose_both ? rank_for(out_first, in_first) : 0, Zero::left);
   const Factor second = add_factor(adapter, shape.module + ".lokr_w2", out_second, in_second,
                                    rank_for(out_second, in_second), Zero::none);
-  return std::make_unique<Kronecker>(first, second, scale_of(adapter, shape));
+  return std::make_unique<Kronecker>(adapter, shape, first, second);
 }
 
 }  // namespace upcast

@@ -34,7 +34,7 @@ std::vector<double> series_coefficients(int64_t terms) {
 
 class Oft : public LinearAdapter {
  public:
-  Oft(Adapter& adapter, const LinearShape& shape, int64_t block)
+  Oft(AdapterSet& adapter, const LinearShape& shape, int64_t block)
       : block_(block),
         upper_(adapter.parameters.add(
             {.name = shape.module + ".oft_R.weight",
@@ -66,6 +66,9 @@ class Oft : public LinearAdapter {
     upper_.gradient.add_((dq - dq.mT()).flatten(1).index_select(1, upper_places()));
     return rotate(d_rotated, partial.back().mT());
   }
+
+  // Backward computes the rotations again.
+  Footprint footprint(const Pass& /*pass*/) const override { return {}; }
 
   at::Tensor delta(const at::Tensor& weight) const override {
     return rotate(weight, steps(skew()).back().mT()) - weight;
@@ -116,7 +119,7 @@ class Oft : public LinearAdapter {
 
 }  // namespace
 
-std::unique_ptr<LinearAdapter> add_oft(Adapter& adapter, const LinearShape& shape) {
+std::unique_ptr<LinearAdapter> add_oft(AdapterSet& adapter, const LinearShape& shape) {
   const int64_t size = adapter.config.oft_block_size;
   const int64_t block = size > 0 ? nearest_divisor(shape.in, size)
                                  : shape.in / nearest_divisor(shape.in, adapter.targets.rank(shape.target));

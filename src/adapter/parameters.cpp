@@ -3,8 +3,10 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <cmath>
 
+#include "kernels/arithmetic.h"
 #include "kernels/optimizer.h"
 #include "src/support/hash.h"
 
@@ -12,10 +14,6 @@ namespace upcast {
 namespace {
 
 static_assert(Parameters::kAlignment % kernels::kMomentBlock == 0);
-
-int64_t round_up(int64_t value, int64_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
 
 }  // namespace
 
@@ -31,7 +29,7 @@ Initialiser normal_with(double deviation) {
 }
 
 int64_t Parameter::padded_size() const {
-  return round_up(size(), Parameters::kAlignment);
+  return kernels::round_up(size(), Parameters::kAlignment);
 }
 
 const Parameter& Parameters::add(Parameter parameter) {
@@ -54,10 +52,24 @@ int64_t Parameters::count() const {
 
 void Parameters::allocate(at::Device device, at::ScalarType dtype, at::ScalarType activation_dtype,
                           int shares) {
-  const int64_t size = round_up(size_, kAlignment * shares);
+  const int64_t size = kernels::round_up(size_, kAlignment * shares);
   values_ = at::zeros({size}, at::TensorOptions(device).dtype(dtype));
   working_ = values_.to(activation_dtype);
   gradients_ = at::zeros({size}, values_.options().dtype(at::kFloat));
+  make_views();
+}
+
+void Parameters::share(const Parameters& other) {
+  TORCH_CHECK(std::ranges::equal(parameters_, other.parameters_, {}, &Parameter::name, &Parameter::name) &&
+                  size_ == other.size_,
+              "only the same parameters can share their buffers");
+  values_ = other.values_;
+  working_ = other.working_;
+  gradients_ = other.gradients_;
+  make_views();
+}
+
+void Parameters::make_views() {
   for (Parameter& parameter : parameters_) {
     const auto part_of = [&](const at::Tensor& flat) {
       return flat.narrow(0, parameter.offset, parameter.size()).view(parameter.shape);

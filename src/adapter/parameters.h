@@ -70,6 +70,8 @@ class Parameters {
 
   // Zeroed. The buffers are padded so that they split into `shares` aligned parts.
   void allocate(at::Device device, at::ScalarType dtype, at::ScalarType activation_dtype, int shares);
+  // In place of allocate(): uses the buffers of `other`, which another model has for the same settings.
+  void share(const Parameters& other);
   // Call it whenever values() has changed.
   void refresh_working() const;
 
@@ -77,6 +79,8 @@ class Parameters {
   const at::Tensor& gradients() const { return gradients_; }
 
  private:
+  void make_views();
+
   std::deque<Parameter> parameters_;
   std::deque<ParameterAlias> aliases_;
   int64_t size_ = 0;

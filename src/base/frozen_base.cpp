@@ -14,8 +14,8 @@ dist::ShardedBuffers load_parts(const BaseLayout& layout, dist::Communicator& gr
 
 }  // namespace
 
-FrozenBase::FrozenBase(const BaseLayout& layout, dist::Communicator& group, at::Device device,
+FrozenBase::FrozenBase(BaseLayout layout, dist::Communicator& group, at::Device device,
                        const kernels::Kernels& kernels)
-    : layout_(&layout), buffers_(load_parts(layout, group, device, kernels)) {}
+    : layout_(std::move(layout)), buffers_(load_parts(layout_, group, device, kernels)) {}
 
 }  // namespace upcast

@@ -1,4 +1,5 @@
-// The frozen weights in memory. Each unit is sharded over a group, or resident: see dist::place_units.
+// The frozen weights in memory. A command loads them once, and lends them to whatever computes on them. Each
+// unit is sharded over a group, or resident: see dist::place_units.
 #pragma once
 
 #include <optional>
@@ -11,19 +12,19 @@ namespace upcast {
 
 class FrozenBase {
  public:
-  // Reads this rank's part of every unit. Not collective. `layout` and `group` must outlive it, unchanged.
-  FrozenBase(const BaseLayout& layout, dist::Communicator& group, at::Device device,
+  // Reads this rank's part of every unit. Not collective. `group` must outlive it.
+  FrozenBase(BaseLayout layout, dist::Communicator& group, at::Device device,
              const kernels::Kernels& kernels);
 
   // Collective. The view is valid until the next call; `next` starts to be gathered meanwhile.
   UnitView acquire(int unit, std::optional<int> next = std::nullopt) {
-    return {*layout_, unit, buffers_.acquire(unit, next)};
+    return {layout_, unit, buffers_.acquire(unit, next)};
   }
 
   int64_t gathered_bytes() const { return buffers_.gathered_bytes(); }
 
  private:
-  const BaseLayout* layout_;
+  BaseLayout layout_;
   dist::ShardedBuffers buffers_;
 };
 

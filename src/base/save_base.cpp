@@ -118,7 +118,7 @@ bool has_saved_base(const fs::path& folder) {
 void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout,
                const fs::path& folder, const BaseIdentity& base) {
   const dist::Job::LongWork long_work(job, "saving the base");
-  std::optional<StagedFolder> staged;
+  std::optional<DraftFolder> draft;
   if (job.rank() == 0 && !already_saved(folder, identity(layout, base))) {
     if (fs::exists(folder) && !has_saved_base(folder) &&
         !(fs::is_directory(folder) && fs::is_empty(folder))) {
@@ -127,29 +127,29 @@ void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernel
           "checkpoint.save_base=false",
           folder.string());
     }
-    staged.emplace(folder);
+    draft.emplace(folder);
   }
-  const fs::path staging = job.broadcast(staged ? staged->path().string() : "");
-  if (staging.empty()) return;
+  const fs::path draft_path = job.broadcast(draft ? draft->path().string() : "");
+  if (draft_path.empty()) return;
 
   const std::vector<Item> items = deal_tensors(layout, job.size());
   int64_t bytes = 0;
   Loader loader(layout, device, kernels);
-  Hdf5File file = Hdf5File::create(staging / saved_format::file_name(job.rank()));
+  Hdf5File file = Hdf5File::create(draft_path / saved_format::file_name(job.rank()));
   for (const Item& item : items) {
     bytes += item.bytes;
     if (item.rank == job.rank() && item.bytes > 0) write_item(file, layout, loader, item);
   }
   file.finish();
   job.barrier();
-  if (staged) {
+  if (draft) {
     const fs::path& source = layout.source().folder();
-    copy_side_files(source, staging, /*with_tokenizer=*/true);
-    copy_contents(source / "config.json", staging / "config.json");
-    write_manifest(staging, identity(layout, base), items, job.size());
+    copy_side_files(source, draft_path, /*with_tokenizer=*/true);
+    copy_contents(source / "config.json", draft_path / "config.json");
+    write_manifest(draft_path, identity(layout, base), items, job.size());
     if (has_saved_base(folder))
       info("The base that was saved before is now in {}", set_aside(folder, "earlier").string());
-    staged->commit();
+    draft->commit();
     info("Saved the base ({}) in {}", human_bytes(bytes), folder.string());
   }
   job.barrier();

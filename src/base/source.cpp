@@ -4,7 +4,6 @@
 #include <map>
 
 #include "src/base/saved_base.h"
-#include "src/formats/model_config.h"
 #include "src/formats/model_folder.h"
 #include "src/formats/private_paths.h"
 
@@ -13,7 +12,7 @@ namespace upcast {
 BaseSource::BaseSource(fs::path folder, Json config)
     : folder_(std::move(folder)),
       stored_config_(std::move(config)),
-      config_(settled_config(stored_config_)),
+      config_(stored_config_),
       quantisation_(read_quantisation_config(config_, (folder_ / "config.json").string())) {}
 
 BaseSource BaseSource::from_folder(const fs::path& folder) {
@@ -35,11 +34,6 @@ BaseSource BaseSource::from_config(const fs::path& folder) {
 
 std::string BaseSource::fingerprint() const {
   return saved_ ? saved_->fingerprint() : model_fingerprint(stored_config_, tensors());
-}
-
-void BaseSource::keep_first_reading() {
-  as_first_read_ = true;
-  config_ = settled_config(config_as_first_read(stored_config_));
 }
 
 at::ScalarType BaseSource::dtype() const {

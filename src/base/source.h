@@ -27,9 +27,12 @@ class BaseSource {
   static BaseSource from_saved(const fs::path& folder);
   // For sizes only: it contains no tensor, every request is granted, and nothing can be read.
   static BaseSource from_config(const fs::path& folder);
+  static BaseSource without_files(Json config = Json::object()) { return {{}, std::move(config)}; }
 
   const fs::path& folder() const { return folder_; }  // holds config.json and the tokenizer's files
-  const Json& config() const { return config_; }      // settled
+  // What the model is read from, and a merge writes: the stored config, or what set_config() has made of it.
+  const Json& config() const { return config_; }
+  void set_config(Json config) { config_ = std::move(config); }
   const Json& stored_config() const { return stored_config_; }
   // Of the weights that are not quantised. Where the config disagrees with them, they are right.
   at::ScalarType dtype() const;
@@ -39,7 +42,7 @@ class BaseSource {
   std::string fingerprint() const;
 
   // For a run that began in checkpoint version 1: reads the folder as it was read then, and refuses no more.
-  void keep_first_reading();
+  void keep_first_reading() { as_first_read_ = true; }
   bool as_first_read() const { return as_first_read_; }
 
   bool contains(const std::string& name) const;

@@ -138,9 +138,9 @@ struct CheckpointWriter::State {
 
   enum class Phase { idle, writing, committing } phase = Phase::idle;
   Manifest manifest;
-  std::unique_ptr<StagedFolder> staged;  // on rank 0
-  std::string result;                    // of this rank's part of the phase; empty until it is done
-  std::future<std::string> task;         // last, so that it is joined before what it uses is destroyed
+  std::unique_ptr<DraftFolder> draft;  // on rank 0
+  std::string result;                  // of this rank's part of the phase; empty until it is done
+  std::future<std::string> task;       // last, so that it is joined before what it uses is destroyed
 
   void begin(Phase next, std::function<std::string()> work) {
     phase = next;
@@ -149,14 +149,14 @@ struct CheckpointWriter::State {
   }
 
   std::string commit(const std::vector<std::string>& reports) {
-    if (!staged) return "nothing to do";
+    if (!draft) return "nothing to do";
     add_rank_files(manifest, reports);
     const std::string text = manifest_text(manifest);
-    parse_manifest(text, staged->path());  // what could not be read back must not displace what can
-    write_file(staged->path() / kManifestFile, text);
+    parse_manifest(text, draft->path());  // what could not be read back must not displace what can
+    write_file(draft->path() / kManifestFile, text);
     lease.check();
     spare_if_added_to(checkpoint_folder(lease.output(), manifest.state.step));
-    staged->commit();
+    draft->commit();
     if (keep) prune(lease.output(), *keep, manifest.state.best_step());
     return "committed";
   }
@@ -172,7 +172,7 @@ struct CheckpointWriter::State {
       });
     } catch (const std::exception& error) {
       if (task.valid()) task.wait();
-      staged.reset();
+      draft.reset();
       phase = Phase::idle;
       job.barrier();  // the space is free again before any rank ends the job
       throw SystemError("the checkpoint of step {} was not saved, and earlier ones are intact: {}",
@@ -182,7 +182,7 @@ struct CheckpointWriter::State {
     if (phase == Phase::writing) {
       begin(Phase::committing, [this, reports = std::move(results)] { return commit(reports); });
     } else {
-      staged.reset();
+      draft.reset();
       phase = Phase::idle;
     }
   }
@@ -216,13 +216,13 @@ void CheckpointWriter::save(const CheckpointState& state, const std::vector<Save
   }
 
   state_->manifest = {state, snapshot->tensors};
-  const fs::path staging = dist::on_rank_zero(job, [&] {
+  const fs::path draft_path = dist::on_rank_zero(job, [&] {
     const fs::path& output = state_->lease.output();
     state_->lease.check();
-    state_->staged = std::make_unique<StagedFolder>(checkpoint_folder(output, state.step));
-    return state_->staged->path().string();
+    state_->draft = std::make_unique<DraftFolder>(checkpoint_folder(output, state.step));
+    return state_->draft->path().string();
   });
-  state_->begin(State::Phase::writing, [snapshot, path = staging / rank_file_name(job.rank())] {
+  state_->begin(State::Phase::writing, [snapshot, path = draft_path / rank_file_name(job.rank())] {
     return write_rank_file(path, *snapshot);
   });
 }

@@ -151,7 +151,7 @@ std::vector<ListedCheckpoint> list_checkpoints(const fs::path& output) {
     std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
     const std::string proper = checkpoint_folder(output, step).filename().string();
     if (name == proper) folders[step] = entry.path();
-    // What StagedFolder leaves if it is killed while it replaces a checkpoint.
+    // What DraftFolder leaves if it is killed while it replaces a checkpoint.
     if (name.starts_with(proper + ".replaced-")) folders.emplace(step, entry.path());
   }
   std::vector<ListedCheckpoint> listed;

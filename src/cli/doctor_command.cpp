@@ -12,10 +12,10 @@
 #include "dist/mesh.h"
 #include "src/cli/commands.h"
 #include "src/config/config.h"
+#include "src/engine/platform.h"
 #include "src/formats/hdf5.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
-#include "src/train/platform.h"
 
 namespace upcast {
 namespace {

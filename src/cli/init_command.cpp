@@ -2,7 +2,7 @@
 #include "src/cli/commands.h"
 #include "src/config/reference.h"
 #include "src/formats/model_folder.h"
-#include "src/model/families.h"
+#include "src/model/families/registry.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/support/printable.h"

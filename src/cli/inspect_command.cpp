@@ -13,7 +13,8 @@
 #include "src/config/settings.h"
 #include "src/config/yaml.h"
 #include "src/formats/safetensors.h"
-#include "src/model/families.h"
+#include "src/model/families/registry.h"
+#include "src/model/layers/experts.h"
 #include "src/model/model.h"
 #include "src/run/outputs.h"
 #include "src/run/run_folder.h"
@@ -90,11 +91,12 @@ void describe_adapter(const fs::path& folder) {
 void describe_model(const BaseSource& source) {
   show_tensors(source.tensors());
   const ModelSpec spec = read_model_spec(source.config());
+  const auto experts = spec.layers<ExpertsSpec>();
   std::vector<size_t> layers;
   for (const StackSpec* stack : spec.stacks()) layers.push_back(stack->blocks.size());
-  show("model",
-       fmt::format("{}: {} layers of width {}, {} tokens{}", spec.type, fmt::join(layers, " + "), spec.hidden,
-                   spec.vocabulary, spec.experts() > 0 ? fmt::format(", {} experts", spec.experts()) : ""));
+  show("model", fmt::format("{}: {} layers of width {}, {} tokens{}", spec.type, fmt::join(layers, " + "),
+                            spec.hidden, spec.vocabulary,
+                            experts.empty() ? "" : fmt::format(", {} experts", experts.front()->count)));
   if (const Json quantisation = source.config().value("quantization_config", Json());
       quantisation.is_object()) {
     show("quantised by", yaml_text(quantisation.value("quant_method", Json())));

@@ -10,15 +10,15 @@
 #include "src/cli/commands.h"
 #include "src/data/data_files.h"
 #include "src/data/tokenizer_entry.h"
+#include "src/engine/memory_check.h"
 #include "src/engine/precision.h"
-#include "src/model/families.h"
+#include "src/engine/visits.h"
+#include "src/model/families/registry.h"
 #include "src/run/rehearsal.h"
 #include "src/run/training_start.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/support/printable.h"
-#include "src/train/engine.h"
-#include "src/train/memory_check.h"
 #include "src/train/overview.h"
 
 namespace upcast {
@@ -54,7 +54,7 @@ Hardware hardware_for(dist::Job& job, const Config& config, const Arguments& arg
   } else if (arguments.options.contains("capability")) {
     throw InputError("--capability describes another GPU, so it needs --gpu-memory too");
   } else {
-    hardware = hardware_of(Platform(job, config));
+    hardware = Platform(job, config).hardware();
   }
   if (const auto ranks = option(arguments, "ranks")) {
     hardware.ranks = static_cast<int>(*ranks);
@@ -71,8 +71,9 @@ Hardware hardware_for(dist::Job& job, const Config& config, const Arguments& arg
 }
 
 int64_t gathered_per_walk(const Model& model, const std::vector<int64_t>& sizes, int shard_size) {
+  const Task training{.adapter = &model.adapter(), .mode = Mode::training};
   std::vector<int> order;
-  for (const Visit& visit : visits_of(model, /*with_backward=*/true)) {
+  for (const Visit& visit : visits_of(model, {&training, 1})) {
     if (visit.unit >= 0) order.push_back(visit.unit);
   }
   return dist::bytes_to_gather(dist::place_units(sizes, shard_size), std::move(order));
@@ -207,7 +208,7 @@ int plan_command(dist::Job& job, const Arguments& arguments) {
   // The other keys are those of the run, but precision.compute may be planned for other hardware.
   const bool is_elsewhere = start.checkpoint && !arguments.options.empty();
   const Hardware hardware = hardware_for(job, is_elsewhere ? given : start.config, arguments);
-  if (is_elsewhere) start.config.precision.compute = Compute::automatic;
+  if (is_elsewhere) start.config.precision.compute = ComputeChoice::automatic;
   const Planned planned = rehearse(job, start, folder);
   if (job.rank() == 0) print_plan(planned, hardware);
   return kExitFinished;

@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "src/cli/shared_config.h"
+#include "src/objective/sft.h"
 #include "src/run/ending.h"
 #include "src/run/publish.h"
 #include "src/run/rehearsal.h"
@@ -66,7 +67,7 @@ Trained trained_adapter(const ChosenAdapter& chosen, const OpenedBase& base, con
   Origin origin = chosen.origin;
   // An adapter that stands in for its checkpoint keeps that one's hash, whatever form PEFT needed its values
   // in.
-  if (chosen.checkpoint || !origin.step) origin.values = hash_parameters(built.model->parameters());
+  if (chosen.checkpoint || !origin.step) origin.values = hash_parameters(built.model->adapter().parameters);
   origin.date = data.date;
   return {chosen.config,
           base,
@@ -101,16 +102,15 @@ int eval_command(dist::Job& job, const Arguments& arguments) {
   };
   const OpenedBase base = open_trained_base(job, chosen, read);
   const PreparedData data = read(base);
-  platform.check_attention(base.spec);
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
 
+  const std::unique_ptr<Objective> objective = make_sft(platform.device(), data.stop_tokens);
   const Evaluation evaluation =
-      evaluate_model(platform, config, *built.model, TokenStore(*data.eval), data.stop_tokens).value();
+      evaluate_model(platform, config, *built.model, *objective, TokenStore(*data.eval)).at(0);
   require_finite_start(chosen);
-  Json result = {{"eval_loss", evaluation.loss},
-                 {"eval_token_accuracy", evaluation.accuracy},
-                 {"eval_tokens", evaluation.tokens}};
-  if (evaluation.end_accuracy) result["eval_end_token_accuracy"] = *evaluation.end_accuracy;
+  Json result = {{"eval_loss", evaluation.loss}};
+  for (const auto& [name, value] : evaluation.metrics) result["eval_" + name] = value;
+  result["eval_tokens"] = evaluation.counts.supervised;
   if (chosen.origin.step) result["step"] = *chosen.origin.step;
   if (job.rank() == 0) fmt::print("{}\n", result.dump());
   return kExitFinished;
@@ -136,11 +136,9 @@ int merge_command(dist::Job& job, const Arguments& arguments) {
   };
   const OpenedBase base = open_trained_base(job, chosen, read, /*merges=*/true);
   const PreparedData data = read(base);
-  platform.check_attention(base.spec);
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
 
   // The STOP file and a time limit in the config are meant for training.
-
   merge_adapter(platform, trained_adapter(chosen, base, built, data), data.eval, [&] {
     return stop_reason(config, /*watches_output=*/false, config.on_command_line("train.time_limit"));
   });

@@ -2,6 +2,7 @@
 
 #include "dist/together.h"
 #include "src/config/settings.h"
+#include "src/engine/platform.h"
 #include "src/support/hash.h"
 
 namespace upcast {

@@ -4,6 +4,7 @@
 #include "src/checkpoint/manifest.h"
 #include "src/cli/shared_config.h"
 #include "src/engine/precision.h"
+#include "src/objective/sft.h"
 #include "src/run/ending.h"
 #include "src/run/owed_outputs.h"
 #include "src/run/plan_changes.h"
@@ -123,7 +124,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   ChosenAdapter start = choose_training_start(job, given, folder);
   require_model_and_data(start.config);
   const Platform platform(job, start.config);
-  const Compute compute = compute_setting(platform.compute);
+  const ComputeChoice compute = compute_setting(platform.compute);
   const OpenedBase base = open_base(job, start, [&](const OpenedBase& preview) {
     rehearse_training(job, start, folder, preview, {.compute = compute, .obeys_time_limit = true});
   });
@@ -142,7 +143,6 @@ int train_command(dist::Job& job, const Arguments& arguments) {
     progress = resume_under(config, record, progress.examples, start, accepted, new_template);
     info("Resuming from step {} of {}, in {}", progress.step, progress.total_steps(config), start.location);
   }
-  platform.check_attention(base.spec);
   const BuiltModel built = build_model(platform, config, start, base, data, /*fresh_adapter=*/true);
   start.share.clear();
   record.vocabulary = built.vocabulary;
@@ -161,11 +161,12 @@ int train_command(dist::Job& job, const Arguments& arguments) {
     return "";
   });
 
+  const std::unique_ptr<Objective> objective = make_sft(platform.device(), data.stop_tokens);
   Training training{.config = config,
                     .model = *built.model,
+                    .objective = *objective,
                     .train = *data.train,
                     .eval = data.eval,
-                    .stop_tokens = data.stop_tokens,
                     .scored_on = scored_on(config, base, data),
                     .progress = progress,
                     .resumed = start.checkpoint.get(),

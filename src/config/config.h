@@ -1,6 +1,7 @@
 // The settings of a run, as typed values. docs/config.md describes each key. Paths are absolute.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
@@ -14,28 +15,53 @@
 
 namespace upcast {
 
-// `automatic` is spelt "auto" in YAML; for merge.dtype it is spelt "source".
-enum class Storage { automatic, fp32, bf16, fp16, fp8_e4m3, fp8_e5m2, nf4 };
-enum class UntrainedRows { repair, error, keep };
-enum class AdapterType { lora, loha, lokr, oft };
-enum class TrainedBias { none, all, adapted_only };  // the last is PEFT's lora_only or oft_only
-enum class LoraInit { uniform, gaussian };           // PEFT's true and "gaussian"
-enum class Compute { automatic, fp32, bf16, fp16, fp8 };
-enum class TrainOn { completion, all };
-enum class Overlong { automatic, truncate, drop, error };
-enum class TextUnit { automatic, line, paragraph, file };
-enum class DataFormat { automatic, jsonl, json, csv, tsv, parquet, text, txt, md };
-enum class OptimizerName { adamw, adamw_8bit };
-enum class Schedule { cosine, linear, constant };
-enum class DeviceChoice { automatic, cpu, cuda };
-enum class KernelChoice { tuned, reference };
-enum class RunResult { automatic, last, best };
-enum class MergeBase { trained, original };
-enum class MergeRounding { automatic, nearest, stochastic };
-
-// The YAML spelling of a value of any enum above.
+// How YAML spells the values of an enum, in their order.
 template <class Enum>
-std::string_view choice_name(Enum value);
+inline constexpr auto kWords = nullptr;
+
+// clang-format off
+enum class Storage { automatic, fp32, bf16, fp16, fp8_e4m3, fp8_e5m2, nf4 };
+template <> inline constexpr auto kWords<Storage> =
+    std::array{"auto", "fp32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "nf4"};
+enum class UntrainedRows { repair, error, keep };
+template <> inline constexpr auto kWords<UntrainedRows> = std::array{"repair", "error", "keep"};
+enum class AdapterType { lora, loha, lokr, oft };
+template <> inline constexpr auto kWords<AdapterType> = std::array{"lora", "loha", "lokr", "oft"};
+enum class TrainedBias { none, all, adapted_only };  // the last is PEFT's lora_only or oft_only
+template <> inline constexpr auto kWords<TrainedBias> = std::array{"none", "all", "lora_only"};
+enum class LoraInit { uniform, gaussian };           // PEFT's true and "gaussian"
+template <> inline constexpr auto kWords<LoraInit> = std::array{"true", "gaussian"};
+enum class ComputeChoice { automatic, fp32, bf16, fp16, fp8 };
+template <> inline constexpr auto kWords<ComputeChoice> = std::array{"auto", "fp32", "bf16", "fp16", "fp8"};
+enum class TrainOn { completion, all };
+template <> inline constexpr auto kWords<TrainOn> = std::array{"completion", "all"};
+enum class Overlong { automatic, truncate, drop, error };
+template <> inline constexpr auto kWords<Overlong> = std::array{"auto", "truncate", "drop", "error"};
+enum class TextUnit { automatic, line, paragraph, file };
+template <> inline constexpr auto kWords<TextUnit> = std::array{"auto", "line", "paragraph", "file"};
+enum class DataFormat { automatic, jsonl, json, csv, tsv, parquet, text, txt, md };
+template <> inline constexpr auto kWords<DataFormat> =
+    std::array{"auto", "jsonl", "json", "csv", "tsv", "parquet", "text", "txt", "md"};
+enum class OptimizerName { adamw, adamw_8bit };
+template <> inline constexpr auto kWords<OptimizerName> = std::array{"adamw", "adamw_8bit"};
+enum class Schedule { cosine, linear, constant };
+template <> inline constexpr auto kWords<Schedule> = std::array{"cosine", "linear", "constant"};
+enum class DeviceChoice { automatic, cpu, cuda };
+template <> inline constexpr auto kWords<DeviceChoice> = std::array{"auto", "cpu", "cuda"};
+enum class KernelChoice { tuned, reference };
+template <> inline constexpr auto kWords<KernelChoice> = std::array{"tuned", "reference"};
+enum class RunResult { automatic, last, best };
+template <> inline constexpr auto kWords<RunResult> = std::array{"auto", "last", "best"};
+enum class MergeBase { trained, original };
+template <> inline constexpr auto kWords<MergeBase> = std::array{"trained", "original"};
+enum class MergeRounding { automatic, nearest, stochastic };
+template <> inline constexpr auto kWords<MergeRounding> = std::array{"auto", "nearest", "stochastic"};
+// clang-format on
+
+template <class Enum>
+constexpr std::string_view choice_name(Enum value) {
+  return kWords<Enum>.at(static_cast<size_t>(value));
+}
 
 // A token to add. Its rows start as those of the text `like`, unless that is empty.
 struct NewToken {
@@ -113,7 +139,7 @@ struct LossScaleConfig {
 };
 
 struct PrecisionConfig {
-  Compute compute = Compute::automatic;
+  ComputeChoice compute = ComputeChoice::automatic;
   LossScaleConfig loss_scale;
 };
 

@@ -9,34 +9,9 @@
 namespace upcast {
 namespace {
 
-// The YAML spellings of an enum's values, in their order.
 template <class Enum>
-struct Words {
-  std::vector<std::string> list;
-};
-
-template <class Enum>
-const std::vector<std::string>& words_of() {
-  static const std::tuple all = {
-      Words<Storage>{{"auto", "fp32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "nf4"}},
-      Words<UntrainedRows>{{"repair", "error", "keep"}},
-      Words<AdapterType>{{"lora", "loha", "lokr", "oft"}},
-      Words<TrainedBias>{{"none", "all", "lora_only"}},
-      Words<LoraInit>{{"true", "gaussian"}},
-      Words<Compute>{{"auto", "fp32", "bf16", "fp16", "fp8"}},
-      Words<TrainOn>{{"completion", "all"}},
-      Words<Overlong>{{"auto", "truncate", "drop", "error"}},
-      Words<TextUnit>{{"auto", "line", "paragraph", "file"}},
-      Words<DataFormat>{{"auto", "jsonl", "json", "csv", "tsv", "parquet", "text", "txt", "md"}},
-      Words<OptimizerName>{{"adamw", "adamw_8bit"}},
-      Words<Schedule>{{"cosine", "linear", "constant"}},
-      Words<DeviceChoice>{{"auto", "cpu", "cuda"}},
-      Words<KernelChoice>{{"tuned", "reference"}},
-      Words<RunResult>{{"auto", "last", "best"}},
-      Words<MergeBase>{{"trained", "original"}},
-      Words<MergeRounding>{{"auto", "nearest", "stochastic"}},
-  };
-  return std::get<Words<Enum>>(all).list;
+std::vector<std::string> words_of() {
+  return {kWords<Enum>.begin(), kWords<Enum>.end()};
 }
 
 template <class Enum>
@@ -342,29 +317,6 @@ std::vector<Key> merge_keys(MergeConfig& merge) {
 }
 
 }  // namespace
-
-template <class Enum>
-std::string_view choice_name(Enum value) {
-  return words_of<Enum>().at(static_cast<size_t>(value));
-}
-
-template std::string_view choice_name(Storage);
-template std::string_view choice_name(UntrainedRows);
-template std::string_view choice_name(AdapterType);
-template std::string_view choice_name(TrainedBias);
-template std::string_view choice_name(LoraInit);
-template std::string_view choice_name(Compute);
-template std::string_view choice_name(TrainOn);
-template std::string_view choice_name(Overlong);
-template std::string_view choice_name(TextUnit);
-template std::string_view choice_name(DataFormat);
-template std::string_view choice_name(OptimizerName);
-template std::string_view choice_name(Schedule);
-template std::string_view choice_name(DeviceChoice);
-template std::string_view choice_name(KernelChoice);
-template std::string_view choice_name(RunResult);
-template std::string_view choice_name(MergeBase);
-template std::string_view choice_name(MergeRounding);
 
 bool Key::applies_to(AdapterType type) const {
   return only_for.empty() || std::ranges::find(only_for, type) != only_for.end();

@@ -91,7 +91,7 @@ std::vector<Change> changed_settings(const Json& saved, const Json& current) {
 Config with_recorded_settings(const Config& config, const Json& saved, std::string_view source) {
   Config given = config;
   // `auto` stands for whatever the run has resolved it to.
-  if (given.precision.compute == Compute::automatic) given.named.erase("precision.compute");
+  if (given.precision.compute == ComputeChoice::automatic) given.named.erase("precision.compute");
   const std::vector<Key> keys = schema(given);
   const bool other_type = given.named.contains("adapter.type") &&
                           Json(choice_name(given.adapter.type)) != value_or_null(saved, "adapter.type");

@@ -119,4 +119,26 @@ std::vector<ExampleIndices> cut_micro_batches(std::span<const int64_t> share,
   });
 }
 
+int64_t sum_of(std::span<const int64_t> examples, std::span<const int32_t> token_counts) {
+  int64_t sum = 0;
+  for (const int64_t example : examples) sum += token_counts[example];
+  return sum;
+}
+
+std::vector<Round> cut_rounds(std::span<const int64_t> share, std::span<const int32_t> token_counts,
+                              int64_t token_budget, int64_t round_budget) {
+  std::vector<Round> rounds;
+  int64_t tokens = 0;
+  for (ExampleIndices& micro_batch : cut_micro_batches(share, token_counts, token_budget)) {
+    const int64_t size = sum_of(micro_batch, token_counts);
+    if (rounds.empty() || tokens + size > round_budget) {
+      rounds.emplace_back();
+      tokens = 0;
+    }
+    rounds.back().push_back(std::move(micro_batch));
+    tokens += size;
+  }
+  return rounds;
+}
+
 }  // namespace upcast

@@ -49,7 +49,9 @@ class BatchPlan {
   Position start_;
 };
 
-// In both functions `token_counts` covers the whole store: TokenStore::token_counts().
+// In these functions `token_counts` covers the whole store: TokenStore::token_counts().
+
+int64_t sum_of(std::span<const int64_t> examples, std::span<const int32_t> token_counts);
 
 // One share per rank, with about equal tokens and in the batch's order. A share is empty only when there are
 // more ranks than examples.
@@ -60,5 +62,10 @@ std::vector<ExampleIndices> deal_to_ranks(std::span<const int64_t> batch,
 // than the budget goes alone.
 std::vector<ExampleIndices> cut_micro_batches(std::span<const int64_t> share,
                                               std::span<const int32_t> token_counts, int64_t token_budget);
+
+// The same micro-batches, in rounds of at most `round_budget` tokens, or of one micro-batch.
+using Round = std::vector<ExampleIndices>;
+std::vector<Round> cut_rounds(std::span<const int64_t> share, std::span<const int32_t> token_counts,
+                              int64_t token_budget, int64_t round_budget);
 
 }  // namespace upcast

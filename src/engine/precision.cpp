@@ -9,7 +9,7 @@ namespace {
 constexpr int kAmpere = 80;
 constexpr int kAda = 89;
 
-void require_capability(Compute requested, at::DeviceType device, int capability, int needed) {
+void require_capability(ComputeChoice requested, at::DeviceType device, int capability, int needed) {
   if (device != at::kCUDA || capability >= needed) return;
   throw InputError(
       "precision.compute: {} needs a GPU of compute capability {}.{} or later, and this one has {}.{}. Use "
@@ -20,19 +20,19 @@ void require_capability(Compute requested, at::DeviceType device, int capability
 
 }  // namespace
 
-kernels::Compute choose_compute(Compute requested, at::DeviceType device, int capability) {
+kernels::Compute choose_compute(ComputeChoice requested, at::DeviceType device, int capability) {
   switch (requested) {
-    case Compute::fp32:
+    case ComputeChoice::fp32:
       return kernels::Compute::fp32;
-    case Compute::fp16:
+    case ComputeChoice::fp16:
       return kernels::Compute::fp16;
-    case Compute::bf16:
+    case ComputeChoice::bf16:
       require_capability(requested, device, capability, kAmpere);
       return kernels::Compute::bf16;
-    case Compute::fp8:
+    case ComputeChoice::fp8:
       require_capability(requested, device, capability, kAda);
       return kernels::Compute::fp8;
-    case Compute::automatic:
+    case ComputeChoice::automatic:
       break;
   }
   if (device != at::kCUDA)
@@ -40,18 +40,18 @@ kernels::Compute choose_compute(Compute requested, at::DeviceType device, int ca
   return capability >= kAmpere ? kernels::Compute::bf16 : kernels::Compute::fp16;
 }
 
-Compute compute_setting(kernels::Compute compute) {
+ComputeChoice compute_setting(kernels::Compute compute) {
   switch (compute) {
     case kernels::Compute::bf16:
-      return Compute::bf16;
+      return ComputeChoice::bf16;
     case kernels::Compute::fp16:
-      return Compute::fp16;
+      return ComputeChoice::fp16;
     case kernels::Compute::fp8:
-      return Compute::fp8;
+      return ComputeChoice::fp8;
     case kernels::Compute::fp32:
       break;
   }
-  return Compute::fp32;
+  return ComputeChoice::fp32;
 }
 
 std::string_view compute_name(kernels::Compute compute) {

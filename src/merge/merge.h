@@ -8,23 +8,10 @@
 
 #include "dist/job.h"
 #include "kernels/kernels.h"
-#include "src/base/layout.h"
+#include "src/base/weight_edit.h"
 #include "src/merge/report.h"
 
 namespace upcast {
-
-// A change to one declared weight, which may be one expert or some rows of a table. At most one of `delta`
-// and `replacement` is set; with neither, the weight is written as it is.
-struct WeightEdit {
-  WeightId weight;
-  // Empty, or the weight's name: in place. Another name adds that tensor, or replaces a stored one, and
-  // leaves the weight's own tensor alone; slices of the table without an edit are taken as they are.
-  std::string output_name;
-  // From the base's values to what is added to them: both fp32, on the device, of shape part_shape() (so
-  // [in, out] for a transposed request). Called once, on rank 0, and must not change its argument.
-  std::function<at::Tensor(const at::Tensor& base)> delta;
-  at::Tensor replacement;  // of shape part_shape(); any floating dtype and device
-};
 
 struct MergeOptions {
   MergeConfig settings;

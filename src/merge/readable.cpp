@@ -1,13 +1,13 @@
 #include "src/merge/readable.h"
 
-#include "src/base/layer_facts.h"
+#include "src/base/projection_facts.h"
 
 namespace upcast {
 namespace {
 
 // Empty if there is none.
 std::string obstacle(const WeightRequest& request, const WeightFormat& format) {
-  const LayerFacts layer = layer_facts(request);
+  const ProjectionFacts layer = projection_facts(request);
   if (layer.t5_output) return "transformers never quantises T5's wo";
   return format.scaled_codec().obstacle(format, layer);
 }
@@ -39,7 +39,7 @@ std::map<std::string, std::string> misread_projections(const BaseLayout& layout,
 
 bool has_no_reader(const Weight& weight) {
   const WeightFormat& format = weight.stored->format;
-  return format.has_scales() && !format.scaled_codec().has_other_reader(layer_facts(weight.request));
+  return format.has_scales() && !format.scaled_codec().has_other_reader(projection_facts(weight.request));
 }
 
 }  // namespace upcast

@@ -4,18 +4,11 @@
 #include <ATen/ops/tensor.h>
 
 #include "kernels/random.h"
+#include "src/pass/transfer.h"
 
 namespace upcast {
 
-at::Tensor stage_on(at::Device device, const at::Tensor& host) {
-  return (device.is_cuda() ? host.pin_memory() : host).to(device, host.scalar_type(), /*non_blocking=*/true);
-}
-
-at::Tensor stage_on(at::Device device, std::span<const int64_t> values) {
-  return stage_on(device, at::tensor(at::IntArrayRef(values.data(), values.size())));
-}
-
-struct Packer::Builder {
+struct Packer::Columns {
   std::vector<int64_t> ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> keys;
@@ -35,15 +28,15 @@ struct Packer::Builder {
 
 Packer::Packer(const ModelSpec& spec, at::Device device) : spec_(&spec), device_(device) {
   for (const RopeSpec& rope : spec.ropes)
-    frequencies_.push_back(stage_on(device, at::tensor(rope.frequencies)));
+    frequencies_.push_back(to_device(device, at::tensor(rope.frequencies)));
 }
 
-Tokens Packer::finish(const Builder& builder) const {
-  Tokens tokens{.ids = stage_on(device_, builder.ids),
-                .positions = stage_on(device_, builder.positions),
-                .segments = {builder.offsets, stage_on(device_, at::tensor(builder.offsets).to(at::kInt)),
-                             *std::ranges::max_element(builder.positions) + 1},
-                .rows = {stage_on(device_, builder.keys), at::tensor(builder.examples)}};
+Tokens Packer::finish(const Columns& columns) const {
+  Tokens tokens{.ids = to_device(device_, columns.ids),
+                .positions = to_device(device_, columns.positions),
+                .segments = {columns.offsets, to_device(device_, at::tensor(columns.offsets).to(at::kInt)),
+                             *std::ranges::max_element(columns.positions) + 1},
+                .rows = {to_device(device_, columns.keys), at::tensor(columns.examples)}};
   for (size_t rope = 0; rope < frequencies_.size(); ++rope) {
     const at::Tensor angles = tokens.positions.to(at::kFloat).outer(frequencies_[rope]);
     const float magnitude = spec_->ropes[rope].magnitude;
@@ -53,8 +46,8 @@ Tokens Packer::finish(const Builder& builder) const {
 }
 
 MicroBatch Packer::pack(std::span<const ExampleView> examples) const {
-  Builder encoder;
-  Builder decoder;
+  Columns encoder;
+  Columns decoder;
   std::vector<int64_t> supervised;
   std::vector<int64_t> targets;
   for (const ExampleView& example : examples) {
@@ -78,8 +71,8 @@ MicroBatch Packer::pack(std::span<const ExampleView> examples) const {
   }
 
   MicroBatch batch{.decoder = finish(decoder),
-                   .supervised = stage_on(device_, supervised),
-                   .targets = stage_on(device_, targets)};
+                   .supervised = to_device(device_, supervised),
+                   .targets = to_device(device_, targets)};
   if (spec_->encoder) batch.encoder = finish(encoder);
   batch.supervised_rows = {batch.decoder.rows.keys.index_select(0, batch.supervised),
                            batch.decoder.rows.examples.index_select(0, at::tensor(supervised))};

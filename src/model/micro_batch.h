@@ -1,4 +1,4 @@
-// Examples packed end to end, without padding, and staged on the device.
+// Examples packed end to end, without padding, and copied to the device.
 #pragma once
 
 #include <span>
@@ -6,8 +6,8 @@
 
 #include "kernels/attention.h"
 #include "kernels/rope.h"
-#include "src/adapter/pass.h"
 #include "src/model/spec.h"
+#include "src/pass/pass.h"
 
 namespace upcast {
 
@@ -44,16 +44,12 @@ class Packer {
   MicroBatch pack(std::span<const ExampleView> examples) const;
 
  private:
-  struct Builder;
-  Tokens finish(const Builder& builder) const;
+  struct Columns;
+  Tokens finish(const Columns& columns) const;
 
   const ModelSpec* spec_;
   at::Device device_;
   std::vector<at::Tensor> frequencies_;
 };
-
-// On a GPU through pinned memory, so that the host does not wait for the work queued before it.
-at::Tensor stage_on(at::Device device, const at::Tensor& host);
-at::Tensor stage_on(at::Device device, std::span<const int64_t> values);
 
 }  // namespace upcast

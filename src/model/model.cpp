@@ -1,63 +1,69 @@
 #include "src/model/model.h"
 
-#include <fmt/ranges.h>
-
-#include "src/model/block.h"
-#include "src/model/contradictions.h"
-#include "src/model/families.h"
-#include "src/model/stack_ends.h"
+#include "src/model/families/contradictions.h"
+#include "src/model/families/registry.h"
+#include "src/model/layers/block.h"
+#include "src/model/layers/stack_ends.h"
 #include "src/support/error.h"
-#include "src/support/log.h"
 
 namespace upcast {
 
-AdapterConfig no_adapter() {
-  return {.target_modules = {}};
-}
-
-Model::Model(const BaseSource& source, Storage storage, const AdapterConfig& adapter,
-             const Vocabulary& vocabulary)
-    : spec_(read_model_spec(source.config())),
-      layout_(source, storage),
-      adapter_(adapter),
-      builder_{spec_, layout_, adapter_},
-      tables_(builder_, vocabulary),
-      head_(spec_, tables_) {
-  refuse_contradictions(spec_, source);
+Model::Model(const BaseSource& source, Storage storage, std::span<const AdapterRequest> adapters)
+    : layout_(with_settled_config(source), storage),
+      spec_(read_model_spec(layout_.source().config())),
+      builder_{spec_, layout_, sets_} {
+  for (const AdapterRequest& request : adapters) {
+    TORCH_CHECK(request.vocabulary.rows == adapters.front().vocabulary.rows,
+                "the adapter sets of a model share its token tables");
+    tables_.emplace_back(builder_, sets_.emplace_back(request.config, sets_.size()), request.vocabulary);
+  }
+  TokenTables::finish(builder_, tables_);
+  for (const TokenTables& tables : tables_) readouts_.push_back(make_token_nll(tables, spec_.logit_softcap));
+  refuse_contradictions(spec_, layout_.source());
   for (const StackSpec* stack : spec_.stacks()) add_stack(*stack);
   refuse_stray_tensors(spec_, layout_);
-  check_exportable();
 
-  // PEFT accepts a list in which only some names fit, and a saved adapter's list cannot be corrected here.
-  const std::vector<std::string> unmatched = adapter_.targets.unmatched();
-  if (unmatched.empty()) return;
-  if (!adapter.init_from) throw InputError("{}", fmt::join(unmatched, "\n"));
-  for (const std::string& message : unmatched) warn("{}", message);
+  builder_.facts.describe_distinct("scales", fmt::format("{:.3e} {:.3e} {:.3e}", spec_.embedding_scale,
+                                                         spec_.head_input_scale, spec_.logit_softcap));
+  builder_.facts.describe_distinct("positions",
+                                   fmt::format("{} {}", spec_.relative_buckets, spec_.relative_max_distance));
 }
 
 void Model::place(PlacedStage placement, const std::function<std::unique_ptr<Stage>()>& make) {
   builder_.unit = placement.unit;
-  placement.first_parameter = adapter_.parameters.size();
+  PerSet<int64_t> before;
+  for (const AdapterSet& set : sets_) before.put(set, set.parameters.size());
   placement.stage = make();
-  placement.trains |= adapter_.parameters.size() > placement.first_parameter;
+  for (const AdapterSet& set : sets_) {
+    const bool trains = placement.training[set].trains || set.parameters.size() > before[set];
+    placement.training.put(set, {trains, before[set]});
+  }
   stages_.push_back(std::move(placement));
 }
 
 void Model::add_stack(const StackSpec& stack) {
   const bool in_encoder = &stack != &spec_.decoder;
-  const Table& tokens = tables_.embedding(stack);
-  for (size_t slice = 0; !tokens.saved && slice + 1 < tokens.slices.size(); ++slice) {
-    place({.name = tokens.module,
-           .unit = tokens.slices[slice].id.unit,
+  PerSet<const Table*> tokens;
+  PerSet<PlacedStage::Training> training;  // the tables' parameters come first, before any stage is placed
+  bool is_read = false;
+  for (const AdapterSet& set : sets_) {
+    tokens.put(set, &tables(set).embedding(stack));
+    training.put(set, {.trains = tokens[set]->trains()});
+    is_read |= tokens[set]->saved == nullptr;
+  }
+  const std::vector<TableSlice>& slices = tokens[adapter()]->slices;
+  for (size_t slice = 0; is_read && slice + 1 < slices.size(); ++slice) {
+    place({.name = stack.embedding,
+           .unit = slices[slice].id.unit,
            .in_encoder = in_encoder,
            .backward_reads_weights = false},
           [&] { return make_slice_lookup(tokens, slice); });
   }
-  place({.name = tokens.module,
-         .unit = tokens.saved ? layout_.add_unit(tokens.module) : tokens.slices.back().id.unit,
+  place({.name = stack.embedding,
+         .unit = is_read ? slices.back().id.unit : layout_.add_unit(stack.embedding),
          .in_encoder = in_encoder,
          .backward_reads_weights = !stack.project_in.empty(),
-         .trains = tokens.trains()},
+         .training = training},
         [&] { return make_stack_input(builder_, stack, tokens); });
 
   for (const BlockSpec& block : stack.blocks) {
@@ -76,36 +82,40 @@ void Model::add_stack(const StackSpec& stack) {
         });
 }
 
-void Model::check_mergeable() const {
-  for (const Parameter& parameter : adapter_.parameters.all()) {
-    if (!parameter.name.ends_with(".lora_B.bias") || builder_.mergeable_biases.contains(&parameter)) continue;
+at::ScalarType Model::trainable_dtype(const AdapterSet& set) const {
+  if (set.config.autocast_adapter_dtype) return at::kFloat;
+  return layout_.weights().front().format.dtype;  // the embedding's, which is never quantised
+}
+
+void Model::check_mergeable(const AdapterSet& set) const {
+  for (const Parameter& parameter : set.parameters.all()) {
+    if (!parameter.name.ends_with(".lora_B.bias") || set.mergeable_biases.contains(&parameter)) continue;
     throw InputError(
         "adapter.lora_bias: {} cannot be merged, because that module has no bias in this model. Use the "
         "adapter unmerged, or train without adapter.lora_bias",
         parameter.name);
   }
-  tables_.check_mergeable();
+  tables(set).check_mergeable();
 }
 
-std::vector<WeightEdit> Model::merge_edits(MergeOptions& options) const {
-  check_mergeable();
+ModelEdits Model::edits(const AdapterSet& set) const {
+  check_mergeable(set);
   // Only a run that began in checkpoint version 1 gets this far with either fault, and its merge must not
   // inherit them.
   refuse_mixed_windows(spec_, layout_.source().config());
-  std::ranges::move(stray_tensors(spec_, layout_), std::back_inserter(options.dropped));
-  std::vector<WeightEdit> edits;
-  tables_.add_to_merge(edits, options);
+  ModelEdits edits{.dropped = stray_tensors(spec_, layout_)};
+  tables(set).add_edits(edits);
   // A bias may both train and gain an adapter's bias. That makes one edit.
   std::map<WeightId, size_t> replaced;
-  for (const EditRecipe& recipe : builder_.edits) {
-    WeightEdit edit = recipe();
+  for (const auto& make_edit : set.edits) {
+    WeightEdit edit = make_edit();
     if (const auto earlier = replaced.find(edit.weight); earlier != replaced.end()) {
-      at::Tensor& values = edits[earlier->second].replacement;
+      at::Tensor& values = edits.weights[earlier->second].replacement;
       values = edit.delta(values).add(values);
       continue;
     }
-    if (edit.replacement.defined()) replaced[edit.weight] = edits.size();
-    edits.push_back(std::move(edit));
+    if (edit.replacement.defined()) replaced[edit.weight] = edits.weights.size();
+    edits.weights.push_back(std::move(edit));
   }
   return edits;
 }

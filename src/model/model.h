@@ -1,54 +1,55 @@
-// A base model with an adapter, as stages and a head. It says where every weight lies and holds none: the
-// frozen ones are in a FrozenBase, and the adapter's exist once its Parameters are allocated.
+// A base model with one or more adapter sets, as stages and a readout. It says where every weight lies and
+// holds none: the frozen ones are in a FrozenBase, and a set's exist once its Parameters are allocated.
 #pragma once
 
-#include "src/adapter/peft_tensors.h"
-#include "src/model/head.h"
+#include "src/model/readout/token_nll.h"
 
 namespace upcast {
 
-// Settings that select nothing, for a model as it is.
-AdapterConfig no_adapter();
+struct AdapterRequest {
+  AdapterConfig config;
+  Vocabulary vocabulary;  // `rows` is the same for all the sets of a model
+};
 
 class Model {
  public:
-  // Throws InputError if the files do not fit the config, or the adapter does not fit the model.
-  Model(const BaseSource& source, Storage storage, const AdapterConfig& adapter,
-        const Vocabulary& vocabulary);
+  // Throws InputError if the files do not fit the config, or an adapter does not fit the model.
+  Model(const BaseSource& source, Storage storage, std::span<const AdapterRequest> adapters);
+  Model(const BaseSource& source, Storage storage, const AdapterConfig& adapter, const Vocabulary& vocabulary)
+      : Model(source, storage, std::array{AdapterRequest{adapter, vocabulary}}) {}
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
   const ModelSpec& spec() const { return spec_; }
   const BaseLayout& layout() const { return layout_; }
-  const Adapter& adapter() const { return adapter_; }
-  Parameters& parameters() { return adapter_.parameters; }
-  const Parameters& parameters() const { return adapter_.parameters; }
+  const LayerFacts& facts() const { return builder_.facts; }
   const std::vector<PlacedStage>& stages() const { return stages_; }
-  const Head& head() const { return head_; }
-  int64_t expert_layers() const { return builder_.expert_layers; }
 
-  // Everything that a merge changes. The edits refer to this model.
-  std::vector<WeightEdit> merge_edits(MergeOptions& options) const;
-  // Throws InputError if the adapter has a part that the model's files have no place for.
-  void check_mergeable() const;
-  // The adapter's tensors, and settings under which PEFT loads them and computes the same.
-  PeftExport peft_export() const;
-  // PEFT saves copies of some frozen tensors too, and loading puts them in the base's place. Throws
-  // InputError if the file has one that differs from the base, or any other tensor that the adapter has no
-  // use for.
-  void check_unused(const StartingTensors& tensors) const;
+  // In the order of the requests.
+  const std::deque<AdapterSet>& adapters() const { return sets_; }
+  AdapterSet& adapter(size_t index = 0) { return sets_.at(index); }
+  const AdapterSet& adapter(size_t index = 0) const { return sets_.at(index); }
+  const TokenTables& tables(const AdapterSet& set) const { return tables_[set.index]; }
+  const Readout& readout(const AdapterSet& set) const { return *readouts_[set.index]; }
+
+  // fp32, unless autocast_adapter_dtype is off and the base has a 16-bit dtype.
+  at::ScalarType trainable_dtype(const AdapterSet& set) const;
+
+  // Everything that merging the set changes. The edits refer to this model.
+  ModelEdits edits(const AdapterSet& set) const;
+  // Throws InputError if the set has a part that the model's files have no place for.
+  void check_mergeable(const AdapterSet& set) const;
 
  private:
-  void check_exportable() const;
   void add_stack(const StackSpec& stack);
   void place(PlacedStage placement, const std::function<std::unique_ptr<Stage>()>& make);
 
-  ModelSpec spec_;
   BaseLayout layout_;
-  Adapter adapter_;
+  ModelSpec spec_;
+  std::deque<AdapterSet> sets_;
   Builder builder_;
-  TokenTables tables_;
-  Head head_;
+  std::deque<TokenTables> tables_;  // for each set, like the next
+  std::vector<std::unique_ptr<Readout>> readouts_;
   std::vector<PlacedStage> stages_;
 };
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "src/adapter/pass.h"
+#include "src/pass/pass.h"
 
 namespace upcast {
 

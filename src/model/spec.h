@@ -1,64 +1,60 @@
 // What a model computes and what its modules are called, with no weights. Module names are transformers' own,
-// because adapters address modules by them.
+// because adapters address modules by them. Each kind of layer has its own spec, in layers/.
 #pragma once
 
+#include <any>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
-
-#include "kernels/activation.h"
 
 namespace upcast {
 
-struct RopeSpec {
-  std::vector<float> frequencies;  // one per pair of channels that turns
-  float magnitude = 1;             // YaRN scales cos and sin
+class Branch;
+struct Builder;
+
+// The spec of any layer for which make_branch(Builder&, const Spec&) is declared.
+class BranchSpec {
+ public:
+  template <class Spec>
+    requires(!std::is_same_v<Spec, BranchSpec>)
+  BranchSpec(Spec spec)
+      : spec_(std::move(spec)), build_([](Builder& builder, const std::any& own) {
+          return make_branch(builder, std::any_cast<const Spec&>(own));
+        }) {}
+
+  // Null for another kind of layer.
+  template <class Spec>
+  const Spec* as() const {
+    return std::any_cast<Spec>(&spec_);
+  }
+
+  std::unique_ptr<Branch> build(Builder& builder) const;
+
+ private:
+  std::any spec_;
+  std::unique_ptr<Branch> (*build_)(Builder&, const std::any&);
 };
 
-struct AttentionLayerSpec {
-  std::vector<std::string> inputs;  // Q, K and V, or one module that yields all three
-  std::string output;
-  bool input_bias = false;
-  bool output_bias = false;
-  std::string query_norm;  // empty: none
-  std::string key_norm;
-  bool norms_span_heads = false;  // otherwise each head is normalised alone
-  std::optional<size_t> rope;     // into ModelSpec::ropes
-  float scale = 1;
-  bool causal = true;
-  bool cross = false;  // keys and values come from the encoder
-  int64_t window = 0;
-  float softcap = 0;
+struct NormSpec {
+  std::string module;
+  float eps = 0;
+  bool centered = false;  // LayerNorm, which also has a bias; otherwise RMSNorm
+  bool affine = true;
+  float gain_offset = 0;  // Gemma stores its gains minus 1
+
+  // The same norm in another module.
+  NormSpec named(std::string name) const { return {std::move(name), eps, centered, affine, gain_offset}; }
 };
 
-struct FeedForwardSpec {
-  std::vector<std::string> inputs;  // gate and up, or a single ungated one
-  std::string output;
-  int64_t width = 0;
-  bool bias = false;
-};
-
-struct ExpertsSpec {
-  std::string module;       // in memory, such as model.layers.0.mlp; adapters use this name
-  std::string file_module;  // in files that have a tensor per expert
-  std::string file_gate;
-  std::string file_up;
-  std::string file_down;
-  int64_t count = 0;
-  int64_t chosen = 0;  // per token
-  int64_t width = 0;
-  bool sigmoid = false;  // scores are sigmoids and a stored bias steers the choice; otherwise a softmax
-  bool renormalise = true;
-};
-
-// x = after_sum(x + after_branch(branch(before(x)))), where a norm without a name is left out.
+// x = after_sum(x + residual_scale * after_branch(the sum over the branches of branch(before(x))))
 struct SublayerSpec {
-  std::variant<AttentionLayerSpec, FeedForwardSpec, ExpertsSpec> branch;
-  std::string before;
-  std::string after_branch;
-  std::string after_sum;
+  std::vector<BranchSpec> branches;
+  std::optional<NormSpec> before;
+  std::optional<NormSpec> after_branch;
+  std::optional<NormSpec> after_sum;
+  float residual_scale = 1;
 };
 
 struct BlockSpec {
@@ -73,33 +69,29 @@ struct StackSpec {
   std::string positions;      // a learned table, added to the embeddings
   std::string relative_bias;  // T5's table of attention biases
   std::vector<BlockSpec> blocks;
-  std::string final_norm;
+  std::optional<NormSpec> final_norm;
   std::string project_out;
 };
 
-struct NormSpec {
-  bool centered = false;  // LayerNorm, which also has a bias
-  bool affine = true;
-  float eps = 0;
-  float gain_offset = 0;  // Gemma stores its gains minus 1
+struct RopeSpec {
+  std::vector<float> frequencies;  // one per pair of rotary channels
+  float magnitude = 1;             // YaRN scales cos and sin
 };
 
 struct ModelSpec {
   std::string type;  // config.json's model_type
   int64_t vocabulary = 0;
   int64_t hidden = 0;
-  int64_t table_width = 0;  // differs from `hidden` only with project_in and project_out
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_dim = 0;
-  kernels::Activation activation = kernels::Activation::silu;
-  NormSpec norm;
-  bool transposed_projections = false;
-  std::vector<RopeSpec> ropes;
+  int64_t table_width = 0;              // differs from `hidden` only with project_in and project_out
+  bool transposed_projections = false;  // the files have them as [in, out], like GPT-2's Conv1D
+  std::vector<RopeSpec> ropes;          // a micro-batch has cos and sin once for each
 
   std::string table;  // the module whose weight is the embedding in the files
   std::string head = "lm_head";
   bool tied = false;
+  // Other readers know the family only with a tied head: vLLM refuses an untied Gemma, and llama.cpp leaves
+  // its head out.
+  bool served_only_tied = false;
   std::optional<int64_t> padding_row;  // its lookups give no gradient
   float embedding_scale = 1;
   float head_input_scale = 1;
@@ -107,20 +99,28 @@ struct ModelSpec {
 
   int64_t position_rows = 0;
   int64_t position_offset = 0;
+  int64_t relative_heads = 0;
   int64_t relative_buckets = 0;
   int64_t relative_max_distance = 0;
   int64_t decoder_start_token = 0;
   int64_t decoder_pad_token = 0;  // stands for an ignored label in the decoder's input
+  // transformers gives this config's sliding window to every layer, whatever layer_types says.
+  bool window_is_shared = false;
 
   std::optional<StackSpec> encoder;
   StackSpec decoder;
 
-  // In the order in which they run.
+  // These are in the order in which they run.
   std::vector<const StackSpec*> stacks() const;
-  int64_t experts() const;  // in each layer that has any
+  std::vector<const BranchSpec*> branches() const;
+  template <class Spec>
+  std::vector<const Spec*> layers() const {
+    std::vector<const Spec*> found;
+    for (const BranchSpec* branch : branches()) {
+      if (const Spec* layer = branch->as<Spec>()) found.push_back(layer);
+    }
+    return found;
+  }
 };
-
-// How many weights the products of a block have.
-int64_t block_weights(const ModelSpec& spec, const BlockSpec& block);
 
 }  // namespace upcast

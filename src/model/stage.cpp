@@ -4,17 +4,15 @@
 
 namespace upcast {
 
-void Stream::add_branch() {
-  if (branch.defined()) hidden = hidden.add(std::exchange(branch, {}));
-}
-
 kernels::Matrix StagePass::matrix(const ModuleWeight& weight) const {
-  return weight.trained ? kernels::Matrix::dense(weight.trained->as(dtype())) : weights->matrix(weight.id);
+  const Parameter* copy = trained(weight);
+  return copy ? kernels::Matrix::dense(copy->as(dtype())) : weights->matrix(weight.id);
 }
 
 at::Tensor StagePass::vector(const ModuleWeight& weight) const {
   if (!weight) return {};
-  return weight.trained ? weight.trained->value : weights->tensor(weight.id);
+  const Parameter* copy = trained(weight);
+  return copy ? copy->value : weights->tensor(weight.id);
 }
 
 StagePass StagePass::with_rows(const Rows& other) const {
@@ -47,11 +45,11 @@ void StagePass::probe_backward(const std::string& name, const char* operation,
 
 void StagePass::probe_weight(const std::string& name, const ModuleWeight& weight) const {
   if (!probe || !probe->checks_weights() || !weight) return;
-  const at::Tensor values = weight.trained ? weight.trained->value : widen(weights->matrix(weight.id));
-  // The first example is the first to meet it.
-  probe->check(name + " (weight, read in forward)",
-               weight.trained ? TensorKind::trainable : TensorKind::base_weight, values,
-               rows.narrow(0, std::min<int64_t>(1, rows.size())));
+  const Parameter* copy = trained(weight);
+  const at::Tensor values = copy ? copy->value : widen(weights->matrix(weight.id));
+  // A weight belongs to no example, so the first one is named.
+  probe->check(name + " (weight, read in forward)", copy ? TensorKind::trainable : TensorKind::base_weight,
+               values, rows.narrow(0, std::min<int64_t>(1, rows.size())));
 }
 
 }  // namespace upcast

@@ -4,29 +4,38 @@
 #include <memory>
 #include <string>
 
-#include "src/adapter/parameters.h"
-#include "src/adapter/pass.h"
+#include "src/adapter/adapter_set.h"
 #include "src/base/layout.h"
+#include "src/model/activations.h"
 #include "src/model/micro_batch.h"
 #include "src/model/probe.h"
+#include "src/pass/pass.h"
 
 namespace upcast {
 
-// A frozen weight, or the trainable copy that replaces it. With neither, the module has no such weight.
+// A frozen weight, and the trainable copies that some adapter sets use in its place. With neither, the module
+// has no such weight.
 struct ModuleWeight {
   WeightId id;
-  const Parameter* trained = nullptr;
+  PerSet<const Parameter*> copies;
 
-  explicit operator bool() const { return trained || id; }
+  explicit operator bool() const { return static_cast<bool>(id); }
 };
 
 struct StagePass : Pass {
+  const AdapterSet* adapter = nullptr;  // one of the model's; one that is empty gives the base model
   const UnitView* weights = nullptr;
   const MicroBatch* batch = nullptr;
   const Tokens* tokens = nullptr;  // the encoder's or the decoder's
   Probe* probe = nullptr;
-  at::Tensor expert_load;  // fp32 [expert layers, experts], to count tokens into; may be undefined
+  at::Tensor counters;  // fp32: those of LayerFacts, end to end. Undefined when nothing is counted
 
+  // What this pass's adapter set has attached to a module.
+  template <class T>
+  const T& own(const PerSet<T>& attached) const {
+    return attached[*adapter];
+  }
+  const Parameter* trained(const ModuleWeight& weight) const { return own(weight.copies); }  // or null
   kernels::Matrix matrix(const ModuleWeight& weight) const;
   at::Tensor vector(const ModuleWeight& weight) const;  // in its own dtype; undefined if there is none
 
@@ -41,38 +50,32 @@ struct StagePass : Pass {
   void probe_weight(const std::string& name, const ModuleWeight& weight) const;
 };
 
-// What flows from stage to stage or, with the same fields, its gradient. Any field may be undefined.
-struct Stream {
-  at::Tensor hidden;  // fp32 [tokens, width]: the residual stream
-  at::Tensor memory;  // the encoder's output, in the activation dtype; its gradient is fp32
-  at::Tensor bias;    // fp32: this stack's relative position bias, as AttentionSpec has it
-  // A block's last branch, which the next norm adds to `hidden` as it reads both. In a gradient it is
-  // `hidden` again, rounded for that branch by the norm that wrote it.
-  at::Tensor branch;
-
-  // Does the addition now.
-  void add_branch();
-};
-
 class Stage {
  public:
   virtual ~Stage() = default;
   // Leaves its input's tensors as they are, because recomputation runs it again on them.
-  virtual Stream forward(const StagePass& pass, Stream stream) const = 0;
-  virtual Stream backward(const StagePass& pass, Stream gradient) const = 0;
+  virtual Activations forward(const StagePass& pass, Activations input) const = 0;
+  virtual Activations backward(const StagePass& pass, Activations gradient) const = 0;
+  // It reads no tensor of `pass`. Only blocks state one: the memory plan has an allowance for the ends of a
+  // stack, which keep a row or two of the residual stream per token.
+  virtual Footprint footprint(const StagePass& /*pass*/) const { return {}; }
 };
 
 // A stage, and what the driver needs to know about it.
 struct PlacedStage {
+  struct Training {
+    bool trains = false;
+    // Once the stage's backward has run, the set's gradients from this offset on are complete.
+    int64_t first_parameter = 0;
+  };
+
   std::unique_ptr<Stage> stage;
   std::string name;
   int unit = 0;
   bool in_encoder = false;
   bool is_block = false;  // only blocks are recomputed
   bool backward_reads_weights = true;
-  bool trains = false;
-  // Once its backward has run, the gradients from this offset on are complete.
-  int64_t first_parameter = 0;
+  PerSet<Training> training;
 };
 
 }  // namespace upcast

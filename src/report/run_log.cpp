@@ -29,10 +29,10 @@ struct RunLog::Sinks {
   bool on_terminal = terminal_columns() > 0;
 
   // `group` prefixes TensorBoard's tags, as in transformers: train/loss, eval/loss.
-  void write(Json record, const ExtraMetrics& extra, const std::string& group) {
+  void write(Json record, const Metrics& extra, const std::string& group) {
     for (const auto& [name, value] : extra) record[name] = value;
     if (!metrics.append(record)) return;  // an event cannot be taken back
-    ExtraMetrics scalars;
+    Metrics scalars;
     for (const auto& [name, value] : record.items()) {
       if (name == "step") continue;
       const size_t prefix = name.starts_with(group + "_") ? group.size() + 1 : 0;
@@ -86,14 +86,12 @@ void RunLog::record(const UpdateRecord& update) {
 }
 
 void RunLog::record(const EvalRecord& evaluation) {
-  const std::optional<double>& ends = evaluation.end_token_accuracy;
-  sinks_->write({{"step", evaluation.step},
-                 {"eval_loss", evaluation.eval_loss},
-                 {"eval_token_accuracy", evaluation.token_accuracy}},
-                ends ? ExtraMetrics{{"eval_end_token_accuracy", *ends}} : ExtraMetrics(), "eval");
-  info("step {}/{}  eval_loss {:.4f}  eval_token_accuracy {:.4f}{}", evaluation.step, sinks_->total_steps,
-       evaluation.eval_loss, evaluation.token_accuracy,
-       ends ? fmt::format("  eval_end_token_accuracy {:.4f}", *ends) : "");
+  Metrics figures = {{"eval_loss", evaluation.eval_loss}};
+  for (const auto& [name, value] : evaluation.extra) figures.emplace_back("eval_" + name, value);
+  sinks_->write({{"step", evaluation.step}}, figures, "eval");
+  std::string line;
+  for (const auto& [name, value] : figures) line += fmt::format("  {} {:.4f}", name, value);
+  info("step {}/{}{}", evaluation.step, sinks_->total_steps, line);
 }
 
 }  // namespace upcast

@@ -6,13 +6,10 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
-#include <vector>
+
+#include "src/support/metrics.h"
 
 namespace upcast {
-
-// Further figures of a record, by name.
-using ExtraMetrics = std::vector<std::pair<std::string, double>>;
 
 struct UpdateRecord {
   int64_t step = 0;  // from 1
@@ -25,14 +22,13 @@ struct UpdateRecord {
   double tokens_per_second = 0;
   int64_t peak_memory_bytes = 0;
   int64_t gathered_bytes = 0;
-  ExtraMetrics extra;
+  Metrics extra;
 };
 
 struct EvalRecord {
   int64_t step = 0;  // 0 is before the first update
   double eval_loss = 0;
-  double token_accuracy = 0;
-  std::optional<double> end_token_accuracy;
+  Metrics extra;  // each is written as eval_NAME
 };
 
 // One rank owns it. Each record has reached the files when its call returns.

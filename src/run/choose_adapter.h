@@ -1,7 +1,7 @@
 // Which trained values a command starts from, and the settings that go with them.
 #pragma once
 
-#include "src/adapter/peft_tensors.h"
+#include "src/peft/peft_tensors.h"
 #include "src/run/outputs.h"
 #include "src/run/record.h"
 #include "src/run/run_folder.h"

@@ -247,20 +247,20 @@ bool OutputWriter::decide() const {
   return true;
 }
 
-const fs::path& OutputWriter::stage() {
-  return staged_.emplace(request_.folder).path();
+const fs::path& OutputWriter::draft() {
+  return draft_.emplace(request_.folder).path();
 }
 
 void OutputWriter::commit() {
   const fs::path& folder = request_.folder;
-  write_file(staged_.value().path() / kOutputMarker,
+  write_file(draft_.value().path() / kOutputMarker,
              json_text({{"format_version", kMarkerVersion},
                         {"kind", name_of(request_.kind)},
                         {"step", origin_.step ? Json(*origin_.step) : Json()},
                         {"values", origin_.values},
                         {"recipe", origin_.recipe},
                         {"date", origin_.date},
-                        {"files", files_in(staged_->path())}}));
+                        {"files", files_in(draft_->path())}}));
   if (!lies_in(request_.run, folder) && can_write_in(request_.run)) {
     const fs::path real = real_path(folder);
     make_folders(links_folder(request_.run));
@@ -274,7 +274,7 @@ void OutputWriter::commit() {
     info("{} held {}, which is kept in {}", folder.string(), contents_of(old->kind, old->origin),
          set_aside(old->folder, step_label(old->origin)).string());
   }
-  staged_->commit();
+  draft_->commit();
 }
 
 }  // namespace upcast

@@ -80,7 +80,7 @@ class OutputWriter {
   // False if the folder is to stay as it is, which has then been said.
   bool is_needed() const { return is_needed_; }
   // An empty folder to write in. Another call discards it.
-  const fs::path& stage();
+  const fs::path& draft();
   // An earlier merge that nobody has changed is deleted. Anything else is kept beside it, under its step's
   // name.
   void commit();
@@ -92,7 +92,7 @@ class OutputWriter {
   Origin origin_;
   WriteLease lease_;
   bool is_needed_;
-  std::optional<StagedFolder> staged_;
+  std::optional<DraftFolder> draft_;
 };
 
 }  // namespace upcast

@@ -52,7 +52,7 @@ void write_owed_outputs(const Platform& platform, Trained trained, const Progres
                         const PreparedData& data, bool idle) {
   if (!owed.adapter && !owed.merge) return;
   const Config& config = trained.config;
-  const Parameters& parameters = trained.built.model->parameters();
+  const Parameters& parameters = trained.built.model->adapter().parameters;
   const int64_t step = progress.result_step(config);
   trained.origin.step = step;
   trained.eval_loss = progress.eval_loss();

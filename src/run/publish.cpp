@@ -3,6 +3,8 @@
 #include "dist/together.h"
 #include "src/checkpoint/manifest.h"
 #include "src/merge/plan.h"
+#include "src/objective/sft.h"
+#include "src/peft/export.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -56,7 +58,15 @@ void check_mergeable(const Trained& trained) {
         config.merge.output.string(), folder.string());
   }
   check_destination(request_for(trained, OutputKind::merge));
-  trained.built.model->check_mergeable();
+  trained.built.model->check_mergeable(trained.built.model->adapter());
+}
+
+// Also completes `options`.
+std::vector<WeightEdit> edits_for(const Model& model, MergeOptions& options) {
+  ModelEdits edits = model.edits(model.adapter());
+  options.dropped = std::move(edits.dropped);
+  options.config_patch = std::move(edits.config_patch);
+  return std::move(edits.weights);
 }
 
 // Scores a merge against the adapter that went into it.
@@ -69,24 +79,33 @@ class MergeJudge {
         store_(eval),
         options_(options),
         should_stop_(std::move(should_stop)) {
-    losses_.base = loss_of(*plain_model(platform, trained.base.source, trained.config.model.storage,
-                                        trained.built.vocabulary.rows));
-    losses_.adapted = loss_of(*trained.built.model);
+    // Two adapter sets on one base: an empty one, and the one that trained.
+    const AdapterSet& adapter = trained.built.model->adapter();
+    Model both(trained.base.source, trained.config.model.storage,
+               std::array{without_adapter(), AdapterRequest{adapter.config, trained.built.vocabulary}});
+    both.adapter(1).parameters.share(adapter.parameters);
+    const std::vector<Evaluation> scores = evaluations_of(both);
+    losses_.base = scores[0].loss;
+    losses_.adapted = scores[1].loss;
   }
 
   MergeLosses score(const fs::path& merged) {
-    losses_.merged = loss_of(*plain_model(platform_, BaseSource::from_folder(merged), Storage::automatic,
-                                          trained_.built.vocabulary.rows));
+    const Model model(BaseSource::from_folder(merged), Storage::automatic, std::array{without_adapter()});
+    losses_.merged = evaluations_of(model).front().loss;
     return losses_;
   }
 
  private:
-  double loss_of(const Model& model) const {
+  AdapterRequest without_adapter() const { return {no_adapter(), {trained_.built.vocabulary.rows}}; }
+
+  std::vector<Evaluation> evaluations_of(const Model& model) const {
     options_.check_stop();
-    const std::optional<Evaluation> evaluation =
-        evaluate_model(platform_, trained_.config, model, store_, /*stop_tokens=*/{}, should_stop_);
-    if (!evaluation) options_.check_stop();
-    return evaluation.value().loss;
+    std::vector<Evaluation> evaluations =
+        evaluate_model(platform_, trained_.config, model, *make_sft(platform_.device(), /*stop_tokens=*/{}),
+                       store_, should_stop_);
+    if (evaluations.empty()) options_.check_stop();
+    TORCH_CHECK(!evaluations.empty(), "an evaluation was stopped, and the request is gone");
+    return evaluations;
   }
 
   const Platform& platform_;
@@ -117,7 +136,7 @@ void check_merge(const Trained& trained) {
   check_mergeable(trained);
   const Model& model = *trained.built.model;
   MergeOptions options = merge_options(trained);
-  const std::vector<WeightEdit> edits = model.merge_edits(options);
+  const std::vector<WeightEdit> edits = edits_for(model, options);
   check_merge(model.layout(), edits, options);
 }
 
@@ -126,7 +145,7 @@ void export_adapter(dist::Job& job, const Trained& trained) {
   dist::on_rank_zero(job, "writing the adapter", [&] {
     OutputWriter writer(request_for(trained, OutputKind::adapter), origin_for(trained, OutputKind::adapter));
     if (!writer.is_needed()) return "";
-    PeftExport contents = trained.built.model->peft_export();
+    PeftExport contents = peft_export(*trained.built.model, trained.built.model->adapter());
     contents.base_model = config.model.path;
     const std::string commit = fs::path(trained.base.snapshot).filename().string();
     if (!fs::path(config.model.path).is_absolute())
@@ -141,7 +160,7 @@ void export_adapter(dist::Job& job, const Trained& trained) {
       if (start != record->fingerprints.end()) contents.record["started_from"] = start->second;
     }
 
-    const fs::path folder = writer.stage();
+    const fs::path folder = writer.draft();
     write_files(folder, trained.tokenizer);
     write_peft_files(folder, contents);
     writer.commit();
@@ -175,11 +194,11 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
       if (!reason.empty()) throw_stopped(reason);
     }
   };
-  const std::vector<WeightEdit> edits = model.merge_edits(options);
+  const std::vector<WeightEdit> edits = edits_for(model, options);
   std::optional<MergeJudge> judge;
   fs::path folder;
   const auto attempt = [&] {
-    folder = dist::on_rank_zero(job, "merging", [&] { return writer->stage().string(); });
+    folder = dist::on_rank_zero(job, "merging", [&] { return writer->draft().string(); });
     MergeReport report =
         merge_model(job, platform.device(), *platform.kernels, model.layout(), edits, options, folder);
     if (eval && !judge)

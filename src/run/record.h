@@ -5,7 +5,7 @@
 #include "src/base/identity.h"
 #include "src/checkpoint/checkpoint_writer.h"
 #include "src/data/prepare.h"
-#include "src/model/vocabulary.h"
+#include "src/model/tables/vocabulary.h"
 
 namespace upcast {
 

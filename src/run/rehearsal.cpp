@@ -1,6 +1,7 @@
 #include "src/run/rehearsal.h"
 
 #include "dist/together.h"
+#include "src/peft/export.h"
 #include "src/run/plan_changes.h"
 #include "src/run/publish.h"
 #include "src/run/training_start.h"
@@ -8,12 +9,12 @@
 namespace upcast {
 namespace {
 
-BuiltModel declare_model(const Config& config, const OpenedBase& base, AdapterConfig adapter,
-                         Vocabulary vocabulary) {
+BuiltModel declare_for(const Config& config, const OpenedBase& base, AdapterConfig adapter,
+                       Vocabulary vocabulary) {
   // A T5 that does not scale its head's input has a head of its own, which only its weights would show.
   if (!base.source.has_weights() && base.spec.encoder && base.spec.head_input_scale == 1)
     adapter.ensure_weight_tying = false;
-  auto model = std::make_unique<Model>(base.source, config.model.storage, adapter, vocabulary);
+  auto model = declare_model(base.source, config.model.storage, adapter, vocabulary);
   return {std::move(vocabulary), std::move(model)};
 }
 
@@ -39,8 +40,8 @@ void check_adapter(dist::Job& job, const Config& config, const ChosenAdapter& ch
   if (!chosen.tensors) return;
   dist::on_rank_zero(job, "checking the adapter", [&] {
     const bool has_weights = model.layout().source().has_weights();
-    if (has_weights) model.check_unused(*chosen.tensors);
-    for (const Parameter& parameter : model.parameters().all()) {
+    if (has_weights) check_unused(model, model.adapter(), *chosen.tensors);
+    for (const Parameter& parameter : model.adapter().parameters.all()) {
       // The rows that a table has gained start from the base's.
       if (has_weights || parameter.layout != FileLayout::growing)
         chosen.tensors->values(parameter, static_cast<uint64_t>(config.train.seed));
@@ -62,7 +63,7 @@ void check_outputs(dist::Job& job, const Config& config, const OpenedBase& base,
 void check_new_adapter(const Config& config, const OpenedBase& base) {
   AdapterConfig adapter = config.adapter;
   adapter.trainable_token_indices = {};  // they may be tokens that the tokenizer adds
-  declare_model(config, base, adapter, {base.spec.vocabulary});
+  declare_for(config, base, adapter, {base.spec.vocabulary});
 }
 
 PreparedData find_data(dist::Job& job, const Config& config, const ChosenAdapter& start,
@@ -80,7 +81,7 @@ void check_resume(dist::Job& job, const Config& config, const ChosenAdapter& sta
   RunRecord now{.settings = result_settings(config),
                 .fingerprints = start.record->fingerprints,
                 .base = base.identity.sampled.empty() ? start.record->base : base.identity};
-  if (config.precision.compute == Compute::automatic)
+  if (config.precision.compute == ComputeChoice::automatic)
     now.settings["precision.compute"] = start.record->settings.at("precision.compute");
   if (data.train) {
     now.fingerprints["data.train"] = data.train->fingerprint;
@@ -109,9 +110,9 @@ Rehearsal rehearse_training(dist::Job& job, const ChosenAdapter& start, const Ru
   }
   if (start.checkpoint) check_resume(job, config, start, folder, base, rehearsal.data, new_template);
   rehearsal.built =
-      declare_model(config, base, config.adapter,
-                    options.reads_data ? vocabulary_from_data(job, config, start, base, rehearsal.data)
-                                       : vocabulary_from_config(job, config, start, base));
+      declare_for(config, base, config.adapter,
+                  options.reads_data ? vocabulary_from_data(job, config, start, base, rehearsal.data)
+                                     : vocabulary_from_config(job, config, start, base));
   check_adapter(job, config, start, *rehearsal.built.model);
   check_outputs(job, config, base, rehearsal.built);
   return rehearsal;
@@ -120,8 +121,8 @@ Rehearsal rehearse_training(dist::Job& job, const ChosenAdapter& start, const Ru
 void rehearse_use(dist::Job& job, const ChosenAdapter& chosen, const OpenedBase& base,
                   const PreparedData& data, bool merges) {
   const Config& config = chosen.config;
-  const BuiltModel built = declare_model(config, base, chosen.exists() ? config.adapter : no_adapter(),
-                                         vocabulary_from_data(job, config, chosen, base, data));
+  const BuiltModel built = declare_for(config, base, chosen.exists() ? config.adapter : no_adapter(),
+                                       vocabulary_from_data(job, config, chosen, base, data));
   if (chosen.exists()) check_adapter(job, config, chosen, *built.model);
   if (!merges) return;
   dist::on_rank_zero(job, [&] {

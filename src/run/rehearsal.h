@@ -8,8 +8,8 @@
 namespace upcast {
 
 struct RehearsalOptions {
-  std::optional<Compute> compute;  // the hardware's, if this is where the run will train
-  bool reads_data = true;          // otherwise the tokenizer is not needed either
+  std::optional<ComputeChoice> compute;  // the hardware's, if this is where the run will train
+  bool reads_data = true;                // otherwise the tokenizer is not needed either
   bool obeys_time_limit = false;
 };
 

@@ -5,17 +5,16 @@
 
 #include "dist/together.h"
 #include "src/formats/model_folder.h"
-#include "src/model/contradictions.h"
-#include "src/model/families.h"
-#include "src/model/spec_hashes.h"
+#include "src/model/families/contradictions.h"
+#include "src/model/families/registry.h"
+#include "src/peft/export.h"
+#include "src/run/choose_vocabulary.h"
 #include "src/run/saved_base_rule.h"
+#include "src/run/starting_rows.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
-#include "src/train/choose_vocabulary.h"
-#include "src/train/memory_plan.h"
 #include "src/train/parameter_values.h"
-#include "src/train/starting_rows.h"
 
 namespace upcast {
 namespace {
@@ -58,7 +57,7 @@ BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec&
   if (source.saved()) return identify_base(job, BaseLayout(source, Storage::automatic), std::move(sampled));
   const Model plain(source, Storage::automatic, no_adapter(), {spec.vocabulary});
   BaseIdentity identity = identify_base(job, plain.layout(), std::move(sampled));
-  identity.settings = spec_hashes(spec);
+  identity.settings = plain.facts().hashes();
   // A quantised merge is within rounding of the base that it was made from, and is another model all the
   // same.
   identity.settings["merged"] = dist::on_rank_zero(job, [&]() -> std::string {
@@ -97,6 +96,7 @@ ModelFolders find_on_rank_zero(dist::Job& job, const ChosenAdapter& chosen, cons
 
 OpenedBase base_from(const ChosenAdapter& chosen, const ModelFolders& folders, BaseSource source) {
   if (chosen.record && chosen.record->first_reading) source.keep_first_reading();
+  source = with_settled_config(std::move(source));
   const ModelSpec spec = read_model_spec(source.config());
   refuse_contradictions(spec, source);
   return {folders, std::move(source), spec};
@@ -270,8 +270,19 @@ Vocabulary vocabulary_for(dist::Job& job, const Config& config, const ChosenAdap
                            chosen.tensors ? &*chosen.tensors : nullptr);
 }
 
+std::unique_ptr<Model> declare_model(const BaseSource& source, Storage storage, const AdapterConfig& adapter,
+                                     const Vocabulary& vocabulary) {
+  auto model = std::make_unique<Model>(source, storage, adapter, vocabulary);
+  check_exportable(*model, model->adapter());
+  // PEFT accepts a list in which only some names fit, and a saved adapter's list cannot be corrected here.
+  const std::vector<std::string> unmatched = model->adapter().targets.unmatched();
+  if (!unmatched.empty() && !adapter.init_from) throw InputError("{}", fmt::join(unmatched, "\n"));
+  for (const std::string& message : unmatched) warn("{}", message);
+  return model;
+}
+
 void require_parameters(const Model& model) {
-  if (model.parameters().size() > 0) return;
+  if (model.adapter().parameters.size() > 0) return;
   throw InputError(
       "the adapter's settings leave nothing to train: check adapter.target_modules, exclude_modules and "
       "layers_to_transform");
@@ -283,15 +294,17 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
   const StartingTensors* start = chosen.tensors ? &*chosen.tensors : nullptr;
   BuiltModel built{vocabulary_for(job, config, chosen, base, data)};
   const bool has_adapter = fresh_adapter || chosen.exists();
-  built.model = std::make_unique<Model>(base.source, config.model.storage,
-                                        has_adapter ? config.adapter : no_adapter(), built.vocabulary);
-  Parameters& parameters = built.model->parameters();
+  built.model = declare_model(base.source, config.model.storage, has_adapter ? config.adapter : no_adapter(),
+                              built.vocabulary);
+  platform.check_attention(built.model->facts().attention_kinds);
+  AdapterSet& set = built.model->adapter();
+  Parameters& parameters = set.parameters;
   if (has_adapter) require_parameters(*built.model);
   if (start) {
     const dist::Job::LongWork patience(job, "checking the adapter");
-    built.model->check_unused(*start);
+    check_unused(*built.model, set, *start);
   }
-  parameters.allocate(platform.device(), trainable_dtype(*built.model),
+  parameters.allocate(platform.device(), built.model->trainable_dtype(set),
                       kernels::activation_dtype(platform.compute), job.size());
   if (chosen.checkpoint) {
     set_parameters(platform, parameters, *chosen.checkpoint, chosen.share);
@@ -304,13 +317,6 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
                  : starting_values(parameter, seed);
   });
   return built;
-}
-
-std::unique_ptr<Model> plain_model(const Platform& platform, const BaseSource& source, Storage storage,
-                                   int64_t vocabulary_rows) {
-  auto model = std::make_unique<Model>(source, storage, no_adapter(), Vocabulary{vocabulary_rows});
-  model->parameters().allocate(platform.device(), at::kFloat, at::kFloat, 1);
-  return model;
 }
 
 void require_finite_start(const ChosenAdapter& chosen) {

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "src/config/settings.h"
+#include "src/engine/platform.h"
 #include "src/model/model.h"
 #include "src/run/choose_adapter.h"
-#include "src/train/platform.h"
 
 namespace upcast {
 
@@ -64,16 +64,18 @@ struct BuiltModel {
 Vocabulary vocabulary_for(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                           const OpenedBase& base, const PreparedData& data);
 
+// Not collective. A model with one adapter set, whose parameters are not allocated. Throws InputError if a
+// name in a new adapter's settings fits nothing, or if PEFT could not load the result.
+std::unique_ptr<Model> declare_model(const BaseSource& source, Storage storage, const AdapterConfig& adapter,
+                                     const Vocabulary& vocabulary);
+
 // Not collective. Throws InputError if the adapter would have no parameter.
 void require_parameters(const Model& model);
 
-// With its parameters on the device: the chosen ones, or fresh ones if `fresh_adapter`, or none.
+// With its parameters on the device: the chosen ones, or fresh ones if `fresh_adapter`, or none. On a GPU it
+// also checks the attention kernels that this model will use.
 BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, const PreparedData& data, bool fresh_adapter);
-
-// A model without an adapter, ready to evaluate.
-std::unique_ptr<Model> plain_model(const Platform& platform, const BaseSource& source, Storage storage,
-                                   int64_t vocabulary_rows);
 
 // Throws NumericalError if the chosen folder holds a NaN or an infinity. Training and evaluation ask only
 // after a pass over their data, because the report of a pass that meets the value says more.

@@ -1,6 +1,6 @@
 #include "src/run/training_start.h"
 
-#include "src/model/adapter_defaults.h"
+#include "src/peft/adapter_defaults.h"
 #include "src/run/plan_changes.h"
 #include "src/run/set_up.h"
 #include "src/support/error.h"
@@ -17,13 +17,13 @@ ChosenAdapter choose_training_start(dist::Job& job, const Config& given, const R
 }
 
 Config settle_training(const ChosenAdapter& start, const RunFolder& folder, const ModelSpec& spec,
-                       Compute compute) {
+                       ComputeChoice compute) {
   Config config = start.config;
   config.precision.compute = compute;
   if (!config.named.contains("checkpoint.result") && start.checkpoint)
     config.checkpoint.result = folder.result;
   if (!start.exists()) default_adapter_for(spec, config);
-  if (compute == Compute::fp16 && !config.adapter.autocast_adapter_dtype) {
+  if (compute == ComputeChoice::fp16 && !config.adapter.autocast_adapter_dtype) {
     throw InputError(
         "this run computes in fp16, which needs loss scaling, and that needs an fp32 adapter. Set "
         "adapter.autocast_adapter_dtype=true, or precision.compute=fp32, or bf16 where the device has it");

@@ -12,6 +12,6 @@ ChosenAdapter choose_training_start(dist::Job& job, const Config& given, const R
 // Settles what depends on the model and the run so far. The config does not change after this. `compute` is
 // the hardware's answer to precision.compute, or that setting itself where the hardware is not known.
 Config settle_training(const ChosenAdapter& start, const RunFolder& folder, const ModelSpec& spec,
-                       Compute compute);
+                       ComputeChoice compute);
 
 }  // namespace upcast

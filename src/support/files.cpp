@@ -237,38 +237,38 @@ fs::path real_path(const fs::path& path) {
   return full.has_filename() ? full : full.parent_path();
 }
 
-StagedFolder::StagedFolder(const fs::path& destination)
-    : destination_(real_path(destination)), staging_(new_partial(destination_)) {
+DraftFolder::DraftFolder(const fs::path& destination)
+    : destination_(real_path(destination)), path_(new_partial(destination_)) {
   if (is_mount_point(destination_)) {
     throw InputError("{} is a mount point, which cannot be replaced in one step. Name a folder inside it",
                      destination_.string());
   }
-  make_folders(staging_);
+  make_folders(path_);
 }
 
-StagedFolder::~StagedFolder() {
+DraftFolder::~DraftFolder() {
   std::error_code ignored;
-  fs::remove_all(staging_, ignored);
+  fs::remove_all(path_, ignored);
 }
 
-void StagedFolder::commit() {
-  for (const auto& entry : fs::recursive_directory_iterator(staging_)) sync_path(entry.path());
-  sync_path(staging_);
+void DraftFolder::commit() {
+  for (const auto& entry : fs::recursive_directory_iterator(path_)) sync_path(entry.path());
+  sync_path(path_);
   if (!fs::exists(destination_)) {
-    rename_durably(staging_, destination_);
+    rename_durably(path_, destination_);
     return;
   }
-  if (::renameat2(AT_FDCWD, staging_.c_str(), AT_FDCWD, destination_.c_str(), RENAME_EXCHANGE) == 0) {
+  if (::renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, destination_.c_str(), RENAME_EXCHANGE) == 0) {
     sync_path(destination_.parent_path());
   } else {
     // NFS cannot exchange. Between these two renames both versions exist, under other names.
     const fs::path replaced = destination_.string() + ".replaced-" + unique_token();
     rename_durably(destination_, replaced);
-    rename_durably(staging_, destination_);
-    rename_durably(replaced, staging_);
+    rename_durably(path_, destination_);
+    rename_durably(replaced, path_);
   }
   std::error_code ignored;
-  fs::remove_all(staging_, ignored);
+  fs::remove_all(path_, ignored);
 }
 
 }  // namespace upcast

@@ -44,7 +44,7 @@ std::string read_file(const fs::path& path, int64_t max_bytes);
 // Throws if `start`, the first bytes of `path`, is the stub that Git LFS leaves for a file it has not
 // fetched.
 void refuse_lfs_pointer(const fs::path& path, std::string_view start);
-// Writes and syncs in place: for files in a staging folder.
+// Writes and syncs in place: for files in a draft folder.
 void write_file(const fs::path& path, std::string_view bytes);
 // A reader, or a crash, sees the old contents or the new.
 void write_file_atomically(const fs::path& path, std::string_view bytes);
@@ -71,26 +71,26 @@ void write_files(const fs::path& folder, const Files& files);
 // Gives `path` a name beside it that is free, "STEM-LABEL.EXTENSION" if possible, and returns that.
 fs::path set_aside(const fs::path& path, std::string_view label);
 
-// What write_file_atomically and StagedFolder have under way for `path`, or left behind when killed.
+// What write_file_atomically and DraftFolder have under way for `path`, or left behind when killed.
 std::vector<fs::path> partials_of(const fs::path& path);
 // Absolute, without symbolic links or a final slash. It need not exist.
 fs::path real_path(const fs::path& path);
 
 // A folder that is filled beside its destination and appears there whole, or not at all.
-class StagedFolder {
+class DraftFolder {
  public:
-  explicit StagedFolder(const fs::path& destination);
-  ~StagedFolder();  // removes the staging folder unless it was committed
-  StagedFolder(const StagedFolder&) = delete;
-  StagedFolder& operator=(const StagedFolder&) = delete;
+  explicit DraftFolder(const fs::path& destination);
+  ~DraftFolder();  // removes the draft folder unless it was committed
+  DraftFolder(const DraftFolder&) = delete;
+  DraftFolder& operator=(const DraftFolder&) = delete;
 
-  const fs::path& path() const { return staging_; }  // write here
+  const fs::path& path() const { return path_; }  // write here
   // Syncs every file, then renames. It deletes what is at the destination, so first set aside what must stay.
   void commit();
 
  private:
   fs::path destination_;
-  fs::path staging_;
+  fs::path path_;
 };
 
 }  // namespace upcast

@@ -1,25 +1,25 @@
-// The mean loss over every supervised token of a store.
+// An objective's loss and metrics over a whole store.
 #pragma once
 
-#include "src/train/engine.h"
+#include "src/engine/engine.h"
 
 namespace upcast {
 
 struct Evaluation {
   double loss = 0;
-  double accuracy = 0;                 // the share of the tokens that the model ranks first
-  int64_t tokens = 0;                  // supervised
-  std::optional<double> end_accuracy;  // `accuracy` of those that are stop tokens, if any is
+  Metrics metrics;
+  BatchCounts counts;
 };
 
-// Collective. Empty if the engine was asked to stop before the end. A loss that is not finite throws
-// NumericalError; `updated` is for its advice.
-std::optional<Evaluation> evaluate(Engine& engine, const TokenStore& store,
-                                   std::span<const int64_t> stop_tokens, int64_t batch_size, bool updated);
+// Collective. One result for each of the model's adapter sets, which share every gather. Empty if the engine
+// was asked to stop before the end. A loss that is not finite throws NumericalError; `updated` is for its
+// advice.
+std::vector<Evaluation> evaluate(Engine& engine, const Objective& objective, const TokenStore& store,
+                                 int64_t batch_size, bool updated);
 
-// The same, with an engine of its own that lasts for this call.
-std::optional<Evaluation> evaluate_model(const Platform& platform, const Config& config, const Model& model,
-                                         const TokenStore& store, std::span<const int64_t> stop_tokens,
-                                         const std::function<bool()>& should_stop = {});
+// The same, on a base that is loaded for this call.
+std::vector<Evaluation> evaluate_model(const Platform& platform, const Config& config, const Model& model,
+                                       const Objective& objective, const TokenStore& store,
+                                       const std::function<bool()>& should_stop = {});
 
 }  // namespace upcast

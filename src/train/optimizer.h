@@ -7,7 +7,7 @@
 #include "dist/placement.h"
 #include "src/adapter/parameters.h"
 #include "src/checkpoint/checkpoint_writer.h"
-#include "src/train/platform.h"
+#include "src/engine/platform.h"
 
 namespace upcast {
 

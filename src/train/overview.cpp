@@ -8,32 +8,63 @@
 #include "src/support/log.h"
 
 namespace upcast {
+namespace {
 
-Json precision_table(const Model& model, const Config& config, kernels::Compute compute,
-                     const MemoryEstimate& bytes) {
+Json precision_summary(const Model& model, const Config& config, kernels::Compute compute,
+                       const MemoryEstimate& bytes) {
   // The format with the most bytes comes first.
   std::multimap<int64_t, std::string, std::greater<>> by_size;
   for (const auto& [format, size] : model.layout().bytes_by_format()) by_size.emplace(size, format);
 
-  Json table = Json::array();
+  Json rows = Json::array();
   const auto add = [&](const char* part, std::string_view dtype, int64_t size) {
-    table.push_back({{"part", part}, {"dtype", dtype}, {"bytes_per_rank", size}});
+    rows.push_back({{"part", part}, {"dtype", dtype}, {"bytes_per_rank", size}});
   };
   add("base", fmt::format("{}", fmt::join(std::views::values(by_size), "+")),
       bytes.base + bytes.gather_buffers);
-  add("adapter", precision_name(trainable_dtype(model)), bytes.adapter);
+  add("adapter", precision_name(model.trainable_dtype(model.adapter())), bytes.adapter);
   add("gradients", "fp32", bytes.gradients);
   add("moments", config.optimizer.name == OptimizerName::adamw ? "fp32" : "8-bit", bytes.moments);
   add("compute", compute_name(compute), bytes.activations + bytes.scratch);
-  return table;
+  return rows;
 }
 
-void print_precision_table(const Json& table) {
+void print_precision_summary(const Json& rows) {
   info("  {:<10} {:<14} {:>10}", "", "dtype", "per rank");
-  for (const Json& row : table) {
+  for (const Json& row : rows) {
     info("  {:<10} {:<14} {:>10}{}", row["part"].get<std::string>(), row["dtype"].get<std::string>(),
          human_bytes(row["bytes_per_rank"]), row["part"] == "compute" ? " (activations, estimated)" : "");
   }
+}
+
+}  // namespace
+
+TrainingPlan plan_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
+                           int64_t steps) {
+  const Hardware hardware = platform.hardware();
+  const int64_t batch_size = config.train.global_batch_size;
+  if (const int64_t examples = std::min(batch_size, stores.front()->size()); hardware.ranks > examples) {
+    warn(
+        "there are more ranks ({}) than examples in a batch ({}), so some ranks only hold their share of the "
+        "base. A larger train.global_batch_size would use them",
+        hardware.ranks, examples);
+  }
+  const MemoryModel memory(model, config, hardware,
+                           workload_of(stores, batch_size, hardware.ranks, /*training=*/true));
+  TrainingPlan plan{memory.choose()};
+
+  info("Training {} parameters of a {} model for {} steps, on {} x {}", model.adapter().parameters.count(),
+       model.spec().type, steps, hardware.ranks, platform.info.name);
+  info("{}", describe(plan.memory));
+  plan.precision = precision_summary(model, config, hardware.compute, memory.estimate(plan.memory));
+  print_precision_summary(plan.precision);
+  // Evaluation keeps no activations, so it can take longer examples.
+  for (size_t i = 0; i < stores.size(); ++i) {
+    const Stores one = stores.subspan(i, 1);
+    check_memory(model, config, hardware, workload_of(one, batch_size, hardware.ranks, /*training=*/i == 0),
+                 one);
+  }
+  return plan;
 }
 
 std::string describe(const MemoryPlan& plan) {

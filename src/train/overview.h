@@ -1,16 +1,22 @@
 // What a run tells the user about itself before it starts.
 #pragma once
 
-#include "src/train/memory_plan.h"
+#include "src/engine/memory_check.h"
+#include "src/engine/platform.h"
 
 namespace upcast {
 
-// A list of {"part", "dtype", "bytes_per_rank"}: base, adapter, gradients, moments and compute. The last
-// one's bytes are the activations and scratch that the memory model expects.
-Json precision_table(const Model& model, const Config& config, kernels::Compute compute,
-                     const MemoryEstimate& bytes);
+struct TrainingPlan {
+  MemoryPlan memory;
+  // A list of {"part", "dtype", "bytes_per_rank"}: base, adapter, gradients, moments and compute. The last
+  // one's bytes are the activations and scratch that the memory model expects.
+  Json precision;
+};
 
-void print_precision_table(const Json& table);
+// Chooses the memory plan, prints it, and refuses an example that cannot fit. The first store is for
+// training, and any other for evaluation.
+TrainingPlan plan_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
+                           int64_t steps);
 
 // "2 ranks share each copy of the base; micro-batches of up to 1024 tokens, with recomputation"
 std::string describe(const MemoryPlan& plan);

@@ -3,7 +3,7 @@
 
 #include "src/adapter/parameters.h"
 #include "src/checkpoint/checkpoint.h"
-#include "src/train/platform.h"
+#include "src/engine/platform.h"
 
 namespace upcast {
 

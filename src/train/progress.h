@@ -6,6 +6,7 @@
 
 #include "src/data/batch_plan.h"
 #include "src/support/json.h"
+#include "src/train/loss_scaler.h"
 #include "src/train/schedule.h"
 
 namespace upcast {

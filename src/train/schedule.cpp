@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 namespace upcast {
@@ -48,18 +47,6 @@ std::optional<Ramp> ramp_between(const RateCurve& before, const RateCurve& after
   const double wanted =
       std::max({warmup_of(after), std::ceil(std::log2(next / from)), std::min(left / 10, kLongest)});
   return Ramp{step, static_cast<int64_t>(std::max(2.0, std::min(wanted, left / 2))), from};
-}
-
-bool LossScaler::back_off() {
-  if (!enabled_ || state_.scale <= config_.minimum) return false;
-  state_ = {std::max(state_.scale / 2, config_.minimum), 0};
-  return true;
-}
-
-void LossScaler::count_clean_step() {
-  if (!enabled_ || ++state_.clean_steps < config_.growth_interval) return;
-  const bool can_grow = 2 * state_.scale <= std::numeric_limits<float>::max();
-  state_ = {can_grow ? 2 * state_.scale : state_.scale, 0};
 }
 
 }  // namespace upcast

@@ -1,17 +1,15 @@
 #include "src/train/trainer.h"
 
-#include <ATen/TensorOperators.h>
-
 #include <cmath>
 
 #include "kernels/random.h"
+#include "src/engine/nan_report.h"
 #include "src/engine/precision.h"
+#include "src/objective/sft.h"
 #include "src/report/run_log.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/train/evaluation.h"
-#include "src/train/memory_check.h"
-#include "src/train/nan_report.h"
 #include "src/train/optimizer.h"
 #include "src/train/overview.h"
 #include "src/train/parameter_values.h"
@@ -22,14 +20,10 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Means over the layers. Balance is the entropy of the load, from 0 (one expert has it all) to 1 (even).
-ExtraMetrics expert_metrics(const at::Tensor& load) {
-  if (!load.defined()) return {};
-  const at::Tensor share = load / load.sum(1, true);
-  const auto experts = static_cast<double>(load.size(1));
-  return {{"expert_balance",
-           experts == 1 ? 1 : -share.xlogy(share).sum(1).mean().item<double>() / std::log(experts)},
-          {"experts_used", (load > 0).to(at::kDouble).mean().item<double>()}};
+// A checkpoint keeps these two metrics, for the summary, if the objective has them.
+Progress::Score score_of(int64_t step, const Evaluation& evaluation) {
+  return {step, evaluation.loss, find_metric(evaluation.metrics, kTokenAccuracy),
+          find_metric(evaluation.metrics, kEndTokenAccuracy)};
 }
 
 class Trainer {
@@ -39,10 +33,13 @@ class Trainer {
   void finish_saving();
 
  private:
-  MemoryPlan choose_plan();
+  std::vector<const TokenStore*> stores() const;
+  Task task_for(const PackedBatch& batch) const {
+    return {&batch, &training_.model.adapter(), &training_.objective};
+  }
   void update();
-  BatchResult gradients_for(const StagedBatch& batch, int64_t step, int64_t& retries);
-  std::optional<Progress::Score> score(int64_t step);
+  WalkResult gradients_for(const PackedBatch& batch, int64_t step, int64_t& retries);
+  std::optional<Evaluation> score(int64_t step);
   void evaluate_now();
   void score_again();
   bool has_diverged();
@@ -62,8 +59,9 @@ class Trainer {
   Progress progress_;
   BatchPlan batches_;
   RateCurve curve_;
-  Json precision_;
-  MemoryPlan plan_;
+  TrainingPlan plan_;
+  dist::Mesh mesh_;
+  FrozenBase base_;
   Engine engine_;
   Optimizer optimizer_;
   LossScaler scaler_;
@@ -71,7 +69,7 @@ class Trainer {
   std::optional<RunLog> log_;  // on rank 0
   std::optional<Trace> trace_;
 
-  std::optional<StagedBatch> next_batch_;
+  std::optional<PackedBatch> next_batch_;
   bool unsaved_ = false;
   Clock::time_point last_saved_ = Clock::now();
   bool save_due_ = false;  // by the clock
@@ -88,14 +86,16 @@ Trainer::Trainer(const Platform& platform, const Training& training, const Outpu
       job_(platform.job),
       training_(training),
       config_(training.config),
-      parameters_(training.model.parameters()),
+      parameters_(training.model.adapter().parameters),
       train_(training.train),
       eval_(training.eval),
       progress_(training.progress),
       batches_(progress_.batches(config_)),
       curve_(progress_.curve(config_)),
-      plan_(choose_plan()),
-      engine_(platform, training.model, plan_),
+      plan_(plan_training(platform, config_, training.model, stores(), curve_.total_steps)),
+      mesh_(make_mesh(platform, plan_.memory)),
+      base_(load_base(platform, mesh_, training.model, plan_.memory)),
+      engine_(platform, training.model, plan_.memory, base_),
       optimizer_(platform, config_, parameters_),
       scaler_(config_.precision.loss_scale, needs_loss_scaling(platform.compute)),
       checkpoints_(job_, lease, config_.checkpoint.keep),
@@ -113,34 +113,9 @@ Trainer::Trainer(const Platform& platform, const Training& training, const Outpu
   job_.barrier();
 }
 
-MemoryPlan Trainer::choose_plan() {
-  const int64_t batch_size = std::min(config_.train.global_batch_size, train_.size());
-  if (job_.size() > batch_size) {
-    warn(
-        "there are more ranks ({}) than examples in a batch ({}), so some ranks only hold their share of the "
-        "base. A larger train.global_batch_size would use them",
-        job_.size(), batch_size);
-  }
-  std::vector<const TokenStore*> stores = {&train_};
-  if (eval_) stores.push_back(&*eval_);
-  const Hardware hardware = hardware_of(platform_);
-  const Workload workload =
-      workload_of(stores, config_.train.global_batch_size, job_.size(), /*training=*/true);
-  const MemoryModel memory(training_.model, config_, hardware, workload);
-  const MemoryPlan plan = memory.choose();
-
-  info("Training {} parameters of a {} model for {} steps, on {} x {}", parameters_.count(),
-       training_.model.spec().type, curve_.total_steps, job_.size(), platform_.info.name);
-  info("{}", describe(plan));
-  precision_ = precision_table(training_.model, config_, platform_.compute, memory.estimate(plan));
-  print_precision_table(precision_);
-  // Evaluation keeps no activations, so it can take longer examples.
-  for (const TokenStore* store : stores) {
-    const std::array one = {store};
-    check_memory(training_.model, config_, hardware,
-                 workload_of(one, config_.train.global_batch_size, job_.size(), store == &train_), one);
-  }
-  return plan;
+std::vector<const TokenStore*> Trainer::stores() const {
+  if (eval_) return {&train_, &*eval_};
+  return {&train_};
 }
 
 std::optional<Ending> Trainer::ending() const {
@@ -168,8 +143,8 @@ Outcome Trainer::run() {
   const Ending end = *ending();
   if (end != Ending::interrupted) {
     // No later step will try the last update, so one example does, before anything is written.
-    const StagedBatch example = engine_.stage(train_, std::array<int64_t, 1>{0});
-    probe_batch(engine_, train_, example,
+    const PackedBatch example = engine_.pack(train_, std::array<int64_t, 1>{0});
+    probe_batch(engine_, train_, task_for(example),
                 {.activity = fmt::format("the check after step {}", progress_.step)}, /*updated=*/true);
   }
   if (end == Ending::finished) {
@@ -184,44 +159,46 @@ Outcome Trainer::run() {
 }
 
 // Repeats the batch at half the loss scale for as long as a gradient overflows on any rank.
-BatchResult Trainer::gradients_for(const StagedBatch& batch, int64_t step, int64_t& retries) {
-  const auto stage_next = [&] {
+WalkResult Trainer::gradients_for(const PackedBatch& batch, int64_t step, int64_t& retries) {
+  const auto pack_next = [&] {
     if (!next_batch_ && step < curve_.total_steps)
-      next_batch_ = engine_.stage(train_, batches_.batch(step + 1));
+      next_batch_ = engine_.pack(train_, batches_.batch(step + 1));
   };
   for (;; ++retries) {
-    const Walk walk{
-        .activity = fmt::format("step {}", step),
-        .gradient_scale = scaler_.scale() / static_cast<double>(std::max<int64_t>(batch.supervised, 1)),
-        .dropout_key = kernels::random_bits(config_.train.seed, step),
-        .trace = trace_ ? &*trace_ : nullptr};
-    BatchResult result = engine_.run(batch, walk, stage_next);
-    const bool loss_finite = std::isfinite(result.loss);
-    if (loss_finite && result.gradients_finite) {
+    Task task = task_for(batch);
+    task.mode = Mode::training;
+    task.loss_scale = scaler_.scale();
+    task.dropout_key = kernels::random_bits(config_.train.seed, step);
+    const Walk walk{.activity = fmt::format("step {}", step), .trace = trace_ ? &*trace_ : nullptr};
+    WalkResult result = engine_.run({&task, 1}, walk, pack_next);
+    const TaskResult& own = result.tasks.front();
+    const bool loss_finite = std::isfinite(own.loss);
+    if (loss_finite && own.gradients_finite) {
       // A norm whose variance has overflowed gives zeros, and so a finite loss with no gradient at all.
-      if (result.gradient_norm == 0 && batch.supervised > 0)
-        probe_batch(engine_, train_, batch, walk, step > 1);
+      if (own.gradient_norm == 0 && batch.counts.supervised > 0)
+        probe_batch(engine_, train_, task, walk, step > 1);
       return result;
     }
-    if (!loss_finite || !scaler_.back_off()) report_failure(engine_, train_, batch, walk, step > 1);
+    if (!loss_finite || !scaler_.back_off()) report_failure(engine_, train_, task, walk, step > 1);
   }
 }
 
 void Trainer::update() {
   const kernels::Range range(kernels::kUpdateRange);
   const Clock::time_point start = Clock::now();
-  const int64_t gathered_before = engine_.base().gathered_bytes();
+  const int64_t gathered_before = base_.gathered_bytes();
   UpdateRecord record{.step = progress_.step + 1};
-  const StagedBatch batch = next_batch_ ? *std::exchange(next_batch_, std::nullopt)
-                                        : engine_.stage(train_, batches_.batch(record.step));
-  if (batch.supervised == 0)
+  const PackedBatch batch = next_batch_ ? *std::exchange(next_batch_, std::nullopt)
+                                        : engine_.pack(train_, batches_.batch(record.step));
+  if (batch.counts.supervised == 0)
     warn("no token of step {} is supervised, so its loss and gradient are zero", record.step);
 
-  const BatchResult result = gradients_for(batch, record.step, record.overflow_retries);
+  const WalkResult result = gradients_for(batch, record.step, record.overflow_retries);
   training_.after_pass();
-  record.loss = result.loss / static_cast<double>(std::max<int64_t>(batch.supervised, 1));
+  const TaskResult& own = result.tasks.front();
+  record.loss = own.loss;
   record.loss_scale = scaler_.scale();
-  record.grad_norm = result.gradient_norm / record.loss_scale;
+  record.grad_norm = own.gradient_norm / record.loss_scale;
   record.learning_rate = curve_.rate(record.step);
   {
     const Trace::Span span(trace_ ? &*trace_ : nullptr, "optimizer");
@@ -230,21 +207,21 @@ void Trainer::update() {
   scaler_.count_clean_step();
 
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  record.tokens = batch.tokens;
-  record.tokens_per_second = static_cast<double>(batch.tokens) / seconds;
+  record.tokens = batch.counts.tokens;
+  record.tokens_per_second = static_cast<double>(batch.counts.tokens) / seconds;
   record.peak_memory_bytes = peak_memory_bytes_ = result.peak_memory_bytes;
-  record.gathered_bytes = engine_.base().gathered_bytes() - gathered_before;
-  record.extra = expert_metrics(result.expert_load);
+  record.gathered_bytes = base_.gathered_bytes() - gathered_before;
+  record.extra = own.metrics;
   if (log_) log_->record(record);
 
   progress_.step = record.step;
   progress_.loss = record.loss;
   progress_.diverged = false;
-  if (!progress_.first_update && batch.supervised > 0)
+  if (!progress_.first_update && batch.counts.supervised > 0)
     progress_.first_update = {record.loss, batches_.batch(record.step)};
-  progress_.tokens += batch.tokens;
+  progress_.tokens += batch.counts.tokens;
   progress_.overflow_retries += record.overflow_retries;
-  tokens_ += batch.tokens;
+  tokens_ += batch.counts.tokens;
   seconds_ += seconds;
   unsaved_ = true;
   save_due_ = result.save_requested;
@@ -252,23 +229,22 @@ void Trainer::update() {
 }
 
 // Of the parameters as they are, which are those of `step`.
-std::optional<Progress::Score> Trainer::score(int64_t step) {
+std::optional<Evaluation> Trainer::score(int64_t step) {
   // An evaluation cannot go on where it stopped. Unless a launch gets past its first, the job may requeue for
   // ever.
   ignores_time_limit_ = tokens_ == 0;
-  const auto evaluation =
-      evaluate(engine_, *eval_, training_.stop_tokens, config_.train.global_batch_size, step > 0);
+  const auto evaluations =
+      evaluate(engine_, training_.objective, *eval_, config_.train.global_batch_size, step > 0);
   ignores_time_limit_ = false;
-  interrupted_ = !evaluation;
-  if (!evaluation) return std::nullopt;
-  return Progress::Score{step, evaluation->loss, evaluation->accuracy, evaluation->end_accuracy};
+  interrupted_ = evaluations.empty();
+  return interrupted_ ? std::nullopt : std::optional(evaluations.front());
 }
 
 void Trainer::evaluate_now() {
-  const std::optional<Progress::Score> now = score(progress_.step);
+  const std::optional<Evaluation> now = score(progress_.step);
   if (!now) return;
-  progress_.record_evaluation(*now);
-  if (log_) log_->record(EvalRecord{now->step, now->loss, *now->accuracy, now->end_accuracy});
+  progress_.record_evaluation(score_of(progress_.step, *now));
+  if (log_) log_->record(EvalRecord{progress_.step, now->loss, now->metrics});
 }
 
 // Losses on other data, or on another base, cannot be compared with new ones.
@@ -282,10 +258,11 @@ void Trainer::score_again() {
           open_checkpoint(job_, config_.output, {CheckpointChoice::Kind::step, best->step}, OnDamage::fail);
       set_parameters(platform_, parameters_, *checkpoint, read_share(job_, *checkpoint));
     }
-    best = score(best->step);
+    const std::optional<Evaluation> again = score(best->step);
     parameters_.values().copy_(current);
     parameters_.refresh_working();
-    if (!best) return;
+    if (!again) return;
+    best = score_of(best->step, *again);
   }
   // Where it is not known what the scores were of, an equal loss shows that nothing has changed.
   const bool unchanged =
@@ -312,9 +289,10 @@ bool Trainer::has_diverged() {
   if (!first || !is_far_above(*progress_.loss, first->loss)) return false;
   if (progress_.first_evaluation && progress_.eval_loss())
     return is_far_above(*progress_.eval_loss(), progress_.first_evaluation->loss);
-  const StagedBatch batch = engine_.stage(train_, first->examples);
-  const double loss = engine_.run(batch, {.activity = "scoring the first batch again"}).loss;
-  return is_far_above(loss / static_cast<double>(batch.supervised), first->loss);
+  const PackedBatch batch = engine_.pack(train_, first->examples);
+  const WalkResult again =
+      engine_.run(std::array{task_for(batch)}, {.activity = "scoring the first batch again"});
+  return is_far_above(again.tasks.front().loss, first->loss);
 }
 
 void Trainer::save() {
@@ -351,10 +329,10 @@ Json Trainer::figures() const {
   figures.update({{"trainable_parameters", parameters_.count()},
                   {"device", platform_.info.name},
                   {"ranks", job_.size()},
-                  {"shard_size", plan_.shard_size},
-                  {"micro_batch_tokens", plan_.micro_batch_tokens},
-                  {"recompute", plan_.recompute},
-                  {"precision", precision_}});
+                  {"shard_size", plan_.memory.shard_size},
+                  {"micro_batch_tokens", plan_.memory.micro_batch_tokens},
+                  {"recompute", plan_.memory.recompute},
+                  {"precision", plan_.precision}});
   return figures;
 }
 

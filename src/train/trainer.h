@@ -3,18 +3,19 @@
 
 #include "src/checkpoint/checkpoint_writer.h"
 #include "src/data/token_store.h"
+#include "src/engine/platform.h"
 #include "src/model/model.h"
-#include "src/train/platform.h"
+#include "src/objective/objective.h"
 #include "src/train/progress.h"
 
 namespace upcast {
 
 struct Training {
   const Config& config;
-  const Model& model;  // with the parameters of `progress`
+  const Model& model;  // with one adapter set, which has the parameters of `progress`
+  const Objective& objective;
   StoreRef train;
   std::optional<StoreRef> eval;
-  std::vector<int64_t> stop_tokens;
   std::string scored_on;  // what Progress::scored_on is for this evaluation data and base
   Progress progress;
   const Checkpoint* resumed = nullptr;  // has the optimizer's moments

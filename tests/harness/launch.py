@@ -14,6 +14,7 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("UPCAST_PROGRAM", ROOT / "build" / "upcast")).resolve()
+SLICED_PROGRAM = ROOT / "build/tests/sliced/upcast"  # the one that reads UPCAST_TABLE_SLICE_ROWS
 TIMEOUT_SECONDS = float(os.environ.get("UPCAST_TEST_TIMEOUT", 300))
 
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none"]
@@ -99,10 +100,11 @@ class Process:
 
 def start(*words, overrides=None, ranks=1, env=None, cwd=None):
     """Starts `upcast WORDS key=value...` under mpirun, or on its own when `ranks` is None."""
-    assert PROGRAM.is_file(), f"{PROGRAM} is missing: run launch/setup, or set UPCAST_PROGRAM"
+    program = SLICED_PROGRAM if "UPCAST_TABLE_SLICE_ROWS" in (env or {}) else PROGRAM
+    assert program.is_file(), f"{program} is missing: launch/test builds it"
     launcher = [] if ranks is None else [*MPIRUN, "-np", ranks]
     pairs = [f"{key}={json.dumps(value, default=str)}" for key, value in (overrides or {}).items()]
-    return Process([*launcher, PROGRAM, *words, *pairs], env, cwd)
+    return Process([*launcher, program, *words, *pairs], env, cwd)
 
 
 def run(*words, status=0, timeout=TIMEOUT_SECONDS, env=None, **options):

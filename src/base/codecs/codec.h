@@ -84,7 +84,7 @@ class Codec {
 };
 
 // What decides whether transformers and vLLM can hold a projection in a format.
-struct LayerFacts {
+struct ProjectionFacts {
   int64_t out = 0;
   int64_t in = 0;
   bool transposed = false;  // GPT-2's Conv1D
@@ -136,9 +136,9 @@ class ScaledCodec : public Codec {
   virtual WeightFormat with_fp32_scales(const WeightFormat& format) const { return format; }
 
   // Why transformers or vLLM would misread the layer as plan() stores it. Empty if neither does.
-  virtual std::string obstacle(const WeightFormat& format, const LayerFacts& layer) const = 0;
+  virtual std::string obstacle(const WeightFormat& format, const ProjectionFacts& layer) const = 0;
   // Whether a base that stores the layer in this format has any reader but Upcast.
-  virtual bool has_other_reader(const LayerFacts& layer) const = 0;
+  virtual bool has_other_reader(const ProjectionFacts& layer) const = 0;
   // For an adapter's card: Python that replaces, in the dict `weights`, the tensors of `stored` by their
   // values in `dtype`. `transposed`: the model's projections are [in, out].
   virtual PythonDecoder python_decoder(std::span<const StoredWeight* const> stored,

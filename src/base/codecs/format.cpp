@@ -1,5 +1,9 @@
 #include "src/base/codecs/format.h"
 
+#include <fmt/format.h>
+
+#include <stdexcept>
+
 #include "src/base/codecs/codec.h"
 
 namespace upcast {

@@ -246,7 +246,7 @@ class Fp8Codec final : public ScaledCodec {
     return keys;
   }
 
-  std::string obstacle(const WeightFormat& format, const LayerFacts& layer) const override {
+  std::string obstacle(const WeightFormat& format, const ProjectionFacts& layer) const override {
     if (layer.transposed) return "on a GPU, transformers ignores the scales of GPT-2's Conv1D layers";
     if (layer.fused) return "on a CPU, transformers ignores the scales of fused experts";
     // transformers takes a block to be the shape divided by that of the scales, which is right for a lone
@@ -259,7 +259,7 @@ class Fp8Codec final : public ScaledCodec {
                        format.block_rows, format.block_cols);
   }
 
-  bool has_other_reader(const LayerFacts& /*layer*/) const override { return true; }
+  bool has_other_reader(const ProjectionFacts& /*layer*/) const override { return true; }
 
   // transformers' own decoder takes blocks that divide the matrix, and none of the other layouts.
   PythonDecoder python_decoder(std::span<const StoredWeight* const> stored, const QuantisationConfig& config,

@@ -315,14 +315,16 @@ class Nf4Codec final : public ScaledCodec {
     return single;
   }
 
-  std::string obstacle(const WeightFormat& format, const LayerFacts& layer) const override {
+  std::string obstacle(const WeightFormat& format, const ProjectionFacts& layer) const override {
     if (layer.expert) return "transformers has no NF4 experts";
     if (layer.in % format.block_cols == 0) return "";
     return fmt::format("on a CPU, bitsandbytes misreads rows that are not whole blocks of {}",
                        format.block_cols);
   }
 
-  bool has_other_reader(const LayerFacts& layer) const override { return !layer.fused && !layer.t5_output; }
+  bool has_other_reader(const ProjectionFacts& layer) const override {
+    return !layer.fused && !layer.t5_output;
+  }
 
   PythonDecoder python_decoder(std::span<const StoredWeight* const> /*stored*/,
                                const QuantisationConfig& /*config*/, bool transposed) const override {

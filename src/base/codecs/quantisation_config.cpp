@@ -1,5 +1,7 @@
 #include "src/base/codecs/quantisation_config.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "src/base/codecs/codec.h"

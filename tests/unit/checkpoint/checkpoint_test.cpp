@@ -295,9 +295,9 @@ TEST_F(OneRank, AnotherHostHoldsItsLeaseOnlyWhileItsHeartBeats) {
 TEST_F(OneRank, WhatALiveJobIsWritingIsNotSweptAway) {
   const fs::path dead = scratch.write("run/.adapter.partial-0/big", "");
   const WriteLease writer(output / "merged");
-  const StagedFolder staged(output / "merged");
+  const DraftFolder draft(output / "merged");
   const OutputLease lease(job(), output, {output / "adapter", output / "merged"}, 200ms);
-  EXPECT_TRUE(fs::exists(staged.path()));
+  EXPECT_TRUE(fs::exists(draft.path()));
   EXPECT_FALSE(fs::exists(dead));
 }
 

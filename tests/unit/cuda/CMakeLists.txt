@@ -39,7 +39,8 @@ upcast_test_program(cuda_host host upcast_kernel_cases ${simulated_gpu} GTest::g
 add_test(NAME cuda_kernels_on_the_host COMMAND cuda_host_test --gtest_brief=1)
 set_tests_properties(cuda_kernels_on_the_host PROPERTIES TIMEOUT 900)
 
-upcast_test_program(cuda_transfers transfers ${simulated_gpu} host_backed_device upcast_train GTest::gtest_main)
+upcast_test_program(cuda_transfers transfers ${simulated_gpu} host_backed_device upcast_engine upcast_layer_checks
+  GTest::gtest_main)
 add_test(NAME transfers_on_the_simulator COMMAND cuda_transfers_test --gtest_brief=1)
 set_tests_properties(transfers_on_the_simulator PROPERTIES TIMEOUT 300)
 

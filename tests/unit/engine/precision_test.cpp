@@ -15,15 +15,17 @@ void expect_refusal(const std::function<void()>& action, const std::string& word
 }
 
 TEST(Precision, AutoFollowsTheGpu) {
-  EXPECT_EQ(choose_compute(Compute::automatic, at::kCUDA, 75), kernels::Compute::fp16);
-  EXPECT_EQ(choose_compute(Compute::automatic, at::kCUDA, 80), kernels::Compute::bf16);
-  EXPECT_EQ(choose_compute(Compute::fp8, at::kCUDA, 89), kernels::Compute::fp8);
-  EXPECT_EQ(choose_compute(Compute::fp8, at::kCPU, 0), kernels::Compute::fp8);
+  EXPECT_EQ(choose_compute(ComputeChoice::automatic, at::kCUDA, 75), kernels::Compute::fp16);
+  EXPECT_EQ(choose_compute(ComputeChoice::automatic, at::kCUDA, 80), kernels::Compute::bf16);
+  EXPECT_EQ(choose_compute(ComputeChoice::fp8, at::kCUDA, 89), kernels::Compute::fp8);
+  EXPECT_EQ(choose_compute(ComputeChoice::fp8, at::kCPU, 0), kernels::Compute::fp8);
 }
 
 TEST(Precision, AnOlderGpuIsRefusedWithTheRemedy) {
-  expect_refusal([] { choose_compute(Compute::bf16, at::kCUDA, 75); }, "has 7.5. Use precision.compute=fp16");
-  expect_refusal([] { choose_compute(Compute::fp8, at::kCUDA, 86); }, "has 8.6. Use precision.compute=bf16");
+  expect_refusal([] { choose_compute(ComputeChoice::bf16, at::kCUDA, 75); },
+                 "has 7.5. Use precision.compute=fp16");
+  expect_refusal([] { choose_compute(ComputeChoice::fp8, at::kCUDA, 86); },
+                 "has 8.6. Use precision.compute=bf16");
 }
 
 }  // namespace

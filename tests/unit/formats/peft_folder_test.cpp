@@ -1,4 +1,4 @@
-#include "src/formats/peft_folder.h"
+#include "src/peft/peft_folder.h"
 
 #include <ATen/ops/arange.h>
 

@@ -77,15 +77,15 @@ TEST(Files, WithinFollowsLinksAndWholeNames) {
   EXPECT_FALSE(is_within(folder / "model-merged", folder / "model"));
 }
 
-TEST(StagedFolder, AppearsWholeOrNotAtAll) {
+TEST(DraftFolder, AppearsWholeOrNotAtAll) {
   const ScratchFolder folder;
   folder.write("out/marker", "old");
   folder.write("out/stale", "");
   for (const bool commit : {false, true}) {
     {
-      StagedFolder staged(folder / "out/");
-      write_file(staged.path() / "marker", "new");
-      if (commit) staged.commit();
+      DraftFolder draft(folder / "out/");
+      write_file(draft.path() / "marker", "new");
+      if (commit) draft.commit();
     }
     EXPECT_EQ(contents_of(folder / "out/marker"), commit ? "new" : "old");
     EXPECT_EQ(fs::exists(folder / "out/stale"), !commit);

@@ -3,7 +3,7 @@
 
 #include "src/checkpoint/manifest.h"
 #include "src/formats/model_folder.h"
-#include "src/formats/peft_folder.h"
+#include "src/peft/peft_folder.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 

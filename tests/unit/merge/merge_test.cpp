@@ -18,10 +18,10 @@ class Merge : public WithModelFiles {
   }
 
   BaseSource merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits) {
-    StagedFolder staged(options_.settings.output);
+    DraftFolder draft(options_.settings.output);
     report_ =
-        merge_model(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, edits, options_, staged.path());
-    staged.commit();
+        merge_model(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, edits, options_, draft.path());
+    draft.commit();
     return BaseSource::from_folder(options_.settings.output);
   }
 

@@ -1,5 +1,5 @@
 // Offloaded inputs, on a device whose copy stream lags as far as it may.
-#include "src/train/offload.h"
+#include "src/engine/offload.h"
 
 #include <ATen/ops/full.h>
 #include <gmock/gmock.h>

@@ -1,0 +1,227 @@
+#include "src/engine/memory_plan.h"
+
+#include <algorithm>
+
+#include "dist/gather_cache.h"
+#include "kernels/arithmetic.h"
+#include "kernels/spare.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+// The resident set of a rank that has loaded LibTorch's CUDA build and trains a model of negligible size.
+constexpr int64_t kProgramBytes = 400 * kMiB;
+
+// Larger micro-batches gain no speed, and below the smaller size recomputation is the cheaper way to fit.
+struct MicroBatchRange {
+  int64_t largest;
+  int64_t smallest;
+};
+
+MicroBatchRange useful_micro_batches(at::DeviceType device) {
+  return device != at::kCPU ? MicroBatchRange{16384, 2048} : MicroBatchRange{512, 256};
+}
+
+int64_t spare_columns(const Model& model, const Hardware& hardware) {
+  if (hardware.device == at::kCPU || hardware.compute == kernels::Compute::fp16) return 0;
+  int64_t widest = 0;
+  for (const AdapterSet& set : model.adapters()) widest = std::max(widest, set.widest_rank);
+  return kernels::round_up(widest, kernels::kSpareMultiple);
+}
+
+// For the length of a visit, a GPU keeps a copy of each matrix that is not stored as it computes. That is two
+// bytes a value in fp8 too: one for each direction, or bf16 for experts.
+int64_t widening_scratch(const BaseLayout& layout, const Hardware& hardware, int64_t spare) {
+  if (hardware.device == at::kCPU) return 0;
+  const at::ScalarType operand = kernels::operand_dtype(hardware.compute);
+  int64_t largest = 0;
+  for (int unit = 0; unit < layout.units(); ++unit) {
+    int64_t values = 0;
+    for (const int index : layout.unit_weights(unit)) {
+      const Weight& weight = layout.weights()[index];
+      const bool in_fp8 =
+          hardware.compute == kernels::Compute::fp8 && weight.request.role == WeightRole::projection;
+      if (weight.rows > 1 && (in_fp8 || weight.format.dtype != operand))
+        values += (weight.rows + spare) * (weight.cols + spare);
+    }
+    largest = std::max(largest, values);
+  }
+  return largest * static_cast<int64_t>(at::elementSize(operand));
+}
+
+}  // namespace
+
+int64_t MemoryEstimate::total() const {
+  return base + gather_buffers + adapter + gradients + moments + activations + scratch + program;
+}
+
+BaseLayout layout_in_memory(const Model& model, int64_t spare, kernels::Compute compute) {
+  return model.layout().with_spare(spare, kernels::activation_dtype(compute));
+}
+
+MemoryModel::MemoryModel(const Model& model, const Config& config, const Hardware& hardware,
+                         const Workload& workload)
+    : model_(model),
+      config_(config),
+      hardware_(hardware),
+      workload_(workload),
+      spare_(spare_columns(model, hardware)),
+      unit_sizes_(layout_in_memory(model, spare_, hardware.compute).unit_sizes()),
+      widened_(widening_scratch(model.layout(), hardware, spare_)) {
+  for (const PlacedStage& placed : model.stages()) {
+    blocks_ += placed.is_block ? 1 : 0;
+    for (const AdapterSet& set : model.adapters()) {
+      const Footprint own = placed.stage->footprint(pass_of(set));
+      kept_ += own.kept;
+      largest_ = {std::max(largest_.kept, own.kept), std::max(largest_.temporary, own.temporary),
+                  std::max(largest_.scratch, own.scratch)};
+    }
+  }
+  // A token passes through the encoder or the decoder, and not through both.
+  kept_ /= std::ssize(model.spec().stacks());
+}
+
+StagePass MemoryModel::pass_of(const AdapterSet& set) const {
+  return {{.device = hardware_.device, .compute = hardware_.compute, .spare = spare_}, &set};
+}
+
+int64_t MemoryModel::micro_batch(const MemoryPlan& plan) const {
+  return std::min(std::max(plan.micro_batch_tokens, workload_.longest_example), workload_.rank_tokens);
+}
+
+// Under each adapter set, every token of a round has four rows in fp32, for the residual stream and the
+// readout, and one for the input of each recomputed block.
+int64_t MemoryModel::round_bytes_per_token(const MemoryPlan& plan) const {
+  const bool inputs_here = plan.recompute && !(plan.offload && hardware_.device != at::kCPU);
+  return kFloatBytes * model_.spec().hidden * (4 + (inputs_here ? blocks_ : 0)) *
+         std::ssize(model_.adapters());
+}
+
+MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
+  const dist::Footprint base =
+      dist::footprint_of(dist::place_units(unit_sizes_, plan.shard_size), plan.shard_size);
+  MemoryEstimate bytes{.base = base.held, .gather_buffers = base.areas};
+
+  const int64_t tokens = micro_batch(plan);
+  bytes.activations = std::max(tokens, plan.round_tokens) * round_bytes_per_token(plan) +
+                      tokens * (plan.recompute || !workload_.training ? largest_.kept : kept_);
+  bytes.scratch = tokens * largest_.temporary + largest_.scratch;
+
+  for (const AdapterSet& set : model_.adapters()) {
+    const StagePass pass = pass_of(set);
+    bytes.scratch = std::max(bytes.scratch, model_.readout(set).scratch_bytes(pass, tokens));
+
+    const int64_t values = set.parameters.size();
+    const at::ScalarType dtype = model_.trainable_dtype(set);
+    const int64_t working_copy = dtype == pass.dtype() ? 0 : pass.bytes(values);
+    bytes.adapter += values * static_cast<int64_t>(at::elementSize(dtype)) + working_copy;
+    bytes.gradients += values * kFloatBytes;
+    if (!workload_.training) continue;
+    const int64_t moment = config_.optimizer.name == OptimizerName::adamw
+                               ? values * kFloatBytes
+                               : values + values / kernels::kMomentBlock * kFloatBytes;
+    const auto placement = dist::place_state(config_.parallel.shard_optimizer, hardware_.ranks);
+    bytes.moments += dist::held_range(placement, 2 * moment, 0, hardware_.ranks).size;
+  }
+  bytes.scratch += widened_;
+  if (hardware_.device == at::kCPU) bytes.program = kProgramBytes;
+  return bytes;
+}
+
+std::vector<int> MemoryModel::shard_sizes() const {
+  const ShardSize& wanted = config_.parallel.shard_size;
+  const int ranks = hardware_.ranks;
+  if (wanted.kind == ShardSize::Kind::all) return {ranks};
+  if (wanted.kind == ShardSize::Kind::node) return {hardware_.node_size};
+  if (wanted.kind == ShardSize::Kind::fixed) {
+    if (ranks % wanted.ranks != 0) {
+      throw InputError(
+          "parallel.shard_size is {}, which does not divide the job's {} rank(s). Use a divisor, or "
+          "auto",
+          wanted.ranks, ranks);
+    }
+    return {static_cast<int>(wanted.ranks)};
+  }
+  std::vector<int> sizes;
+  for (int size = hardware_.node_size; size <= ranks; size += hardware_.node_size) {
+    if (ranks % size == 0) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+// From the fastest to the one that needs least memory.
+std::vector<MemoryPlan> MemoryModel::candidates(int shard_size) const {
+  const TrainConfig& train = config_.train;
+  const MicroBatchRange range = useful_micro_batches(hardware_.device);
+  // Offloading is of the inputs that recomputation keeps, so asking for it asks for both.
+  const std::optional<bool> wanted = !workload_.training         ? false
+                                     : train.offload_activations ? train.recompute.value_or(true)
+                                                                 : train.recompute;
+  std::vector<MemoryPlan> plans;
+  for (const bool recompute : {false, true}) {
+    if (wanted.value_or(recompute) != recompute) continue;
+    const int64_t smallest = wanted || recompute ? range.smallest / 8 : range.smallest;
+    for (int64_t tokens = range.largest; tokens >= smallest; tokens /= 2) {
+      plans.push_back({.shard_size = shard_size,
+                       .micro_batch_tokens = train.micro_batch_tokens.value_or(tokens),
+                       .recompute = recompute,
+                       .offload = train.offload_activations,
+                       .spare = spare_});
+    }
+  }
+  return plans;
+}
+
+MemoryPlan MemoryModel::choose() const {
+  std::vector<MemoryPlan> plans;
+  for (const int shard_size : shard_sizes())
+    std::ranges::copy(candidates(shard_size), std::back_inserter(plans));
+  const auto fitting = std::ranges::find_if(plans, [&](const MemoryPlan& plan) { return fits(plan); });
+  if (fitting == plans.end()) return plans.back();
+
+  MemoryPlan plan = *fitting;
+  // Where nothing is gathered or widened, a longer round would cost memory and save nothing.
+  if ((plan.shard_size > 1 || widened_ > 0) && (plan.recompute || !workload_.training)) {
+    const int64_t unused = hardware_.usable_bytes() - estimate(plan).total();
+    // Offloaded inputs count as if they stayed here. Otherwise a round could pin any amount of host memory.
+    const int64_t per_token = round_bytes_per_token({.recompute = plan.recompute});
+    plan.round_tokens = std::min(workload_.rank_tokens, micro_batch(plan) + unused / per_token);
+  }
+  return plan;
+}
+
+int64_t MemoryModel::rounds(const MemoryPlan& plan) const {
+  return kernels::divide_up(workload_.rank_tokens, std::max(plan.round_tokens, micro_batch(plan)));
+}
+
+std::vector<std::string> MemoryModel::advice(const MemoryPlan& plan) const {
+  const MemoryEstimate bytes = estimate(plan);
+  std::vector<std::pair<int64_t, std::string>> options;  // with the bytes that each acts on
+  const auto offer = [&](bool applies, int64_t size, const char* text) {
+    if (applies) options.emplace_back(size, text);
+  };
+  const bool quantised = std::ranges::any_of(model_.layout().weights(),
+                                             [](const Weight& weight) { return weight.format.quantised(); });
+  offer(true, bytes.base, plan.shard_size < hardware_.ranks ? "parallel.shard_size=all" : "more ranks");
+  offer(!quantised, bytes.base, "model.storage=fp8_e4m3 or nf4");
+  offer(!plan.recompute, bytes.activations, "train.recompute=true");
+  offer(!plan.offload && hardware_.device != at::kCPU, bytes.activations, "train.offload_activations=true");
+  offer(true, bytes.activations + bytes.scratch,
+        plan.micro_batch_tokens > workload_.longest_example ? "a lower train.micro_batch_tokens"
+                                                            : "a lower data.max_length");
+  offer(!config_.parallel.shard_optimizer && hardware_.ranks > 1, bytes.moments,
+        "parallel.shard_optimizer=true");
+  offer(config_.optimizer.name == OptimizerName::adamw, bytes.moments, "optimizer.name=adamw_8bit");
+  offer(true, bytes.adapter + bytes.gradients, "a lower adapter.r, or fewer targets");
+  std::ranges::stable_sort(options, std::greater(), &std::pair<int64_t, std::string>::first);
+
+  std::vector<std::string> advice;
+  for (auto& [size, text] : options) {
+    if (size >= bytes.total() / 20) advice.push_back(std::move(text));
+  }
+  return advice;
+}
+
+}  // namespace upcast

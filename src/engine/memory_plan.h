@@ -1,0 +1,77 @@
+// A model of one rank's memory, and the fastest settings that it says will fit. No setting here changes the
+// result, beyond rounding.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "src/config/config.h"
+#include "src/engine/workload.h"
+#include "src/model/model.h"
+
+namespace upcast {
+
+struct MemoryPlan {
+  int shard_size = 1;
+  int64_t micro_batch_tokens = 0;
+  bool recompute = false;
+  bool offload = false;
+  // A rank's micro-batches go through the stages together, up to this many tokens a round, so that one
+  // gather, and one widening of the weights, serves them all. 0: one micro-batch at a time.
+  int64_t round_tokens = 0;
+  // Spare columns beside the weights and the inputs of projections, through which LoRA joins their GEMMs.
+  int64_t spare = 0;
+};
+
+// Bytes per rank, at the peak.
+struct MemoryEstimate {
+  int64_t base = 0;
+  int64_t gather_buffers = 0;
+  int64_t adapter = 0;
+  int64_t gradients = 0;
+  int64_t moments = 0;
+  int64_t activations = 0;
+  int64_t scratch = 0;  // logits, widened weights, and one block's temporaries
+  int64_t program = 0;  // on a CPU: code and libraries
+
+  int64_t total() const;
+};
+
+class MemoryModel {
+ public:
+  MemoryModel(const Model& model, const Config& config, const Hardware& hardware, const Workload& workload);
+
+  MemoryEstimate estimate(const MemoryPlan& plan) const;
+  bool fits(const MemoryPlan& plan) const { return estimate(plan).total() <= hardware_.usable_bytes(); }
+  // Keeps the settings that the config fixes. If nothing fits, it is the plan that needs least.
+  MemoryPlan choose() const;
+
+  const std::vector<int64_t>& unit_sizes() const { return unit_sizes_; }
+  // How many times an update walks through the stages.
+  int64_t rounds(const MemoryPlan& plan) const;
+  // What to change if a plan does not fit, most useful first.
+  std::vector<std::string> advice(const MemoryPlan& plan) const;
+
+ private:
+  std::vector<int> shard_sizes() const;
+  std::vector<MemoryPlan> candidates(int shard_size) const;
+  StagePass pass_of(const AdapterSet& set) const;  // for footprints: it has no tensors
+  int64_t micro_batch(const MemoryPlan& plan) const;
+  int64_t round_bytes_per_token(const MemoryPlan& plan) const;
+
+  const Model& model_;
+  const Config& config_;
+  Hardware hardware_;
+  Workload workload_;
+  int64_t spare_;
+  std::vector<int64_t> unit_sizes_;
+  int64_t widened_;  // the bytes of weights that a visit prepares for its products
+  int64_t blocks_ = 0;
+  int64_t kept_ = 0;   // per token, by all the blocks
+  Footprint largest_;  // each figure is the largest of any block
+};
+
+// The base as it lies in memory under a plan with that many spare columns.
+BaseLayout layout_in_memory(const Model& model, int64_t spare, kernels::Compute compute);
+
+}  // namespace upcast

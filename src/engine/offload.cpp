@@ -1,0 +1,48 @@
+#include "src/engine/offload.h"
+
+#include <ATen/ops/empty.h>
+
+namespace upcast {
+
+// Inputs remain only if the walk was cut short. Their blocks must not be reused under a running copy.
+OffloadedInputs::~OffloadedInputs() {
+  try {
+    for (const auto& [key, input] : inputs_) stream_.await(input.copied);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the error that ended the walk says more
+  }
+}
+
+void OffloadedInputs::put(size_t stage, size_t lane, const at::Tensor& input) {
+  at::Tensor on_host = stream_.host_tensor(input.sizes(), input.scalar_type());
+  c10::Event copied = stream_.copy(on_host, input, stream_.mark());
+  inputs_.emplace(Key(stage, lane), Input{std::move(on_host), input, std::move(copied)});
+
+  // The one before has had a block's time to leave. The last of all stays, and needs no fetching.
+  const std::optional<Key> before = std::exchange(leaving_, Key(stage, lane));
+  if (!before) return;
+  Input& left = inputs_.at(*before);
+  stream_.await(left.copied);
+  left.on_device.reset();
+}
+
+at::Tensor OffloadedInputs::take(size_t stage, size_t lane) {
+  Input& input = inputs_.at({stage, lane});
+  fetch(input);
+  stream_.await(input.copied);
+  at::Tensor result = std::move(input.on_device);
+  // The pinned allocator keeps a freed block until the copies that use it have ended.
+  inputs_.erase({stage, lane});
+  leaving_.reset();
+  if (!inputs_.empty()) fetch(inputs_.begin()->second);
+  return result;
+}
+
+// It follows the copy to the host, on the same stream.
+void OffloadedInputs::fetch(Input& input) const {
+  if (input.on_device.defined()) return;
+  input.on_device =
+      at::empty(input.on_host.sizes(), at::TensorOptions(stream_.device()).dtype(input.on_host.dtype()));
+  input.copied = stream_.copy(input.on_device, input.on_host, stream_.mark());
+}
+
+}  // namespace upcast

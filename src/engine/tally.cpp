@@ -1,0 +1,91 @@
+#include "src/engine/tally.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+namespace upcast {
+namespace {
+
+// Sums of squares in fp64 serve as both the check for inf and NaN and the norm. A rank's own are checked too,
+// before the all-reduce.
+enum Figure : int64_t { kOwnSquares, kSummedSquares, kFirstSum };
+
+std::vector<std::string> sum_names_of(const Task& task) {
+  std::vector<std::string> names = task.objective->sum_names();
+  names.emplace_back(kLoss);
+  return names;
+}
+
+int64_t counters_of(const Model& model, const Task& task) {
+  return task.trains() ? model.facts().counters() : 0;
+}
+
+}  // namespace
+
+int64_t Tally::figures_for(const Model& model, const Task& task) {
+  return kFirstSum + std::ssize(sum_names_of(task)) + counters_of(model, task);
+}
+
+Tally::Tally(const Platform& platform, const Model& model, const Task& task, at::Tensor figures)
+    : platform_(platform),
+      model_(model),
+      task_(task),
+      sum_names_(sum_names_of(task)),
+      figures_(std::move(figures)) {
+  if (const int64_t count = counters_of(model, task); count > 0)
+    counters_ = at::zeros({count}, figures_.options().dtype(at::kFloat));
+  if (task.trains()) unreduced_ = task.adapter->parameters.gradients().zero_().numel();
+}
+
+TaskOutputs Tally::outputs() {
+  TaskOutputs outputs{.counters = counters_};
+  for (int64_t place = kFirstSum; const std::string& name : sum_names_)
+    outputs.sums[name] = figures_[place++];
+  if (!task_.trains()) return outputs;
+  outputs.gradients_complete = [this](int64_t offset) {
+    constexpr int64_t kBucket = int64_t{1} << 21;
+    if (unreduced_ - offset >= kBucket) reduce_from(offset);
+  };
+  return outputs;
+}
+
+void Tally::reduce_from(int64_t offset) {
+  const at::Tensor bucket =
+      task_.adapter->parameters.gradients().slice(0, offset, std::exchange(unreduced_, offset));
+  if (platform_.world->size() == 1 || bucket.numel() == 0) return;
+  figures_[kOwnSquares].add_(platform_.kernels->sum_of_squares(bucket)[0]);
+  pending_.push_back(platform_.world->all_reduce(bucket));
+}
+
+void Tally::finish() {
+  if (!task_.trains()) return;
+  reduce_from(0);
+  for (const auto& pending : pending_) pending->wait();
+  figures_[kSummedSquares].copy_(platform_.kernels->sum_of_squares(task_.adapter->parameters.gradients())[0]);
+  if (!counters_.defined()) return;
+  platform_.world->all_reduce(counters_)->wait();
+  figures_.slice(0, -counters_.numel()).copy_(counters_);
+}
+
+std::span<const double> Tally::rank_figures(std::span<const double> figures) const {
+  return figures.first(kFirstSum + sum_names_.size());
+}
+
+TaskResult Tally::result(std::span<const double> figures,
+                         std::span<const std::span<const double>> of_ranks) const {
+  TaskResult result;
+  for (const std::span<const double> of_rank : of_ranks) {
+    for (size_t i = 0; i < sum_names_.size(); ++i) result.sums[sum_names_[i]] += of_rank[kFirstSum + i];
+    result.gradient_norm = std::sqrt(of_rank[kSummedSquares]);
+    result.gradients_finite &= std::isfinite(of_rank[kOwnSquares] + of_rank[kSummedSquares]);
+  }
+  result.loss = result.sums.at(kLoss) / task_.denominator();
+  result.metrics = task_.objective->metrics(result.sums, task_.batch->counts, /*evaluates=*/!task_.trains());
+  if (counters_.defined())
+    std::ranges::move(model_.facts().metrics(figures.last(counters_.numel())),
+                      std::back_inserter(result.metrics));
+  return result;
+}
+
+}  // namespace upcast

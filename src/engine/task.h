@@ -1,0 +1,43 @@
+// A task is a batch under one adapter set and one objective. The engine runs several tasks in one walk
+// through the stages, so that each gather serves them all.
+#pragma once
+
+#include "src/objective/objective.h"
+
+namespace upcast {
+
+struct PackedBatch {
+  // This rank's micro-batches. Those of a round pass through each stage together. Every rank has as many
+  // rounds, of which some may be empty.
+  std::vector<std::vector<MicroBatch>> rounds;
+  BatchCounts counts;
+};
+
+enum class Mode {
+  evaluation,  // forward only
+  training,    // also leaves the gradients in the adapter set
+};
+
+struct Task {
+  const PackedBatch* batch = nullptr;
+  const AdapterSet* adapter = nullptr;  // the model's. At most one task of a walk trains it
+  const Objective* objective = nullptr;
+  Mode mode = Mode::evaluation;
+  double loss_scale = 1;                // multiplies the gradients
+  std::optional<uint64_t> dropout_key;  // unset: no dropout
+
+  bool trains() const { return mode == Mode::training; }
+  // A batch with nothing to count has a loss and a gradient of zero.
+  double denominator() const {
+    const double count = objective->denominator(batch->counts);
+    return count > 0 ? count : 1;
+  }
+  ReadoutRequest readout_request() const {
+    if (!trains()) return {};
+    using Gradient = ReadoutRequest::Gradient;
+    return {objective->sums_values() ? Gradient::of_sum : Gradient::weighted,
+            static_cast<float>(loss_scale / denominator())};
+  }
+};
+
+}  // namespace upcast

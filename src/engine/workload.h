@@ -1,0 +1,35 @@
+// What the memory plan is made for: the hardware, and the batches that will run on it.
+#pragma once
+
+#include <span>
+
+#include "kernels/product.h"
+#include "src/data/token_store.h"
+
+namespace upcast {
+
+struct Hardware {
+  at::DeviceType device = at::kCPU;
+  kernels::Compute compute = kernels::Compute::fp32;
+  int ranks = 1;
+  int node_size = 1;
+  int64_t memory_bytes = 0;  // per rank
+
+  // Less what the allocator, cuBLAS and NCCL keep beyond the bytes in use.
+  int64_t usable_bytes() const {
+    constexpr int64_t kGpuLibraries = int64_t{1} << 30;
+    return memory_bytes - memory_bytes / 12 - (device != at::kCPU ? kGpuLibraries : 0);
+  }
+};
+
+// Of each of the model's adapter sets.
+struct Workload {
+  int64_t longest_example = 0;
+  int64_t rank_tokens = 0;  // the most that one rank gets in one batch
+  bool training = true;
+};
+
+// For batches of `batch_size` from any of the stores.
+Workload workload_of(std::span<const TokenStore* const> stores, int64_t batch_size, int ranks, bool training);
+
+}  // namespace upcast

@@ -1,0 +1,48 @@
+// What the rest of the program must know about a model's layers. Each layer notes its own facts while it is
+// built, so no other code needs a list of the kinds of layer.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <span>
+
+#include "kernels/kernels.h"
+#include "src/support/metrics.h"
+
+namespace upcast {
+
+class LayerFacts {
+ public:
+  // For the start-up check of a GPU's attention kernels.
+  std::set<kernels::AttentionKind> attention_kinds;
+
+  // The settings that change the result but not the weights, as text by aspect. Adapters store the hashes, so
+  // an aspect's text must never change: use another name instead. Write floats with four digits, since
+  // another maths library may round a last bit otherwise.
+  void describe(const std::string& aspect, const std::string& text);           // once for each layer
+  void describe_distinct(const std::string& aspect, const std::string& text);  // once for each distinct text
+  std::map<std::string, std::string> hashes() const;
+
+  // Reserves `size` counters in StagePass::counters, and returns their offset. In training they are summed
+  // over the batch and the ranks, and `summarise` makes metrics of the sums.
+  using Summarise = std::function<Metrics(std::span<const double> sums)>;
+  int64_t add_counters(int64_t size, Summarise summarise);
+  int64_t counters() const { return counters_; }
+  // Each is the mean over the layers that report it.
+  Metrics metrics(std::span<const double> sums) const;
+
+ private:
+  struct Counted {
+    int64_t offset;
+    int64_t size;
+    Summarise summarise;
+  };
+
+  std::map<std::string, std::string> aspects_;
+  std::set<std::pair<std::string, std::string>> distinct_;
+  std::vector<Counted> counted_;
+  int64_t counters_ = 0;
+};
+
+}  // namespace upcast

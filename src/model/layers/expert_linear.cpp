@@ -1,0 +1,132 @@
+#include "src/model/layers/expert_linear.h"
+
+#include <fmt/format.h>
+
+namespace upcast {
+namespace {
+
+std::vector<WeightRequest> requests_of(const BaseSource& source, const ExpertsSpec& spec,
+                                       const std::string& leaf, const std::vector<std::string>& separate,
+                                       int64_t out, int64_t in) {
+  const std::string fused = spec.in_files(source, spec.experts + "." + leaf);
+  std::vector<WeightRequest> requests;
+  for (int64_t expert = 0; expert < spec.count; ++expert) {
+    if (source.contains(fused)) {
+      requests.push_back({fused, {spec.count, out, in}, WeightRole::projection, false, expert});
+      continue;
+    }
+    for (const std::string& part : separate) {
+      requests.push_back({spec.in_files(source, fmt::format("{}.{}.{}.weight", spec.experts, expert, part)),
+                          {out / std::ssize(separate), in},
+                          WeightRole::projection});
+    }
+  }
+  return requests;
+}
+
+}  // namespace
+
+ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind) {
+  const bool gate_up = kind == Kind::gate_up;
+  const std::string module = spec.module + "." + spec.experts;
+  const std::string& leaf = gate_up ? spec.gate_up : spec.down;
+  name_ = module + "." + leaf;
+  const int64_t out = gate_up ? 2 * spec.width : builder.spec.hidden;
+  const int64_t in = gate_up ? builder.spec.hidden : spec.width;
+  const std::vector<WeightRequest> requests =
+      requests_of(builder.layout.source(), spec, leaf,
+                  gate_up ? std::vector{spec.file_gate, spec.file_up} : std::vector{spec.file_down}, out, in);
+  const int64_t parts = std::ssize(requests) / spec.count;
+
+  bool fuses = false;
+  for (AdapterSet& set : builder.sets) {
+    if (set.targets.saves(module)) {
+      copies_.put(
+          set, &set.parameters.add({.name = name_,
+                                    .shape = {spec.count, out, in},
+                                    .initialise = [base = &builder.layout, requests](const at::Tensor& values,
+                                                                                     const at::Generator&) {
+                                      const at::Tensor by_request =
+                                          values.view({std::ssize(requests), -1, values.size(2)});
+                                      for (size_t i = 0; i < requests.size(); ++i)
+                                        by_request[i].copy_(base->read(requests[i]));
+                                    }}));
+    }
+    if (!set.targets.adapts_parameter(name_)) continue;
+    // PEFT wraps the module once per targeted parameter, so the first one's keys lie one wrapper further in.
+    const bool inner = gate_up && set.targets.adapts_parameter(module + "." + spec.down);
+    lora_.put(set,
+              {{add_expert_lora(set, {module + (inner ? ".base_layer" : ""), name_, in, out}, spec.count)}});
+    fuses |= copies_[set] == nullptr;
+  }
+
+  for (const WeightRequest& request : requests) {
+    weights_.push_back(builder.add(request, copies_));
+    if (fuses && weights_.size() % parts == 0) builder.layout.fuse(std::span(weights_).last(parts));
+  }
+  for (AdapterSet& set : builder.sets) add_edits(set, parts);
+}
+
+// `parts` is the number of stored matrices of each expert.
+void ExpertLinear::add_edits(AdapterSet& set, int64_t parts) const {
+  for (int64_t i = 0; i < std::ssize(weights_); ++i) {
+    const WeightId id = weights_[i];
+    const auto its_rows = [=](const at::Tensor& matrix) { return matrix.chunk(parts)[i % parts]; };
+    if (const Parameter* copy = copies_[set]) {
+      set.edits.emplace_back(
+          [=] { return WeightEdit{.weight = id, .replacement = its_rows(copy->value[i / parts])}; });
+    } else if (!lora_[set].members.empty()) {
+      set.edits.emplace_back([=, lora = lora_[set].members.front()] {
+        return WeightEdit{.weight = id,
+                          .delta = [=](const at::Tensor&) { return its_rows(lora.delta(i / parts)); }};
+      });
+    }
+  }
+}
+
+// No library has a grouped fp8 product that takes block scales, so experts compute in bf16 instead.
+kernels::Linear ExpertLinear::base_of(const StagePass& pass, const at::Tensor& ends,
+                                      std::vector<kernels::Matrix>& weights) const {
+  weights.reserve(weights_.size());
+  const Parameter* copy = pass.own(copies_);
+  if (copy) {
+    for (const at::Tensor& matrix : copy->working.unbind(0))
+      weights.push_back(kernels::Matrix::dense(matrix));
+  } else {
+    for (const WeightId id : weights_) weights.push_back(pass.weights->matrix(id));
+  }
+  return {.parts = weights,
+          .compute = pass.without_fp8().compute,
+          .ends = ends,
+          .d_weights = copy ? copy->gradient : at::Tensor()};
+}
+
+// Those of the experts that have tokens.
+void ExpertLinear::probe_weights(const StagePass& pass, const at::Tensor& ends) const {
+  const at::Tensor on_host = ends.cpu();
+  const auto* end_of = on_host.const_data_ptr<int32_t>();
+  const size_t parts = weights_.size() / ends.numel();
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    const size_t expert = i / parts;
+    if (end_of[expert] == (expert == 0 ? 0 : end_of[expert - 1])) continue;
+    pass.probe_weight(fmt::format("{}, expert {}", name_, expert), {weights_[i], copies_});
+  }
+}
+
+at::Tensor ExpertLinear::forward(const StagePass& pass, const at::Tensor& x, const at::Tensor& ends) const {
+  if (pass.probe) probe_weights(pass, ends);
+  std::vector<kernels::Matrix> weights;
+  at::Tensor y = pass.own(lora_).forward(pass, x, base_of(pass, ends, weights)).out;
+  pass.probe_forward(name_, "product", y);
+  return y;
+}
+
+at::Tensor ExpertLinear::backward(const StagePass& pass, const at::Tensor& x, const at::Tensor& ends,
+                                  const at::Tensor& dy) const {
+  std::vector<kernels::Matrix> weights;
+  at::Tensor dx = pass.own(lora_).backward(pass, x, dy, base_of(pass, ends, weights));
+  pass.probe_backward(name_, "product", dx);
+  return dx;
+}
+
+}  // namespace upcast

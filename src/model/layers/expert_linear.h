@@ -1,0 +1,40 @@
+// One of the two grouped GEMMs of an expert layer, with its adapters: gate and up, or down.
+#pragma once
+
+#include "src/adapter/lora.h"
+#include "src/model/layers/experts.h"
+
+namespace upcast {
+
+class ExpertLinear {
+ public:
+  enum class Kind { gate_up, down };
+  ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind);
+
+  // The rows of `x` are sorted by expert, and `ends` is as kernels::Routing has it.
+  at::Tensor forward(const StagePass& pass, const at::Tensor& x, const at::Tensor& ends) const;
+  // `x` may be left undefined unless needs_input().
+  at::Tensor backward(const StagePass& pass, const at::Tensor& x, const at::Tensor& ends,
+                      const at::Tensor& dy) const;
+  bool needs_input(const StagePass& pass) const {
+    return pass.own(copies_) || !pass.own(lora_).members.empty();
+  }
+  int64_t spare(const StagePass& pass) const { return pass.own(lora_).members.empty() ? 0 : pass.spare; }
+  Footprint footprint(const StagePass& pass) const {
+    return pass.own(lora_).footprint(pass);
+  }  // per row of `x`
+
+ private:
+  void add_edits(AdapterSet& set, int64_t parts) const;
+  // The experts' own product, without adapters. Its `parts` point into `weights`.
+  kernels::Linear base_of(const StagePass& pass, const at::Tensor& ends,
+                          std::vector<kernels::Matrix>& weights) const;
+  void probe_weights(const StagePass& pass, const at::Tensor& ends) const;
+
+  std::string name_;
+  std::vector<WeightId> weights_;    // expert by expert; gate and up are apart in per-expert files
+  PerSet<const Parameter*> copies_;  // [experts, out, in], under modules_to_save
+  PerSet<LoraGroup> lora_;           // of one member, or none
+};
+
+}  // namespace upcast

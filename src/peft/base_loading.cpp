@@ -1,0 +1,223 @@
+#include "src/peft/base_loading.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "src/adapter/targets.h"
+#include "src/base/projection_facts.h"
+#include "src/model/layers/attention.h"
+#include "src/peft/adapter_card.h"
+
+namespace upcast {
+namespace {
+
+constexpr const char* kReadFiles = R"(weights = {}
+for file in Path(base_path).glob("model*.safetensors"):
+    weights |= safetensors.torch.load_file(file)
+)";
+
+bool is_expert(const Weight& weight) {
+  return weight.request.name.find(".experts.") != std::string::npos;
+}
+
+// How the weight's name ends in transformers' memory, where experts are always fused into two tensors.
+std::vector<std::string> name_endings(const Weight& weight) {
+  const std::string& name = weight.request.name;
+  if (!is_expert(weight)) return {"." + leaf_name(name.substr(0, name.rfind('.'))) + ".weight"};
+  return {".experts.gate_up_proj", ".experts.down_proj"};
+}
+
+class CodeWriter {
+ public:
+  CodeWriter(const ModelSpec& spec, const BaseLayout& layout, const AdapterConfig& adapter)
+      : spec_(&spec), layout_(&layout), adapter_(&adapter) {}
+
+  BaseLoading write(const TokenTables& tables) && {
+    const bool stored_scales = any([](const Weight& weight) { return weight.stored->format.has_scales(); });
+    const PythonLayers* layers = quantised_layers();
+
+    std::string arguments = "dtype=dtype";
+    // transformers' default attention has no cap on the scores.
+    if (caps_scores()) arguments += ", attn_implementation=\"eager\"";
+    if (layers != nullptr && !stored_scales) {
+      loading_.code += layers->config;
+      arguments += fmt::format(", {}", layers->argument);
+    }
+    loading_.reads_files = stored_scales && layers == nullptr;
+    if (loading_.reads_files) decode_files();
+    const int64_t rows = tables.head().source.row_count;
+    Json config = layout_->source().config();
+    if (loading_.reads_files) config.erase("quantization_config");
+    // A resize would tie a head that the files hold apart. T5's is then in the adapter.
+    if (spec_->tied && !spec_->encoder && tables.head().source.name != tables.all().front().source.name)
+      config["tie_word_embeddings"] = false;
+    load(config, arguments);
+    if (layers != nullptr) loading_.code += layers->finish;
+    round_to_storage(layers != nullptr);
+    if (rows != spec_->vocabulary)
+      loading_.code += fmt::format("base.resize_token_embeddings({}, mean_resizing=False)\n", rows);
+    return std::move(loading_);
+  }
+
+ private:
+  template <class Test>
+  bool any(Test test) const {
+    return std::ranges::any_of(layout_->weights(), test);
+  }
+
+  bool caps_scores() const {
+    return std::ranges::any_of(spec_->layers<AttentionLayerSpec>(),
+                               [](const auto* layer) { return layer->softcap != 0; });
+  }
+
+  // transformers leaves experts, and T5's wo, as they are.
+  bool becomes_quantised_layer(const Weight& weight) const {
+    return weight.request.role == WeightRole::projection && !is_expert(weight) &&
+           !(spec_->encoder && weight.request.name.ends_with(".wo.weight"));
+  }
+
+  bool peft_adapts_quantised_layers() const {
+    if (adapter_->type != AdapterType::lora || (adapter_->use_dora && spec_->transposed_projections))
+      return false;
+    Targets targets(*adapter_);
+    return !any([&](const Weight& weight) {
+      const WeightFormat& format = weight.format;
+      return becomes_quantised_layer(weight) &&
+             (weight.replaced || targets.adapts_parameter(weight.request.name) ||
+              (format.has_scales() &&
+               !format.scaled_codec().obstacle(format, projection_facts(weight.request)).empty()));
+    });
+  }
+
+  // The codec whose own layers in transformers would hold the base as it trained, or null: the one that the
+  // files have throughout or, if they have no scales, the one that loading quantised to.
+  const Codec* codec_of_layers() const {
+    const std::vector<Weight>& weights = layout_->weights();
+    const auto scaled = std::ranges::find_if(
+        weights, [](const Weight& weight) { return weight.stored->format.has_scales(); });
+    if (scaled == weights.end()) {
+      const bool rounded = layout_->storage() != Storage::automatic && layout_->changes_bits();
+      return rounded ? &WeightFormat::of(layout_->storage()).codec() : nullptr;
+    }
+    const Codec* codec = &scaled->stored->format.codec();
+    const bool misread = any([&](const Weight& weight) {
+      return weight.format != weight.stored->format ||
+             (weight.format.has_scales() &&
+              (&weight.format.codec() != codec || !becomes_quantised_layer(weight)));
+    });
+    return misread ? nullptr : codec;
+  }
+
+  // Null if the code is to give dense layers the values of the quantised ones.
+  const PythonLayers* quantised_layers() const {
+    const Codec* codec = codec_of_layers();
+    return codec != nullptr && codec->traits.layers && peft_adapts_quantised_layers() ? &*codec->traits.layers
+                                                                                      : nullptr;
+  }
+
+  // Codecs take their tensors in the order in which they recognise them.
+  void decode_files() {
+    loading_.code += kReadFiles;
+    for (const ScaledCodec* codec : std::views::reverse(scaled_codecs())) {
+      std::vector<const StoredWeight*> stored;
+      for (const Weight& weight : layout_->weights()) {
+        if (&weight.stored->format.codec() == codec) stored.push_back(weight.stored.get());
+      }
+      if (stored.empty()) continue;
+      const PythonDecoder decoder =
+          codec->python_decoder(stored, layout_->source().quantisation(), spec_->transposed_projections);
+      loading_.code += decoder.code;
+      if (!decoder.difference.empty()) loading_.difference = decoder.difference;
+    }
+  }
+
+  // `wanted` is the config as Upcast read it, which transformers may not find in the stored one.
+  void load(Json wanted, const std::string& arguments) {
+    Json stored = layout_->source().stored_config();
+    for (const char* unread : {"architectures", "torch_dtype"}) {
+      stored.erase(unread);
+      wanted.erase(unread);
+    }
+    if (wanted != stored || loading_.reads_files) {
+      loading_.code +=
+          "settings, _ = transformers.PretrainedConfig.get_config_dict(base_path, revision=revision)\n";
+      for (const auto& member : stored.items()) {
+        if (!wanted.contains(member.key()))
+          loading_.code += fmt::format("settings.pop({}, None)\n", python_literal(member.key()));
+      }
+      for (const auto& member : wanted.items()) {
+        if (stored.contains(member.key()) && stored[member.key()] == member.value()) continue;
+        loading_.code +=
+            fmt::format("settings[{}] = {}\n", python_literal(member.key()), python_literal(member.value()));
+      }
+      loading_.code += "config = transformers.AutoConfig.for_model(**settings)\n";
+    }
+    if (loading_.reads_files) {
+      loading_.code += fmt::format(
+          "model_class = transformers.MODEL_FOR_{}_MAPPING[type(config)]\n"
+          "base = model_class.from_pretrained(None, config=config, state_dict=weights, {})\n",
+          spec_->encoder ? "SEQ_TO_SEQ_CAUSAL_LM" : "CAUSAL_LM", arguments);
+    } else {
+      loading_.code += fmt::format(
+          "base = transformers.AutoModelFor{}.from_pretrained(\n    base_path, revision=revision, {}{}\n)\n",
+          spec_->encoder ? "Seq2SeqLM" : "CausalLM", wanted != stored ? "config=config, " : "", arguments);
+    }
+  }
+
+  void round_to_storage(bool in_quantised_layers) {
+    loading_.fits_bf16 = !any([](const Weight& weight) {
+      return !weight.format.quantised() && weight.format.dtype != at::kBFloat16;
+    });
+    if (!layout_->changes_bits() || layout_->storage() == Storage::automatic) return;
+    const WeightFormat format = WeightFormat::of(layout_->storage());
+    if (!format.quantised()) {
+      loading_.code += "for weight in base.state_dict().values():  # as training held them\n";
+      loading_.code += format.codec().python_rounding(format);
+      return;
+    }
+
+    std::set<std::string> rounded;
+    std::set<std::string> kept;
+    for (const Weight& weight : layout_->weights()) {
+      if (weight.request.role != WeightRole::projection ||
+          (in_quantised_layers && becomes_quantised_layer(weight)))
+        continue;
+      for (const std::string& ending : name_endings(weight))
+        (weight.changed_at_load() ? rounded : kept).insert(ending);
+    }
+    if (std::ranges::any_of(rounded, [&](const std::string& ending) { return kept.contains(ending); }))
+      loading_.difference = "it quantises again the layers that the base already stores in that type";
+    // A weight that is to be quantised must not be rounded to bf16 first.
+    if (!rounded.empty() ||
+        any([](const Weight& weight) { return weight.stored->format.dtype != at::kBFloat16; }))
+      loading_.fits_bf16 = false;
+    if (rounded.empty()) return;
+
+    const bool halves =
+        any([](const Weight& weight) { return is_expert(weight) && weight.request.expert < 0; });
+    loading_.code += fmt::format(
+        "quantised = (\"{}\",)\n"
+        "for name, weight in base.named_parameters():  # the values that training saw, in {}\n"
+        "    if name.endswith(quantised):\n"
+        "        for matrix in weight.data.view(-1, weight.shape[-2]{}, weight.shape[-1]){}:\n{}",
+        fmt::join(rounded, "\", \""), format.name(), halves ? " // (1 + (\"gate_up\" in name))" : "",
+        format.flips(spec_->transposed_projections) ? ".mT" : "", format.codec().python_rounding(format));
+  }
+
+  const ModelSpec* spec_;
+  const BaseLayout* layout_;
+  const AdapterConfig* adapter_;
+  BaseLoading loading_;
+};
+
+}  // namespace
+
+BaseLoading base_loading(const ModelSpec& spec, const BaseLayout& layout, const AdapterConfig& adapter,
+                         const TokenTables& tables) {
+  return CodeWriter(spec, layout, adapter).write(tables);
+}
+
+}  // namespace upcast

@@ -1,0 +1,222 @@
+#include "src/peft/export.h"
+
+#include <algorithm>
+#include <set>
+
+#include "src/config/settings.h"
+#include "src/model/layers/experts.h"
+#include "src/peft/base_loading.h"
+#include "src/peft/folding.h"
+#include "src/support/error.h"
+
+namespace upcast {
+namespace {
+
+// PEFT reads all-linear in its own way on expert models, so it is spelt out, by last names if those suffice.
+void spell_out_targets(AdapterConfig& config, const std::vector<std::string>& modules, bool full_names) {
+  std::set<std::string> names;
+  for (const std::string& module : modules) names.insert(full_names ? module : leaf_name(module));
+  config.target_modules = {.names = {names.begin(), names.end()}};
+  // PEFT refuses an adapter that only saves modules, unless its targets are this placeholder.
+  if (names.empty() && config.target_parameters.empty()) config.target_modules.regex = "dummy-target-modules";
+  config.layers_to_transform.clear();
+  config.layers_pattern.clear();
+}
+
+// PEFT pastes layers_pattern into an expression as it is, and takes the first group for the layer's number.
+bool may_mislead_peft(const std::string& layers_pattern) {
+  return layers_pattern.find_first_of("(|") != std::string::npos;
+}
+
+// In an expert model PEFT's LoRA takes these names to mean the experts, whatever comes before them.
+bool taken_for_experts(const AdapterConfig& config, const std::string& module) {
+  return config.type == AdapterType::lora && module.find(".mlp.") != std::string::npos;
+}
+
+// So a router or a dense layer can be reached only as a parameter, which has the same keys.
+void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
+                            std::vector<std::string>& modules) {
+  std::erase_if(modules, [&](const std::string& module) {
+    if (!taken_for_experts(config, module)) return false;
+    const std::string parameter = module + ".weight";
+    config.target_parameters.push_back(parameter);
+    if (targets.rank(module) != targets.rank(parameter)) {
+      config.rank_pattern.emplace(config.rank_pattern.begin(), parameter, targets.rank(module));
+    }
+    if (targets.alpha(module) != targets.alpha(parameter)) {
+      config.alpha_pattern.emplace(config.alpha_pattern.begin(), parameter, targets.alpha(module));
+    }
+    config.lora_dropout = 0;  // PEFT refuses it beside target_parameters
+    return true;
+  });
+}
+
+bool peft_can_hold_rows(const Model& model, const AdapterSet& set) {
+  const TokenTables& tables = model.tables(set);
+  const auto any = [&](auto test) { return std::ranges::any_of(tables.all(), test); };
+  if (!any([](const Table& table) { return table.rows.has_value(); })) return true;
+  if (set.config.type != AdapterType::lora) return false;
+  if (any([&](const Table& table) { return table.saved || tables.adapted(table); })) return false;
+  return !model.spec().encoder ||
+         !any([&](const Table& table) { return table.trained_rows() != tables.head().trained_rows(); });
+}
+
+// PEFT has trainable rows only for LoRA, only on tables with no other adapter, and always ties T5's. It ties
+// copies only of tables that modules_to_save names themselves. Where it cannot hold what trained, these are
+// the tables as they now are, by module, to export as modules_to_save. Otherwise this is empty.
+NamedTensors whole_tables(const Model& model, const AdapterSet& set) {
+  const TokenTables& tables = model.tables(set);
+  NamedTensors whole;
+  if (peft_can_hold_rows(model, set) && tables.peft_ties_copies()) return whole;
+  for (const Table& table : tables.all()) {
+    if (table.saved) {
+      whole[table.module] = table.saved->value;
+    } else if (tables.changes(table)) {
+      const at::Tensor base = model.layout().read(table.source).to(set.parameters.values().device());
+      whole[table.module] = tables.delta(table, base, 0).add_(base);
+    }
+  }
+  return whole;
+}
+
+TokenIndices token_indices(const ModelSpec& spec, const TokenTables& tables) {
+  const Table& first = tables.all().front();
+  const Table& head = tables.head();
+  if (first.rows && (!head.rows || head.trained_rows() == first.trained_rows()))
+    return {.input_embedding = first.rows->ids()};
+  TokenIndices indices;
+  if (first.rows) indices.by_module.emplace_back(leaf_name(spec.table), first.rows->ids());
+  if (head.rows) indices.by_module.emplace_back(spec.head, head.rows->ids());
+  return indices;
+}
+
+// Whether a copy of a token table has the stored rows wherever the adapter has none in their place. It may
+// have been resized: its further rows are among the adapter's, and the rows that it lacks are not used.
+bool copies_table(const BaseLayout& on_disk, const Table& table, const at::Tensor& copy) {
+  if (copy.dim() != 2 || copy.size(1) != table.source.shape[1]) return false;
+  return std::ranges::all_of(changed_rows(on_disk, table.source, copy), [&](int64_t id) {
+    return table.rows && std::ranges::count(table.rows->ids(), id) > 0;
+  });
+}
+
+// The name that the tensor under `key` has in the base.
+std::string without_wrappers(std::string key) {
+  for (const std::string_view wrapper : {".token_adapter", ".base_layer", ".original_module"}) {
+    if (const size_t at = key.find(wrapper); at != std::string::npos) key.erase(at, wrapper.size());
+  }
+  return key;
+}
+
+}  // namespace
+
+void check_exportable(const Model& model, const AdapterSet& set) {
+  const AdapterConfig& config = set.config;
+  if (model.spec().layers<ExpertsSpec>().empty() || !(config.use_dora || config.lora_bias)) return;
+  for (const std::string& module : set.targets.adapted_modules()) {
+    if (!taken_for_experts(config, module)) continue;
+    throw InputError(
+        "PEFT cannot load adapter.{} on {}, a router or dense layer of an expert model. Leave such layers "
+        "out of adapter.target_modules, or use plain LoRA",
+        config.use_dora ? "use_dora" : "lora_bias", module);
+  }
+}
+
+PeftExport peft_export(const Model& model, const AdapterSet& set) {
+  const ModelSpec& spec = model.spec();
+  const BaseLayout& layout = model.layout();
+  const TokenTables& tables = model.tables(set);
+  const bool has_experts = !spec.layers<ExpertsSpec>().empty();
+  PeftExport contents{.adapter = set.config,
+                      .encoder_decoder = spec.encoder.has_value(),
+                      .fan_in_fan_out = spec.transposed_projections,
+                      .tensors = to_peft_tensors(set.parameters)};
+  AdapterConfig& config = contents.adapter;
+  const std::string prefix(kPeftPrefix);
+  for (const auto& [key, request] : set.saved_buffers) contents.tensors[prefix + key] = layout.read(request);
+
+  std::vector<std::string> modules = set.targets.adapted_modules();
+  const NamedTensors whole = whole_tables(model, set);
+  config.trainable_token_indices = whole.empty() ? token_indices(spec, tables) : TokenIndices();
+  // Whole tables need no tying in PEFT, but training on from them must not untie a model that is served only
+  // tied.
+  if (!whole.empty())
+    config.ensure_weight_tying &=
+        spec.served_only_tied && tables.stay_tied() && !Targets(config).saves("model");
+  for (const auto& entry : whole) {
+    const std::string& module = entry.first;
+    std::erase(modules, module);
+    std::erase(config.target_parameters, module + ".weight");
+    std::erase_if(contents.tensors, [&](const auto& tensor) {
+      return tensor.first.starts_with(prefix + module + ".") ||
+             tensor.first.ends_with(".trainable_tokens_delta");
+    });
+    contents.tensors[prefix + module + ".weight"] = entry.second;
+    if (!Targets(config).saves(module)) config.modules_to_save.push_back(module);
+  }
+
+  Json trained = adapter_settings(config);
+  if (has_experts) retarget_as_parameters(config, set.targets, modules);
+  if (config.target_modules.all_linear || !whole.empty() || has_experts ||
+      std::ranges::any_of(config.layers_pattern, may_mislead_peft)) {
+    spell_out_targets(config, modules, /*full_names=*/!config.target_modules.all_linear);
+  }
+  // An expert model's targets are respelt for PEFT alone, and select the same tensors.
+  if (!has_experts || !whole.empty()) trained = adapter_settings(config);
+  fold_scales(set, contents);
+  if (const Json written = adapter_settings(config); written != trained || !contents.folding.is_null()) {
+    contents.folding.update({{"trained", trained}, {"written", written}});
+    contents.folding.emplace("tensors", Json::array());
+  }
+  contents.storage = layout.storage();
+  contents.loading = base_loading(spec, layout, config, tables);
+  return contents;
+}
+
+void check_unused(const Model& model, const AdapterSet& set, const StartingTensors& tensors) {
+  const BaseLayout& layout = model.layout();
+  const TokenTables& tables = model.tables(set);
+  const BaseLayout on_disk(layout.source(), Storage::automatic);
+  for (const auto& [key, stored] : tensors.others(set.parameters)) {
+    // With bias: all, PEFT saves a saved module's bias a second time, under a key that it never reads.
+    if (key.find(".modules_to_save.") != std::string::npos) continue;
+    WeightRequest request{.name = without_wrappers(key), .shape = stored.sizes().vec()};
+    if (const auto buffer = set.saved_buffers.find(key); buffer != set.saved_buffers.end())
+      request = buffer->second;
+    const auto differs = [&, &name = key] {
+      return InputError(
+          "the adapter in {} holds {}, a frozen weight that differs from this model's. Save the model that "
+          "it was trained on, and use that as model.path",
+          tensors.folder().string(), name);
+    };
+    const auto table = std::ranges::find_if(tables.all(), [&](const Table& candidate) {
+      const std::string module = request.name.substr(0, request.name.rfind('.'));
+      return module == candidate.module || module == model.spec().table;
+    });
+    if (table != tables.all().end() && request.name.ends_with(".weight")) {
+      // Nothing reads the original of a saved table, except a table that is tied to it.
+      for (const Table& reader : tables.all()) {
+        if (reader.source.name == table->source.name && !reader.saved &&
+            !copies_table(on_disk, reader, stored))
+          throw differs();
+      }
+      continue;
+    }
+    // After a resize, a tied head repeats the embedding's trained rows.
+    if (table != tables.all().end() && table->rows && key.ends_with(".trainable_tokens_delta")) {
+      const auto first = tensors.all().find(table->rows->values().name);
+      if (first != tensors.all().end() && first->second.equal(stored)) continue;
+    }
+    if (!layout.source().contains(request.name)) {
+      throw InputError(
+          "the adapter in {} holds {}, which fits nothing that its config selects in this model. Was "
+          "it trained on another model?",
+          tensors.folder().string(), key);
+    }
+    if (stored.sizes() != layout.source().shape(request.name) ||
+        !same_to_16_bits(stored, on_disk.read(request)).all().item<bool>()) {
+      throw differs();
+    }
+  }
+}
+
+}  // namespace upcast

@@ -1,0 +1,137 @@
+// Every kind of layer and every type of adapter. Each pair of them gets the checks of layer_checks.h.
+#include "src/model/layers/attention.h"
+#include "src/model/layers/experts.h"
+#include "src/model/layers/feed_forward.h"
+#include "tests/unit/model/support/layer_checks.h"
+
+namespace upcast::testing {
+namespace {
+
+using kernels::Activation;
+
+NormSpec norm(const char* name, bool centered = false, float gain_offset = 0) {
+  return {
+      .module = std::string("block.") + name, .eps = 1e-3F, .centered = centered, .gain_offset = gain_offset};
+}
+
+// `change` may alter a plain grouped-query attention with RoPE.
+AttentionLayerSpec attention(const std::function<void(AttentionLayerSpec&)>& change = {}) {
+  AttentionLayerSpec spec{.inputs = {"block.attn.q", "block.attn.k", "block.attn.v"},
+                          .output = "block.attn.o",
+                          .heads = kHeads,
+                          .kv_heads = 2,
+                          .head_dim = kHeadDim,
+                          .rope = 0,
+                          .scale = 0.1F};
+  if (change) change(spec);
+  return spec;
+}
+
+FeedForwardSpec gated_mlp(Activation activation = Activation::silu) {
+  return {.inputs = {"block.mlp.gate", "block.mlp.up"},
+          .output = "block.mlp.down",
+          .width = 48,
+          .activation = activation};
+}
+
+FeedForwardSpec plain_mlp(Activation activation) {
+  return {.inputs = {"block.mlp.up"},
+          .output = "block.mlp.down",
+          .width = 48,
+          .activation = activation,
+          .bias = true};
+}
+
+ExpertsSpec experts(const RouterSpec& router) {
+  return {.module = "block.moe", .file_module = "block.moe", .count = 5, .width = 16, .router = router};
+}
+
+LayerCase pre_norm(std::string name, const BranchSpec& branch) {
+  return {std::move(name), {{.branches = {branch}, .before = norm("norm")}}};
+}
+
+}  // namespace
+
+std::vector<LayerCase> layer_cases() {
+  const auto with_norms = [](AttentionLayerSpec& spec) {
+    spec.query_norm = norm("attn.q_norm", false, 1);
+    spec.key_norm = norm("attn.k_norm", false, 1);
+  };
+  const AttentionLayerSpec fused_qkv = attention([](AttentionLayerSpec& spec) {
+    spec.inputs = {"block.attn.qkv"};
+    spec.input_bias = spec.output_bias = true;
+    spec.rope.reset();
+  });
+  return {
+      pre_norm("attention", attention()),
+      pre_norm("window_and_softcap", attention([](AttentionLayerSpec& spec) {
+                 spec.window = 4;
+                 spec.softcap = 2;
+               })),
+      pre_norm("norm_on_each_head", attention(with_norms)),
+      pre_norm("norm_over_all_heads", attention([&](AttentionLayerSpec& spec) {
+                 with_norms(spec);
+                 spec.norms_span_heads = true;
+               })),
+      pre_norm("position_bias", attention([](AttentionLayerSpec& spec) {
+                 spec.rope.reset();
+                 spec.causal = false;
+                 spec.position_bias = true;
+               })),
+      pre_norm("cross_attention", attention([](AttentionLayerSpec& spec) {
+                 spec.rope.reset();
+                 spec.causal = false;
+                 spec.cross = true;
+               })),
+      pre_norm("gated_mlp", gated_mlp()),
+      pre_norm("plain_mlp", plain_mlp(Activation::gelu)),
+      pre_norm("softmax_experts", experts({.chosen = 2, .renormalise = false})),
+      pre_norm("sigmoid_experts", experts({.chosen = 3, .sigmoid = true, .choice_bias = "choice_bias"})),
+      {"conv1d_with_layer_norm",
+       {{.branches = {fused_qkv}, .before = norm("ln_1", true)},
+        {.branches = {plain_mlp(Activation::gelu_tanh)}, .before = norm("ln_2", true)}},
+       /*transposed_projections=*/true},
+      {"norms_after_the_sums",
+       {{.branches = {fused_qkv}, .after_sum = norm("ln_1", true)},
+        {.branches = {plain_mlp(Activation::relu)}, .after_sum = norm("ln_2", true)}}},
+      {"norms_around_the_branches",
+       {{.branches = {attention()}, .before = norm("norm_1"), .after_branch = norm("norm_2")},
+        {.branches = {gated_mlp(Activation::gelu_tanh)}, .after_branch = norm("norm_3")}}},
+      {"parallel_branches_and_residual_scales",
+       {{.branches = {attention()}, .before = norm("norm_1"), .residual_scale = 0.5F},
+        {.branches = {experts({.chosen = 2}), gated_mlp()},
+         .before = norm("norm_2"),
+         .residual_scale = 0.25F}}},
+  };
+}
+
+std::vector<AdapterCase> adapter_cases(const LayerCase& layer) {
+  const std::vector<std::string> of_experts = {"gate_up_proj", "down_proj"};
+  const ModuleSelector every_module{.regex = ".*"};  // routers too
+  std::vector<AdapterCase> cases = {
+      {"none", no_adapter()},
+      {"lora", {.lora_alpha = 8, .target_parameters = of_experts}},
+      {"lora_on_some", {.r = 3, .target_modules = {.names = {"v", "qkv", "up", "gate"}}, .lora_alpha = 3}},
+      {"lora_with_dropout_and_biases",
+       {.r = 4,
+        .target_modules = every_module,
+        .bias = TrainedBias::all,
+        .lora_alpha = 4,
+        .lora_dropout = 0.3,
+        .lora_bias = true}},
+      {"dora", {.r = 4, .target_modules = every_module, .lora_alpha = 4, .use_dora = true}},
+      {"dora_with_dropout", {.r = 4, .lora_alpha = 4, .lora_dropout = 0.3, .use_dora = true}},
+      {"whole_modules", {.target_modules = {}, .modules_to_save = {"block"}}},
+  };
+  if (layer.transposed_projections) return cases;  // PEFT has no other type for a Conv1D
+  cases.insert(
+      cases.end(),
+      {{"loha", {.type = AdapterType::loha, .r = 4}},
+       {"lokr", {.type = AdapterType::lokr, .r = 2, .alpha = 2, .decompose_both = true}},
+       {"oft", {.type = AdapterType::oft, .oft_block_size = 8}},
+       {"exact_shared_oft",
+        {.type = AdapterType::oft, .oft_block_size = 8, .block_share = true, .use_cayley_neumann = false}}});
+  return cases;
+}
+
+}  // namespace upcast::testing
