@@ -13,11 +13,8 @@ endif()
 # Only kernels/ has hot loops, and raises this. Elsewhere -O1 runs as fast and compiles much sooner.
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
 
-find_program(CCACHE ccache)
-if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros "${CCACHE}")
-  set(CMAKE_CUDA_COMPILER_LAUNCHER "${CCACHE}")
-endif()
+set(CMAKE_CXX_COMPILER_LAUNCHER sh "${PROJECT_SOURCE_DIR}/cmake/compile.sh")
+set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 
 # What every target shares. A precompiled header is valid only under the flags it was built with, so those
 # that change macros belong here. at::parallel_for runs on one thread unless OpenMP is on.
