@@ -21,7 +21,8 @@ set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 add_library(upcast_common INTERFACE)
 target_include_directories(upcast_common INTERFACE "${PROJECT_SOURCE_DIR}")
 # Some builds of HDF5, such as conda-forge's, set _FILE_OFFSET_BITS for whatever links them.
-target_compile_definitions(upcast_common INTERFACE UPCAST_HAS_CUDA=$<BOOL:${UPCAST_HAS_CUDA}>
+# AT_PER_OPERATOR_HEADERS keeps ATen/TensorOperators.h from including every operator.
+target_compile_definitions(upcast_common INTERFACE AT_PER_OPERATOR_HEADERS UPCAST_HAS_CUDA=$<BOOL:${UPCAST_HAS_CUDA}>
   $<TARGET_PROPERTY:HDF5::HDF5,INTERFACE_COMPILE_DEFINITIONS>)
 target_compile_options(upcast_common INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp;-Wall;-Wextra;-Wshadow=local;-Wno-missing-field-initializers>"
@@ -41,13 +42,13 @@ add_library(upcast_pch OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
 target_link_libraries(upcast_pch PRIVATE upcast_common nlohmann_json::nlohmann_json)
 target_precompile_headers(upcast_pch PRIVATE
   <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>
-  <filesystem> <fstream> <map> <regex> <span> <thread>)
+  <filesystem> <fstream> <map> <span> <thread>)
 
 # upcast_library(NAME "FOLDER;..." [dependencies...]): the static library upcast_NAME, from their .cpp files.
 function(upcast_library name folders)
   list(TRANSFORM folders APPEND "/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${folders})
-  add_library(upcast_${name} STATIC ${sources} "${PROJECT_BINARY_DIR}/pch.cpp")
+  add_library(upcast_${name} STATIC ${sources})
   target_link_libraries(upcast_${name} PUBLIC upcast_common ${ARGN})
   target_precompile_headers(upcast_${name} REUSE_FROM upcast_pch)
 endfunction()
@@ -55,7 +56,7 @@ endfunction()
 # upcast_test_program(NAME FOLDER [dependencies...]): the GoogleTest program NAME_test, from FOLDER's .cpp files.
 function(upcast_test_program name folder)
   file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cpp")
-  add_executable(${name}_test ${sources} "${PROJECT_BINARY_DIR}/pch.cpp")
+  add_executable(${name}_test ${sources})
   target_link_libraries(${name}_test PRIVATE upcast_common GTest::gmock ${ARGN})
   target_precompile_headers(${name}_test REUSE_FROM upcast_pch)
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")

@@ -18,7 +18,7 @@ upcast_library(train train upcast_engine upcast_checkpoint upcast_report)
 upcast_library(run run upcast_train upcast_peft upcast_merge)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(upcast ${cli_sources} "${PROJECT_BINARY_DIR}/pch.cpp")
+add_executable(upcast ${cli_sources})
 target_link_libraries(upcast PRIVATE upcast_run)
 target_precompile_headers(upcast REUSE_FROM upcast_pch)
 set_property(SOURCE cli/main.cpp PROPERTY COMPILE_DEFINITIONS UPCAST_VERSION="${PROJECT_VERSION}")
