@@ -2,6 +2,7 @@
 
 The quickstart's model is quantised while loading, fine-tuned briefly on the quickstart's data, and merged
 into the format it was trained in, once for each rounding. Every figure comes from merge_report.json.
+An fp8 merge needs sides that are multiples of 128, and so another model: --set model.path=...
 """
 
 import argparse
@@ -69,7 +70,7 @@ def describe(reports: list[dict]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--storages", nargs="+", default=["fp8_e4m3", "nf4"])
+    parser.add_argument("--storages", nargs="+", default=["nf4"])
     parser.add_argument("--learning-rates", nargs="+", type=float, default=[1e-4, 5e-3])
     parser.add_argument("--roundings", nargs="+", default=["nearest", "auto"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -44,8 +44,8 @@ std::optional<int> GatherCache::evict_lent() {
   return lent_;
 }
 
-Footprint footprint_of(std::span<const PlacedUnit> units, int ranks) {
-  Footprint bytes;
+HeldBytes held_bytes(std::span<const PlacedUnit> units, int ranks) {
+  HeldBytes bytes;
   for (const PlacedUnit& unit : units) {
     const int64_t stride = held_part(unit, 0, ranks).stride;
     bytes.held += stride;

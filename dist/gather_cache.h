@@ -47,11 +47,11 @@ class GatherCache {
 };
 
 // The bytes that ShardedBuffers allocates on each rank of a group of `ranks`.
-struct Footprint {
+struct HeldBytes {
   int64_t held = 0;   // its shards, and the resident units
   int64_t areas = 0;  // all gather areas. Each fits the largest gathered unit
 };
-Footprint footprint_of(std::span<const PlacedUnit> units, int ranks);
+HeldBytes held_bytes(std::span<const PlacedUnit> units, int ranks);
 
 // The bytes gathered by acquiring the units of `order` in turn, each with the following one as its `next`,
 // when the areas start empty.

@@ -33,7 +33,7 @@ ShardedBuffers::ShardedBuffers(Communicator& group, at::Device device, std::vect
     const Shard shard = held_part(cache_.units()[unit], group.rank(), group.size());
     parts_.push_back(load_part(unit, shard, device, read));
   }
-  const int64_t area_bytes = footprint_of(cache_.units(), group.size()).areas / GatherCache::kAreas;
+  const int64_t area_bytes = held_bytes(cache_.units(), group.size()).areas / GatherCache::kAreas;
   for (Area& area : areas_) area.bytes = allocate(area_bytes, device);
 }
 

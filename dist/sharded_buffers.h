@@ -29,7 +29,7 @@ class ShardedBuffers {
   // starts to gather `next`. GatherCache says when a gather is needed.
   at::Tensor acquire(int unit, std::optional<int> next);
 
-  int64_t allocated_bytes() const;  // what footprint_of() predicts
+  int64_t allocated_bytes() const;  // what held_bytes() predicts
   int64_t gathered_bytes() const { return cache_.gathered_bytes(); }
 
  private:

@@ -16,6 +16,7 @@
 #include "src/model/families/registry.h"
 #include "src/model/layers/experts.h"
 #include "src/model/model.h"
+#include "src/peft/peft_folder.h"
 #include "src/run/outputs.h"
 #include "src/run/run_folder.h"
 #include "src/support/error.h"

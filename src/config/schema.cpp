@@ -224,7 +224,7 @@ std::vector<Key> train_keys(TrainConfig& train) {
       {"train.recompute", neutral, boolean_or_auto(train.recompute),
        "Recompute activations in the backward pass, to save memory."},
       {"train.offload_activations", neutral, boolean(train.offload_activations),
-       "Keep each stage's input in host memory."},
+       "On a GPU, keep each recomputed block's input in pinned host memory. It turns recompute: auto on."},
       {"train.epochs", result, at_most(number(train.epochs, positive), 1e9),
        "Passes over the data. It may be fractional."},
       {"train.max_steps", result, count(train.max_steps), "The number of updates. It wins over epochs."},

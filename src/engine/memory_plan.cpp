@@ -100,8 +100,8 @@ int64_t MemoryModel::round_bytes_per_token(const MemoryPlan& plan) const {
 }
 
 MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
-  const dist::Footprint base =
-      dist::footprint_of(dist::place_units(unit_sizes_, plan.shard_size), plan.shard_size);
+  const dist::HeldBytes base =
+      dist::held_bytes(dist::place_units(unit_sizes_, plan.shard_size), plan.shard_size);
   MemoryEstimate bytes{.base = base.held, .gather_buffers = base.areas};
 
   const int64_t tokens = micro_batch(plan);

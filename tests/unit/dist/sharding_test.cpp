@@ -190,7 +190,7 @@ TEST(ShardedBuffers, KeepAResidentUnitWholeAndPrefetchPastIt) {
     EXPECT_TRUE(whole.numel() == 5000 && holds(whole, 4));
     EXPECT_EQ(buffers.gathered_bytes(), 1000 + 3000);
 
-    const Footprint planned = footprint_of(mixed_units(), 3);
+    const HeldBytes planned = held_bytes(mixed_units(), 3);
     EXPECT_EQ(planned.held, 384 + 2048 + 1024 + 1344 + 5056);
     EXPECT_EQ(planned.areas, 2 * 3 * 1344);
     EXPECT_EQ(buffers.allocated_bytes(), planned.held + planned.areas);
