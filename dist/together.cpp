@@ -24,7 +24,7 @@ std::string outcome_of(const std::function<std::string()>& work) {
   } catch (const StoppedError& error) {
     return tagged(kStopped, error.what());
   } catch (const std::bad_alloc&) {
-    return tagged(kBadAlloc, "");
+    return tagged(kBadAlloc, "an allocation failed");
   } catch (const c10::OutOfMemoryError& error) {
     return tagged(kTorchOutOfMemory, error.what_without_backtrace());
   } catch (const c10::Error& error) {
@@ -42,8 +42,8 @@ std::string outcome_of(const std::function<std::string()>& work) {
   if (kind == kInput) throw InputError("{}", message);
   if (kind == kNumerical) throw NumericalError("{}", message);
   if (kind == kStopped) throw StoppedError("{}", message);
-  if (kind == kBadAlloc) throw std::bad_alloc();
   if (!everywhere) message = fmt::format("{}: {}", job.all_gather(job.description())[rank], message);
+  if (kind == kBadAlloc) throw BadAlloc(message);
   if (kind == kTorchOutOfMemory) throw c10::OutOfMemoryError(message);
   if (kind == kTorch) throw c10::Error(message);
   throw SystemError("{}", message);

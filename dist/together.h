@@ -3,7 +3,9 @@
 #pragma once
 
 #include <functional>
+#include <new>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,9 +14,19 @@
 
 namespace upcast::dist {
 
+// A std::bad_alloc with a message.
+class BadAlloc : public std::bad_alloc {
+ public:
+  explicit BadAlloc(const std::string& message) : message_(message) {}
+  const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;  // whose copy cannot throw
+};
+
 // Collective. Returns what `work` returned on each rank. If it threw on any, all throw the lowest such rank's
 // error. The errors of src/support/error.h, std::bad_alloc and LibTorch's keep their type, and so their exit
-// status; any other becomes a SystemError. The message of a SystemError or of LibTorch's gains the prefix
+// status; any other becomes a SystemError. The message of a fault of the machine gains the prefix
 // "rank R on HOST (ACTIVITY): ", unless all ranks failed alike.
 std::vector<std::string> together(Job& job, const std::function<std::string()>& work);
 

@@ -95,10 +95,14 @@ class NcclTransport final : public Transport {
     if (makes_id) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
     // A rank whose group is known takes part too, because the other ranks' groups may be new.
     const std::vector<std::string> ids = job_.all_gather({id.internal, makes_id ? sizeof id.internal : 0});
-    if (known != comms_.end()) return known->second;
+    // The watchdog compares the ranks' counts of collectives, so every rank counts this one.
+    vitals_.start_tensor_collective();
+    if (known != comms_.end()) {
+      vitals_.finish_tensor_collective();
+      return known->second;
+    }
     ids[group.members.front()].copy(id.internal, sizeof id.internal);
 
-    vitals_.start_tensor_collective();
     ncclComm_t comm = nullptr;
     {
       const std::lock_guard lock(mutex_);

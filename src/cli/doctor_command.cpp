@@ -121,7 +121,8 @@ class Trial {
   at::Tensor all_;      // [ranks, count]
 };
 
-// Pairs of ranks exchange none, one or two shares of the bytes, so there is no rate to report.
+// Pairs of ranks exchange parts of three sizes, so there is no rate to report. The first exchange opens every
+// link in both directions, and in the second some parts are empty.
 void try_all_to_all(dist::Job& job, at::Device device, dist::Mesh& mesh, dist::Axis axis) {
   constexpr int64_t kWidth = 128;
   dist::Communicator& group = mesh.group(axis);
@@ -133,26 +134,28 @@ void try_all_to_all(dist::Job& job, at::Device device, dist::Mesh& mesh, dist::A
 
   const int64_t share = trial_bytes(device) / (kWidth * int64_t{sizeof(int64_t)}) / group.size();
   // [rows, kWidth]. Each value names its sender, its receiver and its position.
-  const auto part = [&](int from, int to) {
-    const int64_t rows = (from + 2 * to + 1) % 3 * share;
+  const auto part = [&](int from, int to, int least) {
+    const int64_t rows = (least + (from + 2 * to + 1) % 3) * share / 2;
     const int64_t pair = int64_t{members[from]} * job.size() + members[to];
     return at::arange(rows * kWidth, at::TensorOptions(at::kLong).device(device))
         .add_(pair << 32)
         .view({rows, kWidth});
   };
-  std::vector<at::Tensor> sent;
-  std::vector<at::Tensor> due;
-  std::vector<int64_t> sent_rows;
-  std::vector<int64_t> due_rows;
-  for (int member = 0; member < group.size(); ++member) {
-    sent_rows.push_back(sent.emplace_back(part(group.rank(), member)).size(0));
-    due_rows.push_back(due.emplace_back(part(member, group.rank())).size(0));
+  for (const int least : {1, 0}) {
+    std::vector<at::Tensor> sent;
+    std::vector<at::Tensor> due;
+    std::vector<int64_t> sent_rows;
+    std::vector<int64_t> due_rows;
+    for (int member = 0; member < group.size(); ++member) {
+      sent_rows.push_back(sent.emplace_back(part(group.rank(), member, least)).size(0));
+      due_rows.push_back(due.emplace_back(part(member, group.rank(), least)).size(0));
+    }
+    const at::Tensor expected = at::cat(due);
+    const at::Tensor received = at::zeros_like(expected);
+    group.all_to_all(received, due_rows, at::cat(sent), sent_rows)->wait();
+    group.synchronize();
+    require_correct(received.equal(expected), title);
   }
-  const at::Tensor expected = at::cat(due);
-  const at::Tensor received = at::zeros_like(expected);
-  group.all_to_all(received, due_rows, at::cat(sent), sent_rows)->wait();
-  group.synchronize();
-  require_correct(received.equal(expected), title);
   job.barrier();  // no rank has found a wrong value
   if (job.rank() == 0) fmt::print("{}: correct\n", title);
 }

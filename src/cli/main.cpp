@@ -6,6 +6,7 @@
 #include <span>
 
 #include "dist/job.h"
+#include "dist/together.h"
 #include "src/cli/commands.h"
 #include "src/config/reference.h"
 #include "src/support/error.h"
@@ -127,6 +128,8 @@ void run_job(const std::vector<std::string>& words) {
     fail(kExitNumerical, error.what());
   } catch (const StoppedError& error) {
     fail(kExitRunAgain, error.what());
+  } catch (const dist::BadAlloc& error) {
+    fail(kExitFailure, fmt::format("out of memory: {}\n{}", error.what(), kOutOfMemory));
   } catch (const std::bad_alloc&) {
     fail(kExitFailure, fmt::format("out of memory. {}", kOutOfMemory));
   } catch (const c10::Error& error) {

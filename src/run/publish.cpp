@@ -61,7 +61,7 @@ void check_mergeable(const Trained& trained) {
   trained.built.model->check_mergeable(trained.built.model->adapter());
 }
 
-// Also completes `options`.
+// Also sets `options.dropped` and `options.config_patch`.
 std::vector<WeightEdit> edits_for(const Model& model, MergeOptions& options) {
   ModelEdits edits = model.edits(model.adapter());
   options.dropped = std::move(edits.dropped);
@@ -174,14 +174,16 @@ void export_adapter(dist::Job& job, const Trained& trained) {
 void merge_adapter(const Platform& platform, const Trained& trained, const std::optional<StoreRef>& eval,
                    const std::function<std::optional<std::string>()>& stop_reason) {
   dist::Job& job = platform.job;
-  std::optional<OutputWriter> writer;  // on rank 0
+  std::unique_ptr<OutputWriter> writer;  // on rank 0
   {
     const dist::Job::LongWork patience(job, "checking the merge's folder");
     const bool needed = dist::rank_zero_finds(job, [&] {
       check_merge(trained);
-      writer.emplace(request_for(trained, OutputKind::merge), origin_for(trained, OutputKind::merge), [&] {
-        if (const std::optional<std::string> reason = stop_reason()) throw_stopped(*reason);
-      });
+      writer = std::make_unique<OutputWriter>(request_for(trained, OutputKind::merge),
+                                              origin_for(trained, OutputKind::merge), [&] {
+                                                if (const std::optional<std::string> reason = stop_reason())
+                                                  throw_stopped(*reason);
+                                              });
       return writer->is_needed();
     });
     if (!needed) return;
@@ -219,6 +221,10 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
     options.settings.rounding = MergeRounding::nearest;
     report = attempt();
     if (report.losses->lost_the_gain()) {
+      dist::on_rank_zero(job, "removing the merge", [&] {
+        writer.reset();
+        return "";
+      });
       throw InputError(
           "the merge would keep only {:.1f}% of the adapter's gain in loss, or {:.1f}% when rounded to "
           "nearest, so it was not written. Use merge.dtype={}",
@@ -226,6 +232,8 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
     }
   }
   dist::on_rank_zero(job, "writing the merged model", [&] {
+    // If this fails, the draft must be gone before the other ranks hear of it, and end the job.
+    const std::unique_ptr<OutputWriter> own = std::move(writer);
     if (is_default && !report.losses && report.clamping_lost_the_delta()) {
       throw InputError(
           "the merged values do not fit the format's range, so only {:.1f}% of the adapter's delta would be "
@@ -233,7 +241,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
           100 * report.overall().kept(), report.wider_dtype());
     }
     write_file(folder / kMergeReportFile, json_text(report.json()));
-    writer->commit();
+    own->commit();
     print_merge_report(report);
     return "";
   });
