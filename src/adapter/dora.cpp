@@ -35,7 +35,7 @@ class Dora : public LinearAdapter {
     const LoraFactors& factors = lora_.members.front();
     const at::Tensor weight = pass.widen(base);
     pass.add_product(weight, factors.b->fp32(), factors.a->fp32(), factors.scale);
-    const at::Tensor norm = weight.norm(2, 1).detach();
+    const at::Tensor norm = weight.norm(2, 1).detach();  // the gradient check runs this under autograd
     pass.save(DoraRecord{direction, norm});
 
     at::Tensor y = (direction * (magnitude_.fp32() / norm)).to(x.scalar_type());

@@ -116,7 +116,11 @@ void Driver::run_round(std::span<const Visit> visits, std::vector<Lane>& lanes, 
 void Driver::run(std::span<const Task> tasks, std::span<const TaskOutputs> outputs, const Walk& walk) {
   const std::vector<Visit> visits = visits_of(model_, tasks);
   size_t rounds = 0;
-  for (const Task& task : tasks) rounds = std::max(rounds, task.batch->rounds.size());
+  for (const Task& task : tasks) {
+    TORCH_CHECK(std::ranges::count(tasks, task.adapter, &Task::adapter) == 1,
+                "two tasks of a walk have the same adapter set");
+    rounds = std::max(rounds, task.batch->rounds.size());
+  }
 
   for (size_t round = 0; round < rounds; ++round) {
     std::optional<OffloadedInputs> offloaded;

@@ -13,7 +13,7 @@
 
 namespace upcast {
 
-// How a walk is watched.
+// A walk's name for messages, and its optional probe and trace.
 struct Walk {
   std::string activity;  // "step 3", for messages
   Probe* probe = nullptr;
@@ -38,7 +38,8 @@ class Driver {
 
   // Collective over the shard group. Walks every round of the tasks' batches, and adds to `outputs`, which
   // has an entry for each task, and to the gradients of the sets that train. Within a visit, tasks go in
-  // their order.
+  // their order. Each has an adapter set of its own: a GPU writes a set's LoRA factors beside the frozen
+  // weights once a visit, where the next set's replace them.
   void run(std::span<const Task> tasks, std::span<const TaskOutputs> outputs, const Walk& walk);
 
  private:

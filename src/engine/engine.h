@@ -34,7 +34,7 @@ FrozenBase load_base(const Platform& platform, dist::Mesh& mesh, const Model& mo
 
 class Engine {
  public:
-  // Borrows `base`, which was loaded for this model and plan.
+  // Collective. Borrows `base`, which was loaded for this model and plan.
   Engine(const Platform& platform, const Model& model, const MemoryPlan& plan, FrozenBase& base);
 
   // Queues the copies to the device, and does not wait for them.

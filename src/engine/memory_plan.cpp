@@ -69,7 +69,7 @@ MemoryModel::MemoryModel(const Model& model, const Config& config, const Hardwar
       workload_(workload),
       spare_(spare_columns(model, hardware)),
       unit_sizes_(layout_in_memory(model, spare_, hardware.compute).unit_sizes()),
-      widened_(widening_scratch(model.layout(), hardware, spare_)) {
+      widened_(widening_scratch(model.layout(), hardware, spare_) * std::ssize(model.adapters())) {
   for (const PlacedStage& placed : model.stages()) {
     blocks_ += placed.is_block ? 1 : 0;
     for (const AdapterSet& set : model.adapters()) {

@@ -47,7 +47,7 @@ class MemoryModel {
   MemoryPlan choose() const;
 
   const std::vector<int64_t>& unit_sizes() const { return unit_sizes_; }
-  // How many times an update walks through the stages.
+  // The number of rounds in an update.
   int64_t rounds(const MemoryPlan& plan) const;
   // What to change if a plan does not fit, most useful first.
   std::vector<std::string> advice(const MemoryPlan& plan) const;
@@ -65,7 +65,7 @@ class MemoryModel {
   Workload workload_;
   int64_t spare_;
   std::vector<int64_t> unit_sizes_;
-  int64_t widened_;  // the bytes of weights that a visit prepares for its products
+  int64_t widened_;  // the bytes of weights that a visit widens. Each adapter set may have its own copy
   int64_t blocks_ = 0;
   int64_t kept_ = 0;   // per token, by all the blocks
   Footprint largest_;  // each figure is the largest of any block

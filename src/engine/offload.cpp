@@ -4,11 +4,11 @@
 
 namespace upcast {
 
-// Inputs remain only if the walk was cut short. Their blocks must not be reused under a running copy.
+// Inputs remain only if the round was cut short. Their blocks must not be reused under a running copy.
 OffloadedInputs::~OffloadedInputs() {
   try {
     for (const auto& [key, input] : inputs_) stream_.await(input.copied);
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the error that ended the walk says more
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the error that ended the round says more
   }
 }
 

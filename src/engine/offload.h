@@ -9,7 +9,7 @@
 
 namespace upcast {
 
-// For one walk. Besides the input of the block at work, at most two are on the device. If copies lag, it is
+// For one round. Besides the input of the block at work, at most two are on the device. If copies lag, it is
 // the current stream that waits.
 class OffloadedInputs {
  public:
@@ -18,7 +18,7 @@ class OffloadedInputs {
   OffloadedInputs(const OffloadedInputs&) = delete;
   OffloadedInputs& operator=(const OffloadedInputs&) = delete;
 
-  // Before the block's forward, which must leave `input` as it is. `lane` numbers the walk's micro-batches.
+  // Before the block's forward, which must leave `input` as it is. `lane` numbers the round's micro-batches.
   void put(size_t stage, size_t lane, const at::Tensor& input);
   // Before the block's backward. Starts to fetch the input that is needed next.
   at::Tensor take(size_t stage, size_t lane);

@@ -21,7 +21,7 @@ class Tally {
   // Collective. Queues the remaining all-reduces.
   void finish();
 
-  // The figures, once on the host, start with those that differ between ranks.
+  // The leading figures, which ranks must exchange. The counters after them have been all-reduced.
   std::span<const double> rank_figures(std::span<const double> figures) const;
   TaskResult result(std::span<const double> figures, std::span<const std::span<const double>> of_ranks) const;
 

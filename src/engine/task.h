@@ -20,7 +20,7 @@ enum class Mode {
 
 struct Task {
   const PackedBatch* batch = nullptr;
-  const AdapterSet* adapter = nullptr;  // the model's. At most one task of a walk trains it
+  const AdapterSet* adapter = nullptr;  // the model's
   const Objective* objective = nullptr;
   Mode mode = Mode::evaluation;
   double loss_scale = 1;                // multiplies the gradients

@@ -13,7 +13,8 @@ size_t first_trained_stage(const Model& model, const Task& task) {
 
 std::vector<Visit> visits_of(const Model& model, std::span<const Task> tasks) {
   const std::vector<PlacedStage>& stages = model.stages();
-  // The sets that read the frozen head all read the same slices, and a trainable copy of it reads none.
+  // Each list is the frozen head's slices or {-1}, so the lexicographic maximum is the slices if any task
+  // reads them.
   std::vector<int> readout_units;
   size_t first_trained = stages.size();
   for (const Task& task : tasks) {

@@ -22,7 +22,7 @@ struct Hardware {
   }
 };
 
-// Of each of the model's adapter sets.
+// The batches to plan for. Each adapter set of the model is assumed to run such a batch.
 struct Workload {
   int64_t longest_example = 0;
   int64_t rank_tokens = 0;  // the most that one rank gets in one batch

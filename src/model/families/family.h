@@ -23,7 +23,7 @@ struct Family {
   int64_t positions = 0;  // with RoPE: transformers' default for max_position_embeddings
   // max_position_embeddings already counts the factor of a linear RoPE scaling.
   bool positions_count_scaling = false;
-  // Whether it reads `sliding_window`. Otherwise a config that states one is refused.
+  // Whether it reads `sliding_window`. Otherwise a config whose window would matter is refused.
   bool has_windows = false;
 
   // Makes the spellings of each value in config.json agree (spellings.h). `synonyms` are settled after it.

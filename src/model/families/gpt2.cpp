@@ -10,7 +10,7 @@
 namespace upcast::families {
 namespace {
 
-// Without names.
+// The caller fills in the modules' names.
 AttentionLayerSpec attention_sizes(const HfConfig& config, const char* heads_key, int64_t hidden) {
   const int64_t heads = config.size(heads_key, 12);
   if (hidden % heads != 0) config.refuse(heads_key, "it must divide the hidden size");

@@ -9,7 +9,7 @@
 namespace upcast::families {
 namespace {
 
-// Without names.
+// The caller fills in the modules' names.
 AttentionLayerSpec attention_sizes(const HfConfig& config, const LlamaDefaults& defaults, int64_t hidden) {
   const int64_t heads = config.size("num_attention_heads");
   const bool kv_heads_stated = config.json().contains("num_key_value_heads");

@@ -21,7 +21,7 @@ class HeadTransform {
       : width_(heads * spec.head_dim),
         norm_(Norm::if_any(builder, norm, spec.norms_span_heads ? width_ : spec.head_dim)),
         rope_(spec.rope),
-        may_fuse_(rope_ && norm_ && !spec.norms_span_heads) {}
+        may_fuse_(rope_ && norm && norm->affine && !norm->centered && !spec.norms_span_heads) {}
 
   // Applies the norm unless the RoPE kernel will, and returns that kernel's arguments. `x` is
   // [tokens, heads, head_dim], and is overwritten unless backward needs it.
@@ -196,7 +196,7 @@ class Attention : public Branch {
     // cuDNN's backward sums each query head's three gradients in fp32, for a bucket of up to twice the
     // tokens.
     if (pass.device != at::kCPU) own.temporary = std::max(own.temporary, 2 * 3 * kFloatBytes * query_width_);
-    if (from_encoder_) own += from_encoder_->footprint(pass);
+    if (from_encoder_) own += from_encoder_->footprint(pass, /*has_spare=*/false);
     return own + inputs_.footprint(pass) + queries_.footprint(pass) + keys_.footprint(pass) +
            output_.footprint(pass);
   }

@@ -44,7 +44,8 @@ class Sublayer {
       in = normed.out;
     } else {
       state.add_branch();
-      in = state.hidden.to(pass.dtype());
+      in = in_format(state.hidden,
+                     {pass.dtype(), branches_.front()->keeps_input(pass) ? pass.dense_spare() : 0});
     }
     state.branch = branches_.front()->forward(pass, in, state.shared);
     for (const auto& branch : branches_ | std::views::drop(1)) {

@@ -19,7 +19,7 @@ class Branch {
   virtual at::Tensor backward(const StagePass& pass, const at::Tensor& dy,
                               SharedTensors& gradients) const = 0;
 
-  // Without `x`, whose layout is the block's business.
+  // Excludes `x`, which the sublayer counts if keeps_input().
   virtual Footprint footprint(const StagePass& pass) const = 0;
   virtual bool keeps_input(const StagePass& pass) const = 0;
 };

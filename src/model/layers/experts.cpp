@@ -37,7 +37,7 @@ class Router {
     builder.facts.describe("routing", fmt::format("{} {} {}", layer.count, spec_.chosen, spec_.renormalise));
   }
 
-  // After the experts' weights, which is its place in the unit.
+  // Call it once the experts are declared: the bias follows their weights in the unit.
   void add_choice_bias(Builder& builder, const ExpertsSpec& layer) {
     if (spec_.choice_bias.empty()) return;
     const WeightRequest request{layer.in_files(builder.layout.source(), spec_.choice_bias), {layer.count}};

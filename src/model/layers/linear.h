@@ -38,7 +38,7 @@ class Linear {
   int64_t spare(const StagePass& pass) const {
     return pass.own(adapters_).lora.members.empty() ? 0 : pass.dense_spare();
   }
-  // Without `x`, which the caller keeps, with its spare columns if `has_spare`.
+  // Excludes `x`. If `has_spare`, LoRA's activations lie in its spare columns, and are excluded too.
   Footprint footprint(const StagePass& pass, bool has_spare = true) const;
 
   // What merging the set adds to a part's weight, in the weight's own orientation. Empty unless it is

@@ -38,7 +38,8 @@ class Reading {
   // These follow the last forward(), while its unit is still there.
   virtual ReadoutValues values() const = 0;
   // Adds to the gradients of the readout's parameters, and returns that of its input. `weights` is shaped
-  // like the values, and undefined for Gradient::of_sum.
+  // like the values, and undefined for Gradient::of_sum, under which forward() may have done this work
+  // already.
   virtual at::Tensor backward(const StagePass& pass, const at::Tensor& weights) = 0;
 };
 

@@ -50,9 +50,7 @@ Json tiny(const char* type, const Json& more = Json::object()) {
 }
 
 Json llama(bool tied, int64_t rows = kRows) {
-  return tiny(
-      "llama",
-      {{"intermediate_size", 24}, {"tie_word_embeddings", tied}, {"vocab_size", rows}});
+  return tiny("llama", {{"intermediate_size", 24}, {"tie_word_embeddings", tied}, {"vocab_size", rows}});
 }
 
 AdapterConfig lora_on(std::vector<std::string> modules) {
@@ -225,6 +223,7 @@ TEST_F(Walks, OneSetsOverflowLeavesTheOthersFinite) {
   const WalkResult result = loaded.engine.run(tasks, {});
   EXPECT_FALSE(result.tasks[0].gradients_finite);
   EXPECT_TRUE(result.tasks[1].gradients_finite);
+  EXPECT_THROW(loaded.engine.run(std::array{tasks[1], tasks[0], tasks[1]}, {}), c10::Error);
 }
 
 }  // namespace

@@ -73,6 +73,10 @@ std::vector<LayerCase> layer_cases() {
                  with_norms(spec);
                  spec.norms_span_heads = true;
                })),
+      pre_norm("layer_norm_on_each_head", attention([](AttentionLayerSpec& spec) {
+                 spec.query_norm = norm("attn.q_norm", true);
+                 spec.key_norm = norm("attn.k_norm", true);
+               })),
       pre_norm("position_bias", attention([](AttentionLayerSpec& spec) {
                  spec.rope.reset();
                  spec.causal = false;
