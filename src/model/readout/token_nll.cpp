@@ -1,6 +1,7 @@
 #include "src/model/readout/token_nll.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
@@ -130,14 +131,13 @@ class TrainedReading : public Reading {
  public:
   TrainedReading(const Head& head, at::Tensor input, const ReadoutRequest& request)
       : head_(head), input_(std::move(input)), request_(request) {
-    result_.values = at::empty({input_.size(0), 1}, input_.options().dtype(at::kFloat));
     if (request.gradient == Gradient::none)
       result_.predicted = at::empty({input_.size(0)}, input_.options().dtype(at::kBool));
   }
 
   void forward(const StagePass& pass, size_t /*visit*/) override {
     if (request_.gradient == Gradient::of_sum) gradient_ = at::empty_like(input_);
-    run_chunks(head_pass(pass), {});
+    result_.values = run_chunks(head_pass(pass), {});
   }
 
   ReadoutValues values() const override { return result_; }
@@ -150,8 +150,8 @@ class TrainedReading : public Reading {
   }
 
  private:
-  // Fills in the values and, if it has been allocated, the gradient.
-  void run_chunks(const StagePass& pass, const at::Tensor& weights) const {
+  // Returns the values, and fills in the gradient if it has been allocated.
+  at::Tensor run_chunks(const StagePass& pass, const at::Tensor& weights) const {
     // Trainable rows act as a change to the frozen ones, so the table is not copied.
     const std::optional<TokenRows>& rows = head_.table.rows;
     const at::Tensor row_change =
@@ -159,6 +159,7 @@ class TrainedReading : public Reading {
                    .to(pass.dtype())
              : at::Tensor();
 
+    std::vector<at::Tensor> values;
     const int64_t step = head_.chunk_rows(pass.device);
     for (int64_t first = 0; first < input_.size(0); first += step) {
       const int64_t count = std::min(step, input_.size(0) - first);
@@ -176,8 +177,7 @@ class TrainedReading : public Reading {
       const auto& [largest, others, target_logit] = std::tie(stats[0], stats[1], stats[2]);
       const at::Tensor below = largest - target_logit;
       const at::Tensor total = others + below.neg().exp();  // the softmax's denominator, over exp(largest)
-      chunk.probe_forward(head_.table.module, "cross-entropy",
-                          part(result_.values).copy_(total.log() + below));
+      chunk.probe_forward(head_.table.module, "cross-entropy", values.emplace_back(total.log() + below));
       if (!gradient_.defined()) continue;
 
       at::Tensor factor = request_.scale / total;
@@ -192,6 +192,8 @@ class TrainedReading : public Reading {
       }
       part(gradient_).copy_(dx);
     }
+    if (values.empty()) return at::empty({0, 1}, input_.options().dtype(at::kFloat));
+    return values.size() == 1 ? values.front() : at::cat(values);
   }
 
   at::Tensor softcap_slope(const at::Tensor& capped) const {
