@@ -37,12 +37,13 @@ struct AdapterSet {
 
   AdapterConfig config;
   Targets targets;
-  size_t index;  // among its model's sets
+  size_t index;  // its position among the model's adapter sets
   Parameters parameters;
-  std::vector<LoraModule> loras;  // each pair of factors among them
+  std::vector<LoraModule> loras;  // every LoRA A/B pair in `parameters`
   int64_t widest_rank = 0;        // the largest sum of the LoRA ranks of one fused projection
 
-  // What a merge changes. These are functions, because the parameters' values exist only later.
+  // The weight edits that a merge applies. They are built lazily, because the parameters have no values yet
+  // when the model is built.
   std::vector<std::function<WeightEdit()>> edits;
   // The parameters of adapter.lora_bias that a merge can add to a bias of the base.
   std::set<const Parameter*> mergeable_biases;
@@ -68,7 +69,7 @@ class PerSet {
   }
 
  private:
-  struct Slot {  // a vector<bool> has no references to give
+  struct Slot {  // avoids vector<bool>, which cannot return references
     T value{};
   };
   std::vector<Slot> slots_;

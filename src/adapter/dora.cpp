@@ -1,4 +1,5 @@
-// DoRA: each row of W + scale * B A is given a trained length. As in PEFT, the row's norm gets no gradient.
+// DoRA: each row of W + scale * B A is normalised, then scaled by a trained magnitude. As in PEFT, no
+// gradient flows through the row's norm.
 #include <ATen/TensorOperators.h>
 
 #include "src/adapter/linear_adapter.h"

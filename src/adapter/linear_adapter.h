@@ -1,4 +1,5 @@
-// The adapter types that are more than a low-rank sum, and so take over their module's product.
+// The adapter types that cannot join the frozen GEMM as a low-rank term (DoRA, LoHa, LoKr and OFT), and so
+// compute their module's output themselves.
 #pragma once
 
 #include <memory>
@@ -17,7 +18,7 @@ class LinearAdapter {
   // Adds to the parameters' gradients, and returns that of `x`.
   virtual at::Tensor backward(const Pass& pass, const at::Tensor& x, const at::Tensor& dy,
                               const kernels::Matrix& base) const = 0;
-  // Besides `x`, which the module keeps.
+  // Excludes `x`, which the module itself keeps for backward.
   virtual Footprint footprint(const Pass& pass) const = 0;
   // What a merge adds to `weight`. Both are fp32 [out, in].
   virtual at::Tensor delta(const at::Tensor& weight) const = 0;

@@ -9,10 +9,11 @@ namespace upcast {
 namespace {
 
 struct LoraRecord {
-  at::Tensor thin;  // [tokens, the members' ranks]
+  at::Tensor thin;  // the low-rank activations: [tokens, sum of the members' ranks]
 };
 
-// Returns what `linear.loras` points into.
+// Adds the group's LoRAs to `linear`. The result must outlive that use, because
+// `linear.loras` points into it.
 std::vector<kernels::LowRank> attach(const LoraGroup& group, const Pass& pass, kernels::Linear& linear) {
   std::vector<kernels::LowRank> loras;
   loras.reserve(group.members.size());

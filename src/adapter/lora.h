@@ -16,7 +16,7 @@ struct LoraFactors {
   const Parameter* b = nullptr;     // [out, r]
   const Parameter* bias = nullptr;  // [out], with lora_bias
   float scale = 1;
-  int64_t column = 0;  // where the module's output starts in a fused product
+  int64_t column = 0;  // the module's first output column in the fused GEMM
   uint64_t dropout_key = 0;
 
   int64_t rank() const { return a->shape[a->shape.size() - 2]; }
@@ -30,7 +30,7 @@ struct LoraGroup {
   std::vector<LoraFactors> members;
   float dropout = 0;
 
-  // `base` with the members added to it.
+  // Runs the frozen GEMM `base` with every member's LoRA term added.
   kernels::LinearResult forward(const Pass& pass, const at::Tensor& x, kernels::Linear base) const;
   // Adds to the factors' gradients, and returns that of `x`.
   at::Tensor backward(const Pass& pass, const at::Tensor& x, const at::Tensor& dy,
@@ -39,7 +39,7 @@ struct LoraGroup {
   Footprint footprint(const Pass& pass) const;
 };
 
-// A module, and where its output starts.
+// A module, and its first output column in the fused GEMM.
 using PlacedLinear = std::pair<LinearShape, int64_t>;
 
 // Members keep the order of `modules`.

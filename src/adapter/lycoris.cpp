@@ -26,7 +26,7 @@ struct Factor {
   }
 };
 
-// Which parameter starts at zero, so that the delta does.
+// Which parameter is initialised to zero, so that the delta starts at zero.
 enum class Zero { none, left, right };
 
 // `rank` 0 gives a single parameter.
@@ -75,7 +75,7 @@ class TwoFactors : public LinearAdapter {
   at::Tensor delta(const at::Tensor& /*weight*/) const override { return scaled_delta(); }
 
  private:
-  virtual int64_t full_size_matrices() const = 0;  // that backward holds at once
+  virtual int64_t full_size_matrices() const = 0;  // how many [out, in] matrices backward holds at once
   virtual at::Tensor combine(const at::Tensor& first, const at::Tensor& second) const = 0;
   virtual std::pair<at::Tensor, at::Tensor> split_gradient(const at::Tensor& gradient,
                                                            const at::Tensor& first,
@@ -86,7 +86,7 @@ class TwoFactors : public LinearAdapter {
   Factor first_;
   Factor second_;
   double scale_;
-  int64_t values_;  // of the delta
+  int64_t values_;  // the number of elements in the delta
 };
 
 class Hadamard : public TwoFactors {
@@ -119,7 +119,8 @@ class Kronecker : public TwoFactors {
     return first.kron(second);
   }
 
-  // Rearranged to [first's elements, second's elements], the product is an outer one.
+  // Rearranged to [first's elements, second's elements], the Kronecker product is an outer product, so each
+  // factor's gradient is a matrix-vector product.
   std::pair<at::Tensor, at::Tensor> split_gradient(const at::Tensor& gradient, const at::Tensor& first,
                                                    const at::Tensor& second) const override {
     const at::Tensor outer = gradient.view({first.size(0), second.size(0), first.size(1), second.size(1)})

@@ -1,5 +1,5 @@
-// OFT: blocks of the input are rotated before the frozen product. Each rotation is the Cayley transform of a
-// trained skew-symmetric matrix Q, or a series that stands in for it.
+// OFT: blocks of the input are rotated before the frozen GEMM. Each rotation is the Cayley transform of a
+// trained skew-symmetric matrix Q, or its approximation by a truncated Neumann series.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/linalg_inv_ex.h>
@@ -14,7 +14,7 @@ namespace {
 
 using kernels::Direction;
 
-// The lower one, of two that are equally near.
+// The divisor of `size` that is nearest to `wanted`. The lower one wins a tie.
 int64_t nearest_divisor(int64_t size, int64_t wanted) {
   wanted = std::min(wanted, size);
   for (int64_t distance = 0;; ++distance) {
@@ -75,7 +75,8 @@ class Oft : public LinearAdapter {
   }
 
  private:
-  // Of a flattened block, in the order of the parameter.
+  // The indices of the entries above the diagonal in a flattened block, in the order in
+  // which `upper_` has them.
   at::Tensor upper_places() const {
     const at::Tensor places = at::triu_indices(block_, block_, 1, upper_.value.options().dtype(at::kLong));
     return places[0] * block_ + places[1];
@@ -89,7 +90,8 @@ class Oft : public LinearAdapter {
     return q - q.mT();
   }
 
-  // The rotation comes last. Before it come Horner's partial sums, or for the exact transform (I + Q)^-1.
+  // The rotation, preceded by the intermediates that backward needs: the partial sums of Horner's rule for
+  // the series, or (I + Q)^-1 for the exact transform.
   std::vector<at::Tensor> steps(const at::Tensor& q) const {
     const at::Tensor identity = at::eye(block_, q.options()).expand_as(q);
     if (series_.empty()) {

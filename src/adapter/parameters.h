@@ -14,11 +14,11 @@ namespace upcast {
 // Fills a zeroed fp32 host tensor with a parameter's starting values.
 using Initialiser = std::function<void(const at::Tensor& values, const at::Generator& random)>;
 
-// Uniform within 1 / sqrt(the last dimension), as torch.nn.Linear starts.
+// Uniform within +-1 / sqrt(the last dimension), as torch.nn.Linear is initialised.
 void uniform_by_fan_in(const at::Tensor& values, const at::Generator& random);
 Initialiser normal_with(double deviation);
 
-// How a parameter lies in PEFT's file, where that differs from its shape here.
+// A parameter's layout in PEFT's file, where that differs from its shape here.
 enum class FileLayout {
   same,
   growing,   // the same, but a file may hold only the first rows: the vocabulary has grown since
@@ -32,7 +32,7 @@ struct Parameter {
   Initialiser initialise;  // empty: zeros
   bool decays = true;
   FileLayout layout = FileLayout::same;
-  bool may_be_absent = false;  // from a file, which leaves it its starting values
+  bool may_be_absent = false;  // if an adapter's file lacks it, it keeps its initial values
 
   // Set by Parameters. The tensors are views into the flat buffers.
   int64_t offset = 0;
@@ -56,7 +56,8 @@ struct ParameterAlias : Parameter {
 
 class Parameters {
  public:
-  // Each starts on a multiple of this many elements, so that no block of 8-bit moments spans two.
+  // Each parameter starts at a multiple of this many elements, so that no quantisation block of the 8-bit
+  // optimizer moments spans two parameters.
   static constexpr int64_t kAlignment = 256;
 
   // Parameters lie in the order in which they are added. References stay valid.
@@ -66,13 +67,13 @@ class Parameters {
   const std::deque<Parameter>& all() const { return parameters_; }
   const std::deque<ParameterAlias>& aliases() const { return aliases_; }
   int64_t size() const { return size_; }  // elements so far, with padding
-  int64_t count() const;                  // without
+  int64_t count() const;                  // elements without padding
 
   // Zeroed. The buffers are padded so that they split into `shares` aligned parts.
   void allocate(at::Device device, at::ScalarType dtype, at::ScalarType activation_dtype, int shares);
-  // In place of allocate(): uses the buffers of `other`, which another model has for the same settings.
+  // An alternative to allocate(): aliases the buffers of `other`, the same parameters in another model.
   void share(const Parameters& other);
-  // Call it whenever values() has changed.
+  // Updates the copy in the activation dtype. Call it whenever values() has changed.
   void refresh_working() const;
 
   const at::Tensor& values() const { return values_; }
@@ -89,7 +90,7 @@ class Parameters {
   at::Tensor gradients_;
 };
 
-// On the host, in fp32. They depend on the seed and the parameter's name alone.
+// A parameter's initial values, in fp32 on the host. They depend on the seed and the parameter's name alone.
 at::Tensor starting_values(const Parameter& parameter, uint64_t seed);
 
 }  // namespace upcast

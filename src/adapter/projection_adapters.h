@@ -15,8 +15,8 @@ struct ProjectionAdapters {
 
   bool empty() const { return lora.members.empty() && others.empty(); }
   const LinearAdapter* other_at(int64_t column) const;
-  // From a module's frozen weight to what a merge adds to it, both fp32 [out, in]. Empty if it has no
-  // adapter.
+  // A function that takes the module's frozen weight and returns the delta that a merge adds to it, both fp32
+  // [out, in]. Empty if the module has no adapter.
   std::function<at::Tensor(const at::Tensor& base)> delta(int64_t column) const;
 };
 

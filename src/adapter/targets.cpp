@@ -36,8 +36,8 @@ std::string leaf_name(const std::string& name) {
   return name.substr(name.rfind('.') + 1);
 }
 
-// The settings' regular expressions, which share one budget. Each name is matched once, so what is asked
-// again after training costs nothing and cannot fail.
+// The settings' regular expressions, which share one MatchBudget. Results are cached by name, so the export's
+// repeated queries after training cost nothing and cannot exceed the budget.
 class Targets::Patterns {
  public:
   struct Match {

@@ -23,7 +23,7 @@ class Targets {
   double alpha(const std::string& name) const;
 
   const std::vector<std::string>& adapted_modules() const { return adapted_; }
-  // After the model has asked: a message for each name in the settings that fits nothing in it.
+  // Call it once the model is built. Returns a message for each name in the settings that matches nothing.
   std::vector<std::string> unmatched() const;
 
  private:

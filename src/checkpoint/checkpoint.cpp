@@ -45,7 +45,8 @@ class StoredCheckpoint final : public Checkpoint {
     }
   }
 
-  // Open files stay readable if a running job prunes them, but a thousand would use up the descriptors.
+  // Files are kept open, so that they stay readable if a running job prunes the checkpoint. Their number is
+  // capped, because a checkpoint from a thousand ranks would use up the file descriptors.
   Hdf5File file(int64_t rank) const {
     constexpr size_t kMaxOpen = 64;
     const std::scoped_lock lock(mutex_);
@@ -72,7 +73,7 @@ bool takes_latest(const CheckpointChoice& from) {
   return from.kind == Kind::unset || from.kind == Kind::latest;
 }
 
-// Newest first.
+// The checkpoint folders that `from` may mean, newest first.
 std::vector<std::string> candidates(const fs::path& output, const CheckpointChoice& from) {
   if (from.kind == Kind::path) {
     if (fs::exists(from.path / kManifestFile)) return {from.path.string()};
@@ -103,8 +104,8 @@ std::vector<std::string> candidates(const fs::path& output, const CheckpointChoi
   if (found != listed.end()) return {found->folder.string()};
   if (best) {
     throw InputError(
-        "the best evaluation of {} was at step {}, whose checkpoint is gone. It has {}: choose one with "
-        "checkpoint.from",
+        "the best evaluation of {} was at step {}, whose checkpoint is gone. "
+        "It has {}: choose one with checkpoint.from",
         output.string(), *best, present);
   }
   throw InputError("checkpoint.from is best, but no checkpoint in {} has an evaluation loss. It has {}",

@@ -1,5 +1,5 @@
-// Finding, verifying and reading checkpoints. checkpoint_writer.h writes them; docs/checkpoints.md has the
-// format.
+// Finds, verifies and reads checkpoints. checkpoint_writer.h writes them, in
+// the format of docs/checkpoints.md.
 #pragma once
 
 #include <map>
@@ -16,7 +16,7 @@
 
 namespace upcast {
 
-// Hashes of contents, each under the config key that names the contents: "model.path", "data.train".
+// Content hashes, keyed by what was hashed, such as "data.train" or "model.tokenizer".
 using Fingerprints = std::map<std::string, std::string>;
 
 // The group of a checkpoint's tensors that holds the parameters.
@@ -38,12 +38,12 @@ struct CheckpointState {
   std::optional<int64_t> best_step() const;
 };
 
-// A verified checkpoint. Its tensors read as wholes or ranges, however many ranks wrote them.
+// A verified checkpoint. A tensor can be read whole or by range, however many ranks wrote it.
 class Checkpoint : public TensorSource {
  public:
   virtual const fs::path& folder() const = 0;
   virtual const CheckpointState& state() const = 0;
-  virtual int ranks() const = 0;  // that wrote it
+  virtual int ranks() const = 0;  // the number of ranks that wrote it
 };
 
 // Collective. Null if the checkpoint is damaged, which `damage` then describes.

@@ -33,8 +33,9 @@ struct Snapshot {
   std::string replica_hash;
 };
 
-// The replicated tensors are laid end to end in blocks, and each rank takes an equal run. A file then holds
-// few datasets however many ranks there are.
+// Copies this rank's slices to the host. The replicated tensors are concatenated in blocks of kBlock
+// elements, and each rank takes an equal contiguous range. A file then holds few datasets however
+// many ranks there are.
 Snapshot take_snapshot(std::vector<SavedTensor> tensors, int64_t rank, int64_t ranks) {
   std::ranges::sort(tensors, {}, &SavedTensor::name);
   int64_t total = 0;
@@ -65,8 +66,8 @@ Snapshot take_snapshot(std::vector<SavedTensor> tensors, int64_t rank, int64_t r
   return snapshot;
 }
 
-// Returns what the manifest needs to know, as JSON. The file is built in memory, so a full disk meets a plain
-// write, and the checksum is of the bytes that were meant.
+// Returns the file's size, checksum and slices, as JSON for the manifest. The file is built in memory, so
+// that a full disk fails a plain write instead of an HDF5 call, and the checksum does not depend on the disk.
 std::string write_rank_file(const fs::path& path, Snapshot& snapshot) {
   Json slices = Json::array();
   std::string image;
@@ -120,7 +121,7 @@ void prune(const fs::path& output, int64_t keep, std::optional<int64_t> best) {
   if (std::ssize(listed) <= keep) return;
   for (const auto& [step, folder] : std::span(listed).first(listed.size() - keep)) {
     if (step == best || spare_if_added_to(folder)) continue;
-    // It vanishes in one step, so that no kill leaves half a checkpoint.
+    // Rename it before deleting it, so that a kill cannot leave half a checkpoint under a valid name.
     std::error_code error;
     const fs::path hidden = folder.parent_path() / fmt::format(".step-{}.pruned-{}", step, unique_token());
     fs::rename(folder, hidden, error);
@@ -152,7 +153,7 @@ struct CheckpointWriter::State {
     if (!draft) return "nothing to do";
     add_rank_files(manifest, reports);
     const std::string text = manifest_text(manifest);
-    parse_manifest(text, draft->path());  // what could not be read back must not displace what can
+    parse_manifest(text, draft->path());  // check that it parses before it replaces anything
     write_file(draft->path() / kManifestFile, text);
     lease.check();
     spare_if_added_to(checkpoint_folder(lease.output(), manifest.state.step));

@@ -16,8 +16,9 @@ struct SavedTensor {
   std::string name;
   at::Tensor data;  // on any device; fp32, bf16, fp16 or uint8. Slices start at multiples of 256 elements
 
-  // Unset: `data` is the whole tensor, identical on every rank. Set (on every rank): `data` is this rank's
-  // own run of the flattened tensor, possibly empty, and the ranks' runs tile it.
+  // Unset: `data` is the whole tensor, identical on every rank. Set (on every rank): the tensor is
+  // sharded, and `data` is this rank's contiguous range of it, flattened and possibly empty. The
+  // ranges cover it exactly.
   struct Part {
     std::vector<int64_t> shape;  // of the whole
     int64_t first = 0;
@@ -28,7 +29,7 @@ struct SavedTensor {
 // Every method is collective and belongs to the main thread. A failure throws on every rank.
 class CheckpointWriter {
  public:
-  // `keep` unset: all. The best by evaluation loss is kept besides.
+  // Keeps the newest `keep` checkpoints, or all if that is unset, plus the one with the best evaluation loss.
   CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep);
   ~CheckpointWriter();  // abandons a save under way; never communicates
   CheckpointWriter(const CheckpointWriter&) = delete;
@@ -37,7 +38,8 @@ class CheckpointWriter {
   // Waits for the previous save, confirms that the replicas are identical and copies this rank's slices. The
   // tensors may change as soon as it returns. Saving a step again replaces its checkpoint.
   void save(const CheckpointState& state, const std::vector<SavedTensor>& tensors);
-  // Moves a save along; call it every step. It communicates only while one is under way.
+  // Advances a background save without waiting for it; call it every step. It communicates
+  // only during a save.
   void poll();
   // Returns once the last save is committed and older checkpoints are pruned.
   void wait();

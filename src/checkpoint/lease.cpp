@@ -1,6 +1,6 @@
-// Each job writes a claim under a name of its own, and then looks for others. Of two jobs, at least one
-// therefore sees the other, with no lock and no exclusive create. Only the claim of a dead job is ever
-// removed by another.
+// Each job writes a claim file under a unique name, and then looks for other jobs' claims. Of two racing
+// jobs, at least one therefore sees the other, with no lock and no exclusive create. A job removes another
+// job's claim only if that job is dead.
 #include "src/checkpoint/lease.h"
 
 #include <fcntl.h>
@@ -28,7 +28,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// A lease is named by the path that its claims' names begin with.
+// A lease is identified by the common prefix of its claim files' paths.
 fs::path lease_of_output(const fs::path& output) {
   return output / ".lease-";
 }
@@ -53,14 +53,14 @@ std::string first_line(const fs::path& path) {
   return line;
 }
 
-// Process ids mean the same only within one boot of one kernel, and one container.
+// Identifies the host, boot and PID namespace. Process ids can be compared only if all three are equal.
 std::string process_space() {
   std::error_code ignored;
   return fmt::format("{}/{}/{}", dist::host_name(), first_line("/proc/sys/kernel/random/boot_id"),
                      fs::read_symlink("/proc/self/ns/pid", ignored).string());
 }
 
-// Tells a process from a later one with its id. "ended" for a zombie; "unknown" if it cannot be seen.
+// The process's start time, which detects a reused id. "ended" for a zombie; "unknown" if it cannot be read.
 std::string start_time(pid_t pid) {
   const std::string stat = first_line(fmt::format("/proc/{}/stat", pid));
   std::istringstream fields(stat.substr(stat.rfind(')') + 1));
@@ -71,7 +71,8 @@ std::string start_time(pid_t pid) {
   return value;
 }
 
-// One line of text. The beat has a fixed width, so it is rewritten in place, even on a full disk.
+// A claim file is one line. The heartbeat counter has a fixed width, so that the file can be rewritten in
+// place, even on a full disk.
 struct Claim {
   int64_t beat = 0;
   std::string host;
@@ -95,8 +96,8 @@ struct Claim {
   }
 };
 
-// The claim at `path` if its job is alive, and otherwise nothing, once the file is gone. A live job has
-// `grace` to leave, as a killed one's last rank may need.
+// Waits until the claim at `path` is gone, deleting it if its job is dead. Returns the claim instead if its
+// job is still alive after `grace`, which gives the last rank of a killed job time to exit.
 std::optional<Claim> outlast(const fs::path& path, std::chrono::milliseconds grace,
                              std::chrono::milliseconds patience) {
   const Clock::time_point start = Clock::now();
@@ -113,7 +114,7 @@ std::optional<Claim> outlast(const fs::path& path, std::chrono::milliseconds gra
   return std::nullopt;
 }
 
-// A live job that claims `lease`, other than by the claim `own`.
+// The claim of a live job on `lease`, if there is one besides `own`.
 std::optional<Claim> other_holder(const fs::path& lease, const fs::path& own,
                                   std::chrono::milliseconds patience) {
   for (const fs::path& claim : starting_with(lease)) {
@@ -125,13 +126,14 @@ std::optional<Claim> other_holder(const fs::path& lease, const fs::path& own,
   return std::nullopt;
 }
 
-// Removes `leftovers` unless a live job claims `lease`. They are listed before the claims are, and a job
-// claims before it writes, so none of them can be of a job that has only just started.
+// Removes `leftovers`, unless a live job holds `lease`, in which case it returns that job's claim. The caller
+// lists the leftovers before the claims are read, and a job claims before it writes, so none of them can
+// belong to a job that has only just started.
 std::optional<Claim> clean_up(std::vector<fs::path> leftovers, const fs::path& lease,
                               std::chrono::milliseconds patience) {
   if (auto holder = other_holder(lease, {}, patience)) return holder;
   std::error_code ignored;
-  // A claim is itself written under another name first, and before its job holds the lease.
+  // A claim's own temporary file exists before its job holds the lease, so remove it only if it is stale.
   for (const fs::path& claim : starting_with(lease.parent_path() / ("." + lease.filename().string()))) {
     const Claim writer = Claim::read(claim);
     const bool has_ended = writer.pid > 0 && writer.space == process_space() && writer.process_has_ended();
@@ -168,15 +170,15 @@ class LeaseFile {
   const fs::path& path() const { return path_; }
 
  private:
-  // Opened anew each time, because NFS shows a write to other hosts on closing. It is never created again: a
-  // claim that was taken away stays away, and check() finds that out.
+  // The file is reopened for each heartbeat, because NFS shows a write to other hosts only on closing. It is
+  // never recreated: if another job has deleted the claim, check() must find it missing.
   void beat() {
     const int descriptor = ::open(path_.c_str(), O_WRONLY | O_CLOEXEC);
     if (descriptor < 0) return;
     ++claim_.beat;
     const std::string text = claim_.text();
     [[maybe_unused]] const ssize_t written =
-        ::write(descriptor, text.data(), text.size());  // the next may succeed
+        ::write(descriptor, text.data(), text.size());  // the next beat retries
     ::close(descriptor);
   }
 
@@ -233,8 +235,8 @@ OutputLease::~OutputLease() = default;
 void OutputLease::check() const {
   if (!holder_ || fs::exists(holder_->path())) return;
   throw SystemError(
-      "this job no longer holds {}: the folder was removed, or another job took it over while this "
-      "one was silent",
+      "this job no longer holds {}: the folder was removed, "
+      "or another job took it over while this one was silent",
       output_.string());
 }
 

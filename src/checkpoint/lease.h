@@ -1,5 +1,5 @@
-// One training job per output folder, and one writer per adapter or merge, on file systems with or without
-// locks.
+// Leases allow only one training job per output folder, and one writer per adapter or merged model. They need
+// no file locks, which some cluster file systems lack.
 #pragma once
 
 #include <chrono>
@@ -18,7 +18,7 @@ inline constexpr std::chrono::seconds kLeasePatience{20};
 
 // Rank 0 keeps a file in the output that names its host and process, and rewrites it as a heartbeat. A lease
 // whose process is gone is taken over at once. One from another host is watched for `patience`, and is taken
-// over if its heart does not beat.
+// over if no heartbeat comes in that time.
 class OutputLease {
  public:
   // Collective. Makes the folder, and checks that every rank sees it and can write to it. Throws InputError

@@ -12,7 +12,7 @@ namespace upcast {
 inline constexpr const char* kManifestFile = "manifest.json";
 
 struct Manifest {
-  // A run of a flattened tensor, in elements, and the file that holds it.
+  // A contiguous range of a flattened tensor, in elements, and the rank whose file holds it.
   struct Slice {
     int64_t rank = 0;
     int64_t offset = 0;
@@ -48,7 +48,7 @@ struct ListedCheckpoint {
   fs::path folder;
 };
 
-// By their names alone, oldest first.
+// Oldest first. It reads only the folders' names, and verifies nothing.
 std::vector<ListedCheckpoint> list_checkpoints(const fs::path& output);
 
 // Moves a checkpoint to checkpoints/set-aside/, which Upcast never deletes, and returns its new place.

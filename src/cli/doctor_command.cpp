@@ -88,7 +88,8 @@ class Trial {
   }
 
  private:
-  // A rank receives the other ranks' share of the tensor `passes` times.
+  // Checks and times `collective`. For the bandwidth, a rank is counted as receiving the other ranks' share
+  // of the tensor `passes` times: once in an all-gather, and twice in an all-reduce.
   void run(std::string_view name, int passes, const std::function<void()>& collective,
            const std::function<bool()>& correct) {
     const int size = group_.size();
@@ -191,7 +192,8 @@ int doctor_command(dist::Job& job, const Arguments& arguments) {
     trial.all_reduce();
     try_all_to_all(job, platform.device(), mesh, dist::Axis::shard);
   }
-  // A strided group: one rank of each host, or else any that the number of ranks allows.
+  // Also try a group of non-adjacent ranks: one rank per host, or else the smallest stride
+  // that divides the job.
   const int stride = shard_sizes.size() > 1 ? per_host : smallest_factor(job.size());
   if (stride < job.size()) {
     dist::Mesh mesh = mesh_of(stride);

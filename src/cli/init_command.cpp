@@ -10,7 +10,7 @@
 namespace upcast {
 namespace {
 
-// What can be checked without the network or Python.
+// Checks only what needs neither the network nor Python.
 void check_inputs(const Config& config) {
   require_key(config, "model.path");
   require_key(config, "data.train");
@@ -38,8 +38,8 @@ int init_command(dist::Job& job, const Arguments& arguments) {
   make_folders(fs::absolute(file).parent_path());
   write_file_atomically(file, starter_config(config, file));
   info(
-      "Wrote {0}. `upcast prepare {0}` shows the data as the model will see it, and `upcast train {0}` "
-      "trains",
+      "Wrote {0}. `upcast prepare {0}` shows the data as the model will see it, "
+      "and `upcast train {0}` trains",
       shell_word(file.string()));
   return kExitFinished;
 }

@@ -124,7 +124,8 @@ void describe_saved_base(const fs::path& folder) {
   show("fingerprint", source.fingerprint());
 }
 
-// `result` is that of the run that it belongs to, if that is known.
+// Says which step the adapter or merge in `folder` holds. `result` is its run's final result,
+// if that is known.
 void describe_origin(const fs::path& folder, const std::optional<Origin>& result) {
   const std::optional<Output> output = read_output(folder);
   if (!output) return;
@@ -241,7 +242,8 @@ class Inspection {
   std::vector<std::string> faults_;
 };
 
-// A folder as it is, or the one that a config points to: its run if that has started, or else its model.
+// The folder given on the command line or, for a config, the checkpoint that checkpoint.from names by path or
+// step, else its output folder if that exists, else its model folder.
 fs::path chosen_folder(const Arguments& arguments) {
   if (fs::is_directory(arguments.target) && arguments.overrides.empty()) return arguments.target;
   if (arguments.target.empty() && arguments.overrides.empty()) {

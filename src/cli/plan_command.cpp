@@ -41,7 +41,7 @@ std::optional<double> option(const Arguments& arguments, const std::string& name
   return value;
 }
 
-// This machine, unless --gpu-memory describes another.
+// The local hardware, unless the command's options describe another.
 Hardware hardware_for(dist::Job& job, const Config& config, const Arguments& arguments) {
   constexpr int kUsualNode = 8;
   constexpr int kHopper = 90;
@@ -79,7 +79,7 @@ int64_t gathered_per_walk(const Model& model, const std::vector<int64_t>& sizes,
   return dist::bytes_to_gather(dist::place_units(sizes, shard_size), std::move(order));
 }
 
-// Empty if the data is on this machine.
+// Why the data cannot be read locally. Empty if it can.
 std::string why_no_data(const Config& config) {
   if (config.data.train.empty()) return "data.train is not set";
   Python unused;
@@ -101,10 +101,10 @@ std::string why_no_data(const Config& config) {
 struct Planned {
   OpenedBase base;
   Rehearsal rehearsal;
-  std::string why_no_data;  // under data.max_length: auto
+  std::string why_no_data;  // set if data.max_length is auto and the data could not be read
 };
 
-// The data is read only if it decides the length.
+// A dry run of `train`. It reads the data only if data.max_length is auto, when the data decides the length.
 Planned rehearse(dist::Job& job, const ChosenAdapter& start, const RunFolder& folder) {
   const Config& config = start.config;
   std::string why =
@@ -116,7 +116,8 @@ Planned rehearse(dist::Job& job, const ChosenAdapter& start, const RunFolder& fo
     try {
       return {base, rehearse_training(job, start, folder, base, {})};
     } catch (const InputError& error) {
-      // A config.json that was copied to plan with has no tokenizer beside it.
+      // The user may have copied only the model's config.json, without its tokenizer. Then
+      // plan without the data.
       if (start.record || !lacks_weights(config) || has_tokenizer(base.folders.tokenizer)) throw;
       Rehearsal without = rehearse_training(job, start, folder, base, {.reads_data = false});
       warn("{}", error.what());
@@ -126,7 +127,7 @@ Planned rehearse(dist::Job& job, const ChosenAdapter& start, const RunFolder& fo
   return {base, rehearse_training(job, start, folder, base, {.reads_data = false}), std::move(why)};
 }
 
-// Of every example, where the data is not read.
+// The length in tokens to assume for every example when the data is not read.
 int64_t assumed_length(const Planned& planned) {
   const DataConfig& data = planned.rehearsal.config.data;
   const ModelSpec& spec = planned.base.spec;
@@ -205,7 +206,7 @@ int plan_command(dist::Job& job, const Arguments& arguments) {
   const Config given = load_config(arguments.target, arguments.overrides);
   const RunFolder folder = read_run_folder(job, given.output);
   ChosenAdapter start = choose_training_start(job, given, folder);
-  // The other keys are those of the run, but precision.compute may be planned for other hardware.
+  // When an existing run is planned for other hardware, ignore the precision.compute that it recorded.
   const bool is_elsewhere = start.checkpoint && !arguments.options.empty();
   const Hardware hardware = hardware_for(job, is_elsewhere ? given : start.config, arguments);
   if (is_elsewhere) start.config.precision.compute = ComputeChoice::automatic;

@@ -27,7 +27,7 @@ void print_store(std::string_view key, const StoreRef& store, bool with_records)
   }
   fmt::print("Examples by length in tokens:\n{}", length_histogram(TokenStore(store).token_counts()));
   if (!with_records) return;
-  // Under mpirun, stdout is a terminal even when it ends in a file.
+  // Under mpirun, isatty(stdout) is true even when mpirun's own output goes to a file.
   const bool colour = isatty(STDOUT_FILENO) && terminal_columns() > 0 && !std::getenv("NO_COLOR");
   fmt::print("The first records, with their supervised tokens {}:\n{}", colour ? "highlighted" : "in [[ ]]",
              summary.samples(colour));
@@ -56,7 +56,8 @@ OpenedBase find_base(dist::Job& job, const ChosenAdapter& start, const RunFolder
   const auto rehearse = [&](const OpenedBase& preview) {
     rehearse_training(job, start, folder, preview, {});
   };
-  // Hashing reads every weight, which is of use only where there is a record to compare with.
+  // open_base() reads every weight to hash it, which is useful only if there is a recorded
+  // hash to compare with.
   return start.base ? open_base(job, start, rehearse) : fetch_base(job, start, rehearse);
 }
 

@@ -27,8 +27,8 @@ void require_something_to_write(const ChosenAdapter& chosen, std::string_view ve
   }
   if (chosen.progress.diverged) {
     throw NumericalError(
-        "the run diverged, so step {} is not its result. To {} a step all the same, name it in "
-        "checkpoint.from",
+        "the run diverged, so step {} is not its result. "
+        "To {} a step all the same, name it in checkpoint.from",
         chosen.progress.step, verb);
   }
   require_finite_start(chosen);
@@ -46,7 +46,8 @@ OpenedBase open_trained_base(dist::Job& job, const ChosenAdapter& chosen, const 
   return base;
 }
 
-// Only the command line can ask for another template than the run's, and that must be allowed.
+// Whether to use another chat template than the run was trained with.
+// checkpoint.allow_changes must permit it.
 bool takes_new_template(const ChosenAdapter& chosen) {
   const Config& config = chosen.config;
   if (!asks_for_new_template(chosen, config.on_command_line("data.chat_template"))) return false;
@@ -65,8 +66,8 @@ bool takes_new_template(const ChosenAdapter& chosen) {
 Trained trained_adapter(const ChosenAdapter& chosen, const OpenedBase& base, const BuiltModel& built,
                         const PreparedData& data) {
   Origin origin = chosen.origin;
-  // An adapter that stands in for its checkpoint keeps that one's hash, whatever form PEFT needed its values
-  // in.
+  // An exported adapter that is used because its checkpoint is gone keeps the hash that it recorded. Hashing
+  // it again could give another, because the export may have converted its values for PEFT.
   if (chosen.checkpoint || !origin.step) origin.values = hash_parameters(built.model->adapter().parameters);
   origin.date = data.date;
   return {chosen.config,

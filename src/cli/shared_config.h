@@ -6,7 +6,7 @@
 
 namespace upcast {
 
-// Collective. Throws InputError unless every rank has read the same. It also sets the job's timeout.
+// Collective. Throws InputError unless every rank has read the same config. It also sets the job's timeout.
 Config shared_config(dist::Job& job, const Arguments& arguments);
 
 }  // namespace upcast

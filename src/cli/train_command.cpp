@@ -1,4 +1,4 @@
-// upcast train: starts or resumes a run, and writes whatever it still owes of its outputs.
+// upcast train: starts or resumes a run, then writes its adapter and merged model if they are still missing.
 #include "dist/together.h"
 #include "src/base/save_base.h"
 #include "src/checkpoint/manifest.h"
@@ -44,7 +44,7 @@ RunRecord new_record(dist::Job& job, const Config& config, const ChosenAdapter& 
   return record;
 }
 
-// Progress::scored_on
+// A fingerprint of what evaluation losses depend on besides the adapter, for Progress::scored_on.
 std::string scored_on(const Config& config, const OpenedBase& base, const PreparedData& data) {
   if (!data.eval) return "";
   return Hasher()
@@ -55,7 +55,7 @@ std::string scored_on(const Config& config, const OpenedBase& base, const Prepar
       .hex();
 }
 
-// Whether this launch has nothing to train, to score or to undo.
+// Whether this launch has no step to train, no evaluation to repeat and no rollback to make.
 bool is_idle(const Training& training, const RunFolder& folder) {
   const Progress& progress = training.progress;
   const bool other_evaluation =
@@ -64,7 +64,8 @@ bool is_idle(const Training& training, const RunFolder& folder) {
          summary_is_of(folder, training.config, progress);
 }
 
-// From here on the folder is that of a run under way.
+// Marks the run as under way: removes its summary, writes its config, and rolls its folder back to the
+// checkpoint that is resumed.
 void begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& start, Progress& progress) {
   dist::on_rank_zero(job, "preparing the output", [&] {
     remove_own_file(config.output, kSummaryFile);
@@ -147,7 +148,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   start.share.clear();
   record.vocabulary = built.vocabulary;
 
-  // Whatever would refuse the outputs at the end refuses now.
+  // Check now that the adapter and the merge can be written, rather than fail after training.
   const Trained last{.config = config,
                      .base = base,
                      .built = built,

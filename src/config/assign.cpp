@@ -1,4 +1,4 @@
-// Sets keys through the schema, and checks what no single key can.
+// Sets keys through the schema, and checks the constraints between keys.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -22,7 +22,7 @@ class Checker {
     return found != assignments_.end() && found->second.value.kind != YamlNode::Kind::null;
   }
 
-  // The problem is placed at `key`, or at `other` if only that one was given.
+  // If `wrong`, records a problem. It cites the file and line of `key`, or of `other` if `key` was not given.
   void refuse_if(bool wrong, const std::string& key, std::string_view message,
                  const std::string& other = "") {
     if (!wrong) return;
@@ -137,7 +137,8 @@ std::vector<std::string> assign(Config& config, const Assignments& assignments) 
     adapter.r = 8;
   }
 
-  // An adapter folder brings its own type and settings, and the user's are compared with those later.
+  // adapter.init_from supplies its own type and settings. adopt_adapter() compares the
+  // user's with them later.
   const bool from_folder = check.given("adapter.init_from");
   const bool type_is_known = check.given("adapter.type") || !from_folder;
   const std::vector<Key> keys = schema(config);
@@ -153,14 +154,14 @@ std::vector<std::string> assign(Config& config, const Assignments& assignments) 
   if (adapter.type == AdapterType::oft && adapter.r != 0 && !check.given("adapter.oft_block_size")) {
     adapter.oft_block_size = 0;
   }
-  if (!check.problems.empty()) return check.problems;  // a half-set value would only add noise
+  if (!check.problems.empty()) return check.problems;  // the checks below would only add follow-on errors
   if (!from_folder) check_adapter(adapter, check);
   check_run(config, keys, check);
   return check.problems;
 }
 
 std::string suggest_key(std::string_view unknown, const std::vector<Key>& keys) {
-  // What TRL, transformers and Axolotl call them.
+  // The names that TRL, transformers and Axolotl use, each with Upcast's key.
   static const std::map<std::string, std::string, std::less<>> foreign = {
       {"base_model", "model.path"},
       {"batch_size", "train.global_batch_size"},

@@ -1,4 +1,4 @@
-// Gathers the values of a file and of the command line, and resolves what they leave open.
+// Collects the values of the config file and the command line, and fills in the defaults.
 #include "src/config/config.h"
 
 #include <algorithm>
@@ -48,7 +48,7 @@ class Collector {
     const std::string name = text.substr(0, equals);
     const std::string value = text.substr(equals + 1);
     try {
-      // No alias could be defined here, so a leading star is a glob.
+      // YAML reads a leading '*' as an alias, but an override has no anchors, so take it as a glob.
       add(name, value.starts_with('*') ? yaml_from_json(value) : parse_yaml(value, "the value of " + name));
     } catch (const InputError& error) {
       problems.push_back(fmt::format("{}: {}", kCommandLine, error.what()));
@@ -121,8 +121,8 @@ void forget_default_folders(Assignments& assignments) {
   }
 }
 
-// The settings are recorded in JSON and YAML, which hold only Unicode. A path can still bring other bytes
-// from the folder that it is relative to.
+// The settings are recorded in JSON and YAML, which hold only Unicode. The YAML parser has checked the user's
+// text, but a relative path may have been resolved against a folder whose name is not UTF-8.
 void require_utf8(const std::vector<Key>& keys) {
   for (const Key& key : keys) {
     for (const Json& value : key.field.get()) {
@@ -133,7 +133,7 @@ void require_utf8(const std::vector<Key>& keys) {
   }
 }
 
-// The run that `target` names, if it does.
+// The run folder, if `target` is a folder or the config.yaml of a run that has started.
 std::optional<fs::path> run_named_by(const fs::path& target) {
   std::error_code ignored;
   if (fs::is_directory(target, ignored)) return target;

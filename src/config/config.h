@@ -63,7 +63,7 @@ constexpr std::string_view choice_name(Enum value) {
   return kWords<Enum>.at(static_cast<size_t>(value));
 }
 
-// A token to add. Its rows start as those of the text `like`, unless that is empty.
+// A token to add. If `like` is not empty, its embedding and head rows start as the mean of that text's rows.
 struct NewToken {
   std::string token;
   std::string like;
@@ -94,7 +94,7 @@ struct TokenIndices {
   std::vector<std::pair<std::string, std::vector<int64_t>>> by_module;  // given as a map
 };
 
-// The keys of other types than `type` keep the defaults below.
+// Fields that do not apply to `type` keep the defaults below.
 struct AdapterConfig {
   AdapterType type = AdapterType::lora;
   int64_t r = 16;  // LoHa and LoKr: 8. OFT: the number of blocks, or 0 when oft_block_size is used
@@ -157,7 +157,7 @@ struct DataConfig {
   EvalData eval;
   DataFormat format = DataFormat::automatic;
   TextUnit text_unit = TextUnit::automatic;
-  std::map<std::string, std::string> columns;  // our field: the file's
+  std::map<std::string, std::string> columns;  // from Upcast's field name to the file's column name
   std::vector<std::string> ignore;
   std::optional<std::filesystem::path> chat_template;
   std::string template_kwargs = "{}";  // a JSON object, as text
@@ -276,8 +276,8 @@ bool has_run_config(const std::filesystem::path& folder);
 // Where cache_dir lies when it is not set.
 std::filesystem::path default_cache_dir(const std::filesystem::path& output);
 
-// Every resolved value, but for the keys that belong to one command. Loading it gives the same settings, from
-// any folder.
+// The resolved config, without the keys that apply to one command only (KeyRole::command). Loading it gives
+// the same settings, from any working directory.
 std::string config_yaml(const Config& config);
 
 }  // namespace upcast

@@ -68,7 +68,7 @@ std::optional<double> in_range(const Given& given, fields::Range range) {
   const auto value = given.number();
   if (!value || *value < 0) return std::nullopt;
   if (range == fields::Range::positive && *value == 0) return std::nullopt;
-  // The kernels hold these in fp32, which rounds the last numbers below 1 up to it.
+  // The kernels hold these in fp32, where a value just below 1 would round to 1.
   if (range == fields::Range::below_one && static_cast<float>(std::min(*value, 1.0)) == 1)
     return std::nullopt;
   return value;
@@ -108,7 +108,7 @@ Json duration_json(milliseconds duration) {
   return text;
 }
 
-// Unless it is quoted, a scalar is true, false or a number wherever another key would take it for one.
+// Converts YAML to JSON. An unquoted scalar becomes a boolean or a number if it parses as one.
 Json typed(const Given& given) {
   const YamlNode& node = given.node;
   if (node.kind == Kind::null) return nullptr;

@@ -1,5 +1,4 @@
-// The kinds of value that a key can have. A Field reads and writes one member of a Config, which must outlive
-// it.
+// The types of config keys. A Field reads and writes one member of a Config, which must outlive the Field.
 #pragma once
 
 #include <functional>
@@ -14,10 +13,10 @@
 
 namespace upcast {
 
-// A value as the user gave it. Each reading gives nothing if the value is not of that kind.
+// A YAML value as the user gave it. Each accessor returns nullopt if the value is not of that type.
 struct Given {
   const YamlNode& node;
-  const fs::path& base;  // of relative paths
+  const fs::path& base;  // the folder that relative paths start from
 
   bool is(std::string_view word) const;
   std::optional<std::string> text() const;  // not empty
@@ -34,7 +33,7 @@ struct Field {
   std::function<Json()> get;
   // False if the value is not of `type`. May throw InputError to say more.
   std::function<bool(const Given&)> set;
-  std::vector<std::string> words;  // to suggest
+  std::vector<std::string> words;  // the valid choices, for "did you mean"
   bool is_map = false;             // whose entries can be overridden one by one
   bool takes_null = false;         // otherwise null asks for the default
 };
@@ -76,7 +75,7 @@ Field token_indices(TokenIndices& value);
 Field shard_size(ShardSize& value);
 Field checkpoint_choice(CheckpointChoice& value);
 
-// One of `words`, by its position.
+// An enum-like field: `get` and `set` exchange an index into `words`.
 Field choice(const std::vector<std::string>& words, const std::function<size_t()>& get,
              const std::function<void(size_t)>& set);
 

@@ -9,7 +9,7 @@ namespace upcast::fields {
 constexpr double kLeastFp32 = 1.2e-38;
 constexpr double kMostFp32 = 3.4e38;
 
-// `field`, whose numbers must lie within the bounds. Whether 0 is allowed is left to `field`.
+// Wraps `field` so that its numbers must lie within the bounds. Whether 0 is allowed is left to `field`.
 Field between(Field field, double least, double most);
 Field at_least(Field field, double least);
 Field at_most(Field field, double most);

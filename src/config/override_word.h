@@ -1,4 +1,4 @@
-// Settings as messages suggest them.
+// Formats a command-line override for a message to suggest.
 #pragma once
 
 #include <string>

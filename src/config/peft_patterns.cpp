@@ -37,7 +37,7 @@ Pattern peft_pattern(PatternUse use, const std::string& text, const std::string&
 
 Field fields::of_patterns(Field field, PatternUse use) {
   field.set = [use, get = field.get, set = field.set](const Given& given) {
-    // PEFT takes an empty text for no pattern.
+    // PEFT treats an empty string as no pattern.
     if (given.is("") && get().empty()) return true;
     if (!set(given)) return false;
     check_patterns(get(), use);

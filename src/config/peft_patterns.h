@@ -12,15 +12,16 @@ enum class PatternUse {
   whole_name,  // target_modules and exclude_modules
   name_end,    // rank_pattern and alpha_pattern
   layers,      // layers_pattern; the last group is the layer's number
-  saved,       // modules_to_save, where it keeps adapters out of what is saved
+  saved,       // modules_to_save, as PEFT uses it to exclude those modules from adaptation
 };
 
-// Messages name `key`, unless it is empty.
+// Compiles `text` as PEFT would for `use`. Error messages start with `key`, unless it is empty.
 Pattern peft_pattern(PatternUse use, const std::string& text, const std::string& key = "");
 
 namespace fields {
 
-// `field`, whose text, listed texts or keys must be such patterns. Listed whole names are not patterns.
+// Wraps `field` so that its string, list items or map keys must compile as such patterns. A list under
+// `whole_name` is exempt, because PEFT takes its items as plain names.
 Field of_patterns(Field field, PatternUse use);
 
 }  // namespace fields

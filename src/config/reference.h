@@ -10,9 +10,9 @@ namespace upcast {
 // Every key with its default and meaning, for --help.
 std::string config_help();
 
-// The keys that the user set, and as comments the others that most runs need, each with its meaning. Paths
-// that lie beside `file` are written relative to it. `file` is empty if it is not known where the text will
-// go.
+// The config that `upcast init` writes: the keys that the user set and, commented out, the others that most
+// runs need, each with its help. Paths within the folder of `file` are written relative to that folder.
+// `file` is empty when the config goes to stdout.
 std::string starter_config(const Config& config, const std::filesystem::path& file);
 
 // Every key, as Markdown tables: the reference part of docs/config.md.

@@ -56,8 +56,8 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
       {"adapter.type", result, one_of(adapter.type),
        "The kind of adapter. A key of another kind is an error."},
       {"adapter.r", result, integer(adapter.r, 0, kMaxRank),
-       "The rank; 8 by default for LoHa and LoKr. For OFT, the number of blocks, in place of "
-       "oft_block_size."},
+       "The rank; 8 by default for LoHa and LoKr. "
+       "For OFT, the number of blocks, in place of oft_block_size."},
       {"adapter.target_modules", result, of_patterns(modules(adapter.target_modules, true), whole_name),
        "What to adapt. A listed name matches the end of a module's name, and an expression all of it. "
        "all-linear is never the head, experts or routers."},
@@ -127,8 +127,8 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
       {"adapter.ensure_weight_tying",
        result,
        boolean(adapter.ensure_weight_tying),
-       "A tied head shares what is trained on the embedding. True by default where a tied Gemma's tables "
-       "train.",
+       "A tied head shares what is trained on the embedding. "
+       "True by default where a tied Gemma's tables train.",
        {lora}},
       {"adapter.alpha",
        result,
@@ -174,8 +174,8 @@ std::vector<Key> precision_keys(PrecisionConfig& precision) {
   const auto loss_scale = [](double& value) { return between(number(value, positive), 1e-6, kMostFp32); };
   return {
       {"precision.compute", result, one_of(precision.compute),
-       "The type of matrix products. auto: bf16 on Ampere and later, fp16 on older GPUs, and the fastest "
-       "native type on a CPU."},
+       "The type of matrix products. auto: bf16 on Ampere and later, fp16 on older GPUs, "
+       "and the fastest native type on a CPU."},
       {"precision.loss_scale.initial", result, loss_scale(scale.initial), "The first loss scale, with fp16."},
       {"precision.loss_scale.growth_interval", result, integer(scale.growth_interval, 1),
        "The scale doubles after this many updates without overflow."},
@@ -190,11 +190,11 @@ std::vector<Key> data_keys(DataConfig& data) {
       {"data.eval", location, files_or_fraction(data.eval),
        "The evaluation data, or the share of data.train to hold out. A run keeps its share."},
       {"data.format", result, one_of(data.format),
-       "The format of files whose ending does not say, .txt among them. txt is text, and md is text with one "
-       "record to a file."},
+       "The format of files whose ending does not say, .txt among them. "
+       "txt is text, and md is text with one record to a file."},
       {"data.text_unit", result, one_of(data.text_unit),
-       "What one record of a text file is. auto: a line, or a whole .md file. Under auto, wrapped prose is "
-       "refused."},
+       "What one record of a text file is. auto: a line, or a whole .md file. "
+       "Under auto, wrapped prose is refused."},
       {"data.columns", result, text_map(data.columns),
        "Upcast's field names and the file's, such as {question: source, answer: target}."},
       {"data.ignore", result, name_set(data.ignore), "Fields to leave out on purpose."},
@@ -209,8 +209,8 @@ std::vector<Key> data_keys(DataConfig& data) {
       {"data.max_target_length", result, count(data.max_target_length),
        "The same for an encoder-decoder's target. Default: max_length."},
       {"data.overlong", result, one_of(data.overlong),
-       "What to do with longer examples. auto truncates, but refuses data in which most answers would lose "
-       "their end."},
+       "What to do with longer examples. "
+       "auto truncates, but refuses data in which most answers would lose their end."},
       {"data.shuffle", result, boolean(data.shuffle), "Shuffle each epoch. false keeps the files' order."},
   };
 }
@@ -287,16 +287,16 @@ std::vector<Key> checkpoint_keys(CheckpointConfig& checkpoint) {
       {"checkpoint.keep", neutral, count(checkpoint.keep, "all"),
        "How many of the newest to keep. The best by evaluation loss is kept besides."},
       {"checkpoint.result", neutral, one_of(checkpoint.result),
-       "The step that the adapter, the merge and eval default to. auto: best under early stopping, else "
-       "last."},
+       "The step that the adapter, the merge and eval default to. "
+       "auto: best under early stopping, else last."},
       {"checkpoint.from", command, checkpoint_choice(checkpoint.from),
-       "The checkpoint to use. Default: the latest for train, and checkpoint.result for eval, merge and "
-       "export."},
+       "The checkpoint to use. "
+       "Default: the latest for train, and checkpoint.result for eval, merge and export."},
       {"checkpoint.allow_changes", command, texts(checkpoint.allow_changes),
        "Keys, or whole sections, that may differ on resuming although they change the result."},
       {"checkpoint.save_base", neutral, boolean_or_auto(checkpoint.save_base),
-       "Save the base in OUTPUT/base. auto: when loading changed its bits. true makes the run "
-       "self-contained."},
+       "Save the base in OUTPUT/base. auto: when loading changed its bits. "
+       "true makes the run self-contained."},
   };
 }
 
@@ -335,8 +335,8 @@ bool lies_under(std::string_view name, std::string_view section) {
 std::vector<Key> schema(Config& config) {
   std::vector<Key> keys = {
       {"output", neutral, fields::path(config.output),
-       "The run's folder. Default: runs/NAME under the working directory, where NAME is the config file's "
-       "stem, or run."},
+       "The run's folder. Default: runs/NAME under the working directory, "
+       "where NAME is the config file's stem, or run."},
       {"cache_dir", neutral, fields::path(config.cache_dir),
        "Where token stores are kept. Default: $UPCAST_CACHE, or else upcast in the user's cache folder; "
        "there only the user can read them."},

@@ -1,4 +1,5 @@
-// The one table of keys. Parsing, checks, config.yaml, resume checks, --help and the reference all read it.
+// The one list of config keys. Parsing, checks, config.yaml, resume checks, --help and the
+// reference all use it.
 #pragma once
 
 #include <map>
@@ -10,10 +11,10 @@
 namespace upcast {
 
 enum class KeyRole {
-  neutral,   // free: may differ when a run resumes
+  neutral,   // does not affect the result, so it may differ when a run resumes
   result,    // changes the result
-  location,  // may differ, but the contents that it names may not
-  command,   // belongs to one command, and is not kept in the run
+  location,  // a path or Hub id: it may differ on resume, but the contents there may not
+  command,   // applies to one command only, and is not saved in the run's config.yaml
 };
 
 struct Key {
@@ -34,14 +35,14 @@ const Key* find_key(const std::vector<Key>& keys, std::string_view name);
 
 // Whether the dotted `name` is `section`, or a key within it.
 bool lies_under(std::string_view name, std::string_view section);
-// A sentence to follow "unknown key".
+// A suggestion, such as " Did you mean 'adapter.r'?", to append to an "unknown key" message.
 std::string suggest_key(std::string_view unknown, const std::vector<Key>& keys);
 
 // Values to set, by dotted key.
 struct Assignment {
   YamlNode value;
   std::string origin;  // "lora.yaml:12"
-  fs::path base;       // of relative paths
+  fs::path base;       // the folder that relative paths start from
 };
 using Assignments = std::map<std::string, Assignment>;
 
@@ -49,7 +50,7 @@ using Assignments = std::map<std::string, Assignment>;
 // combinations. Returns one line for each problem.
 std::vector<std::string> assign(Config& config, const Assignments& assignments);
 
-// Throws InputError with all of them, unless there are none.
+// Throws one InputError that lists the problems, if there are any.
 void raise_problems(const std::vector<std::string>& problems);
 
 }  // namespace upcast

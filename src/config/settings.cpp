@@ -34,7 +34,8 @@ Assignment assignment_of(const Json& value, std::string_view source) {
   return {yaml_from_json(value), std::string(source), "/"};
 }
 
-// Refuses each key, among those that `concerns`, that the user set and `adopted` has otherwise.
+// Throws InputError for each key that `concerns` selects and that the user set to
+// another value than `adopted`.
 void refuse_conflicts(Config config, Config adopted, std::string_view source,
                       const std::function<bool(const Key&)>& concerns) {
   const std::vector<Key> ours = schema(config);
@@ -80,7 +81,8 @@ std::vector<Change> changed_settings(const Json& saved, const Json& current) {
     // A key that is newer than the checkpoint had its default.
     const Json before = saved.contains(key.name) ? saved[key.name] : key.field.get();
     const Json& now = current[key.name];
-    // data.eval is a location unless it is a number, the share to hold out.
+    // Skip paths. data.eval is a path too, except when it is a number: the fraction of
+    // data.train to hold out.
     if (key.role == KeyRole::location && !before.is_number() && !now.is_number()) continue;
     if (before != now)
       changes.push_back({key.name, fmt::format("was {}, now {}", yaml_text(before), yaml_text(now))});
@@ -90,7 +92,7 @@ std::vector<Change> changed_settings(const Json& saved, const Json& current) {
 
 Config with_recorded_settings(const Config& config, const Json& saved, std::string_view source) {
   Config given = config;
-  // `auto` stands for whatever the run has resolved it to.
+  // With precision.compute=auto, keep the type that the run resolved it to.
   if (given.precision.compute == ComputeChoice::automatic) given.named.erase("precision.compute");
   const std::vector<Key> keys = schema(given);
   const bool other_type = given.named.contains("adapter.type") &&
@@ -116,7 +118,8 @@ Config with_trained_settings(Config config, const Json& saved, std::string_view 
     return key.role == KeyRole::result && (lies_under(key.name, "model") || lies_under(key.name, "adapter"));
   };
   for (const Key& key : schema(config)) {
-    // A run's config.yaml holds the settings of its latest command, and `saved` those of the chosen step.
+    // Prefer `saved`, the chosen step's settings, to the run's config.yaml, which has those
+    // of its latest launch.
     if (is_trained(key) || (key.role == KeyRole::result && !config.set_at.contains(key.name)))
       config.named.erase(key.name);
   }

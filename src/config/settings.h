@@ -13,7 +13,7 @@ namespace upcast {
 // The result-changing keys, and the locations of the model, tokenizer and data.
 Json result_settings(const Config& config);
 
-// The keys that belong to one command.
+// The keys that apply to one command only (KeyRole::command).
 Json command_settings(const Config& config);
 
 // Whether checkpoint.allow_changes names `key` or its section.
@@ -26,25 +26,26 @@ struct Change {
   bool is_length() const { return key == "train.max_steps" || key == "train.epochs"; }
 };
 
-// The result-changing keys that differ. Locations are not compared; contents are, by their fingerprints.
+// The result-changing keys that differ. Paths are not compared: the caller
+// compares the contents' fingerprints.
 std::vector<Change> changed_settings(const Json& saved, const Json& current);
 
-// `config`, with the recorded value of each result-changing key and location that it does not name.
-// `source` names `saved` in messages.
+// Returns `config`, with each result-changing key and location that it does not set taken from `saved`.
+// `source` says where `saved` came from, for messages.
 Config with_recorded_settings(const Config& config, const Json& saved, std::string_view source);
 
-// For eval, merge and export. The same, but the model and the adapter are always those that were trained: a
-// key of theirs that the user set to another value is refused.
+// Like with_recorded_settings(), for eval, merge and export. The result-changing model.* and adapter.* keys
+// always come from `saved`, and it throws InputError if the user set one to another value.
 Config with_trained_settings(Config config, const Json& saved, std::string_view source);
 
-// Replaces the adapter section, except init_from and autocast_adapter_dtype, with the same refusal. PEFT
-// saves all-linear as a list of names, so a user's all-linear is kept: only the tensors can show that it
-// conflicts.
+// Replaces the adapter section with `adapter`, except for init_from and autocast_adapter_dtype. Throws
+// InputError if the user set a key to another value. PEFT saves all-linear as a list of names, so a user's
+// all-linear is kept, and any conflict shows later, when the tensors are matched.
 void adopt_adapter(Config& config, const AdapterConfig& adapter, std::string_view source);
 
-// The keys of the adapter's type that PEFT shares, and "type", without the section's name.
+// The adapter's "type", and the settings of that type that PEFT has too, without the "adapter." prefix.
 Json adapter_settings(const AdapterConfig& adapter);
-// The reverse, with every check of a config file. Absent and null keys take their defaults.
+// The inverse of adapter_settings(), with every check of a config file. Absent and null keys take defaults.
 AdapterConfig parse_adapter_settings(const Json& settings, std::string_view source);
 
 }  // namespace upcast

@@ -56,7 +56,8 @@ void restore_final_newlines(std::string& text, std::string_view written) {
   text.append(breaks - 1, '\n');
 }
 
-// Builds the tree from the parser's events, so that an alias is charged for before it is copied.
+// Builds the tree from the parser's events, so that an alias counts against the size limit
+// before it is expanded.
 class Builder final : public YAML::EventHandler {
  public:
   Builder(std::string_view text, std::string_view source)
@@ -186,9 +187,9 @@ class Builder final : public YAML::EventHandler {
     }
   }
 
-  std::string_view text_;  // as the parser's marks count it; empty for UTF-16
+  std::string_view text_;  // the source, as YAML::Mark positions index it; empty for UTF-16
   std::string_view source_;
-  bool is_unicode_;  // otherwise a stray byte may be the file's own
+  bool is_unicode_;  // if not, an invalid byte may come from the file rather than from an escape
   std::vector<std::pair<YamlNode, YAML::anchor_t>> open_;
   std::map<YAML::anchor_t, YamlNode> anchors_;
   size_t spent_ = 0;
@@ -200,7 +201,7 @@ std::string with_end_marker(std::string_view text) {
   std::string marked(text);
   const bool little_endian = text.starts_with("\xff\xfe");
   const bool big_endian = text.starts_with("\xfe\xff");
-  // It does not take a lone carriage return for the end of a line either.
+  // yaml-cpp does not treat a lone carriage return as a line ending, so convert those.
   for (size_t i = 0; i < marked.size() && !little_endian && !big_endian; ++i) {
     if (marked[i] == '\r' && marked[i + 1] != '\n') marked[i] = '\n';
   }
@@ -299,7 +300,7 @@ std::string yaml_text(const Json& value) {
   }
   if (value.is_string() && reads_as_itself(value.get<std::string>())) return value.get<std::string>();
   std::string text = printable_json(value.dump(-1, ' ', false, Json::error_handler_t::replace));
-  // YAML 1.1 takes 1e-08 for text.
+  // YAML 1.1 reads 1e-08 as a string, so write 1.0e-08.
   if (value.is_number_float() && text.find('.') == std::string::npos && text.find('e') != std::string::npos) {
     text.insert(text.find('e'), ".0");
   }

@@ -27,7 +27,7 @@ YamlNode parse_yaml(std::string_view text, std::string_view source);
 
 YamlNode yaml_from_json(const Json& value);
 
-// On one line, in a form that YAML 1.1 and 1.2 read alike.
+// `value` as one line of YAML, in a form that YAML 1.1 and 1.2 read alike.
 std::string yaml_text(const Json& value);
 
 }  // namespace upcast

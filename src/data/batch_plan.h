@@ -10,17 +10,17 @@
 
 namespace upcast {
 
-// Positions in a token store.
+// Indices of examples in a token store.
 using ExampleIndices = std::vector<int64_t>;
 
-// How an epoch's examples are ordered. Without `shuffle` it is the store's order, which also suits
-// evaluation.
+// How an epoch's examples are ordered. Without `shuffle` it is the store's order, as in evaluation.
 struct Order {
   bool shuffle = false;
   uint64_t seed = 0;
 };
 
-// A place in the data, which outlasts a change of the batch size or of the order.
+// How far training has got through the data. It counts examples, so it stays valid if the batch size changes.
+// An epoch that has begun keeps its order if the seed or data.shuffle changes.
 struct Position {
   int64_t step = 0;  // updates done
   int64_t epoch = 0;
@@ -63,7 +63,8 @@ std::vector<ExampleIndices> deal_to_ranks(std::span<const int64_t> batch,
 std::vector<ExampleIndices> cut_micro_batches(std::span<const int64_t> share,
                                               std::span<const int32_t> token_counts, int64_t token_budget);
 
-// The same micro-batches, in rounds of at most `round_budget` tokens, or of one micro-batch.
+// cut_rounds() groups those micro-batches into rounds of at most `round_budget` tokens. A round always has at
+// least one micro-batch, even if that is over the budget.
 using Round = std::vector<ExampleIndices>;
 std::vector<Round> cut_rounds(std::span<const int64_t> share, std::span<const int32_t> token_counts,
                               int64_t token_budget, int64_t round_budget);

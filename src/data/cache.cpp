@@ -73,8 +73,8 @@ class Workspace {
   std::optional<Lock> lock_;
 };
 
-// Cluster file systems often keep locks to one host. Work on any other counts as dead after an hour's
-// silence.
+// On cluster file systems a lock is often visible only on its own host. So a workspace from another host
+// counts as abandoned once nothing in it has been written for an hour.
 bool is_abandoned(const fs::path& workspace) {
   const fs::path builder = workspace / kBuilderFile;
   if (fs::is_regular_file(builder) && read_file(builder, kMaxListBytes) == host_name())
@@ -97,8 +97,8 @@ void sweep(const fs::path& folder) {
   }
 }
 
-// Token stores are the training data in another form. A cache_dir that the user chose may be meant for
-// sharing.
+// The training data can be recovered from a token store, so the default cache is closed to other users. A
+// cache_dir that the user chose is left alone, because it may be meant for sharing.
 void keep_default_cache_private(const Config& config) {
   if (config.cache_dir != default_cache_dir(config.output)) return;
   const bool is_new = !fs::exists(config.cache_dir);

@@ -15,7 +15,7 @@ namespace upcast {
 void open_cache(const Config& config);
 
 // Builds `entry` if it is missing, or has lost or changed a file. `build` fills the folder that it is given,
-// and returns the facts to keep beside those files. The folder's parent is scratch space.
+// and returns metadata, which read_entry_facts() gives back. The folder's parent is scratch space.
 void require_entry(const fs::path& entry, const std::function<Json(const fs::path&)>& build);
 
 Json read_entry_facts(const fs::path& entry);

@@ -27,7 +27,7 @@ std::string stamp_of(const std::string& path) {
                      status.st_ctim.tv_nsec);
 }
 
-// The longest start of a pattern that is a folder. Its name is text, whatever characters it holds.
+// The longest prefix of `pattern` that is an existing folder. Wildcard characters in it are taken literally.
 fs::path leading_folder(const fs::path& pattern) {
   std::error_code ignored;
   fs::path folder = pattern.parent_path();
@@ -88,8 +88,8 @@ std::string lower_name(const std::string& path) {
   return name;
 }
 
-// Prose is read without complaint, so a folder's notes would train unnoticed. A glob that spells out their
-// ending has asked for them.
+// Any text file is valid training data, so a README that a glob matches would be trained on unnoticed. Refuse
+// such files, unless the glob spells out their extension.
 void refuse_stray_notes(const std::string& key, const std::string& pattern,
                         const std::vector<std::string>& files) {
   const auto holds_records = [](const std::string& file) {
@@ -115,7 +115,8 @@ void refuse_stray_notes(const std::string& key, const std::string& pattern,
 }  // namespace
 
 bool DataFile::has_changed() const {
-  // A stamp is as coarse as the file system's clock, and a hash cannot see a change that was undone.
+  // Check both: the stamp misses a write within one tick of the file system's clock, and the hash misses a
+  // change that was undone.
   return stamp_of(path) != stamp || hash_file(path, obey_stop_signal) != hash;
 }
 
@@ -137,8 +138,8 @@ std::vector<DataFile> find_data_files(Python& python, const std::string& key,
   }
   if (found.empty() && !patterns.empty()) {
     throw InputError(
-        "{}: every file that it matches is evaluation data. Narrow data.eval, or give it a fraction to hold "
-        "out.",
+        "{}: every file that it matches is evaluation data. "
+        "Narrow data.eval, or give it a fraction to hold out.",
         key);
   }
   return found;

@@ -10,17 +10,18 @@ namespace upcast {
 
 class GenerationConfig {
  public:
-  // The one that the run has kept, or else the starting adapter's, or else the model's.
+  // Starts from the file in the run's checkpoint, or else the starting adapter's, or else the model's.
   GenerationConfig(const Config& config, const ModelFolders& folders, const KeptText& kept);
 
-  // Those that are new go first. The others stay, because the base may still produce them.
+  // Puts new ids first in eos_token_id. The old ones stay, because the base may still produce them.
   void add_stop_tokens(std::span<const int64_t> ids);
-  // Makes it the first stop token, which is the one for consumers that take only one.
+  // Moves `id` to the front of eos_token_id, for tools that read only the first stop token.
   void set_end_token(int64_t id);
   void set_pad_token(int64_t id);
 
   std::vector<int64_t> stop_tokens() const;
-  // Empty if the model has no such file and needs none. Unchanged, it keeps its bytes.
+  // The file's text, byte for byte the original if nothing changed. Unset if the model has
+  // none and needs none.
   const std::optional<std::string>& text() const { return text_; }
 
  private:

@@ -27,7 +27,8 @@ PreparedTokenizer measured_tokenizer(const Json& facts, int64_t rows) {
   facts.at("given_size").get_to(tokenizer.given_size);
   facts.at("renumbered_ids").get_to(tokenizer.renumbered_ids);
   facts.at("like").get_to(tokenizer.like);
-  // A last token that stands for an image is no reason to grow a text model.
+  // Do not grow a text-only model's tables just for an image token at the end of its tokenizer,
+  // as Gemma 3 has.
   if (facts.at("text_size") <= rows) tokenizer.size = std::min(tokenizer.size, rows);
   const int64_t first_new = std::min({facts.at("inherited_size").get<int64_t>(), rows, tokenizer.size});
   tokenizer.new_token_ids.resize(tokenizer.size - first_new);
@@ -82,7 +83,8 @@ bool needs_the_tokenizer(const std::optional<StoreRef>& store, int64_t rows) {
   return store && (facts_of(store).at("has_text").get<bool>() || TokenStore(*store).largest_id() >= rows);
 }
 
-// A folder that shows the files as the outputs get them. `entry` has them, but for the generation config.
+// A folder in the cache with exactly the tokenizer files that the outputs get, for the user to inspect. The
+// tokenizer's `entry` serves, unless the generation config was changed.
 fs::path folder_showing(const Files& files, const fs::path& entry, bool generation_is_new) {
   if (!generation_is_new) return entry / "files";
   const fs::path whole = entry.parent_path() / hash_files(files);
@@ -169,7 +171,8 @@ PreparedData find_or_build_data(const Config& config, const ModelFolders& folder
   data.eval = eval;
   data.train_files = train_files;
 
-  // The outputs follow what was trained: its layout, and the tokens that ended its answers.
+  // Export the chat templates that the training data was rendered with, and make the tokens that ended
+  // its answers stop tokens.
   const Json trained = facts_of(train);
   recipe.set_templates(trained.value("templates", Json::object()));
   GenerationConfig generation(config, folders, kept);

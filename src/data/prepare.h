@@ -1,7 +1,8 @@
 // Finds the model's files and turns the config's data into token stores. One process calls these functions;
 // serialize() and deserialize() carry their results to the others, which must see the same cache folder.
 //
-// Python starts only to reach the Hub or to fill the cache. Its complaints arrive as InputError.
+// Python starts only to reach the Hub or to fill the cache. The faults that it finds in the user's files
+// are thrown as InputError.
 #pragma once
 
 #include <chrono>
@@ -55,8 +56,9 @@ struct PreparedTokenizer {
   // Exactly the files that belong beside an adapter or a merged model: with the configured tokens, the chat
   // template that was trained, and the stop tokens in generation_config.json. Empty if there is no tokenizer.
   Files files;
-  // The rest is known only of a tokenizer that was made from the config, and not of one that a run has kept.
-  // The model's own, unchanged, is measured only if the data has text, or ids beyond the model's rows.
+  // The fields below are set only for a tokenizer built from the config, not for one restored from a
+  // checkpoint. If it is the model's own, unchanged, it is loaded to get these figures only when the data has
+  // text, or ids beyond the model's embedding rows.
   std::filesystem::path folder;
   // The embedding rows that it needs, which may be fewer or more than the model has. 0 if there is none.
   int64_t size = 0;
@@ -66,8 +68,8 @@ struct PreparedTokenizer {
   int64_t start_size = 0;  // of the starting adapter's tokenizer; 0 if it has none
   int64_t base_size = 0;   // of the model's own
   int64_t given_size = 0;  // of this one, before model.new_tokens
-  // The ids that stand for other tokens than in the starting adapter's tokenizer or, without one, the
-  // model's.
+  // The ids whose token differs from that in the starting adapter's tokenizer or, if there is no such
+  // tokenizer, from that in the model's.
   std::vector<int64_t> renumbered_ids;
   // For each token with `like`: the ids of that text, all of them below given_size.
   std::map<int64_t, std::vector<int64_t>> like;
@@ -78,20 +80,21 @@ struct PreparedData {
   std::optional<StoreRef> train;
   std::optional<StoreRef> eval;      // absent without data.eval
   std::string train_files;           // a hash of the files that `train` was made from
-  std::vector<int64_t> stop_tokens;  // where the outputs' generation ends
+  std::vector<int64_t> stop_tokens;  // eos_token_id in the exported generation_config.json
   std::string date;                  // YYYY-MM-DD, if the chat template prints the date
 
   std::string serialize() const;
   static PreparedData deserialize(const std::string& text);
 };
 
-// YYYY-MM-DD, in this machine's time zone.
+// YYYY-MM-DD, in the local time zone.
 std::string local_date(std::time_t time);
 
-// What a run resolved earlier, and uses in place of the tokenizer that its config names and of today's date.
+// The tokenizer and the chat template's date that a run recorded. Later commands use them instead of the
+// tokenizer that the config names and today's date.
 struct KeptText {
   std::optional<Files> tokenizer;  // empty, if the run has none
-  // With either of these, the files are written anew.
+  // If either of these is set, the tokenizer's files are rebuilt instead of being used as they are.
   std::optional<std::filesystem::path> new_template;
   bool rewrite = false;
   std::string date;
@@ -110,7 +113,7 @@ struct DataRequest {
 PreparedData find_or_build_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
                                 const DataRequest& request);
 
-// The same, and reports each store's counts on stderr, with what was truncated or dropped.
+// find_or_build_data(), which also reports each store's counts on stderr, with what was truncated or dropped.
 PreparedData prepare_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
                           const DataRequest& request);
 

@@ -26,7 +26,8 @@
 namespace upcast {
 namespace {
 
-// The working directory leaves the module path, where a user's json.py or tokenizers/ would shadow ours.
+// Removes the working directory from sys.path, where a user's json.py or tokenizers/
+// would shadow real modules.
 constexpr const char* kBootstrap =
     "import sys; sys.path = [sys.argv[1], *filter(None, sys.path)]; "
     "from upcast.data.__main__ import main; main()";
@@ -77,9 +78,9 @@ std::vector<std::string> child_environment() {
   return variables;
 }
 
-// `status` is that of an interpreter that gave no reply.
+// Throws the error for an interpreter that exited with the wait status `status` before it replied.
 [[noreturn]] void throw_ended(int status) {
-  // Launchers signal a rank's children with it, and a shell around Python exits with 128 + the signal.
+  // A launcher signals a rank's children too. If a shell script wraps Python, it exits with 128 + the signal.
   const int ended_by = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
   if (ended_by == SIGUSR1 || ended_by == SIGTERM || ended_by == SIGINT)
     throw StoppedError("a signal stopped the job while it fetched or prepared its files. Run it again.");
@@ -198,7 +199,8 @@ Json Python::run(const Json& request) {
     child_ = std::make_unique<Child>(
         std::vector<std::string>{interpreter(), "-X", "utf8", "-c", kBootstrap, share_folder() / "python"});
   }
-  // Small data gets through whatever the limit, or a run with a short one could never take a step.
+  // Allow each request five seconds even past train.time_limit, or a run with a very short limit could never
+  // prepare its data and take a step.
   const auto patient_until = time_running() + std::chrono::seconds(5);
   const auto check = [&] {
     obey_stop_signal();

@@ -11,7 +11,8 @@
 
 namespace upcast {
 
-// Of the package's source. It is part of every name in the cache.
+// A hash of the package's source. It is part of the cache's keys, so a change of the
+// code rebuilds the entries.
 std::string python_package_hash();
 
 // One interpreter, started by the first request, so that what it has imported serves the next. It is
@@ -22,8 +23,8 @@ class Python {
   explicit Python(std::optional<std::chrono::milliseconds> time_limit = std::nullopt);
   ~Python();
 
-  // Returns the result. What the package holds against the user's files is an InputError, a stop signal or
-  // the time limit a StoppedError, and any other failure a SystemError.
+  // Returns the result. Throws InputError for a fault in the user's files, StoppedError on a stop signal or
+  // at the time limit, and SystemError for any other failure.
   Json run(const Json& request);
 
  private:

@@ -47,7 +47,7 @@ StoreEntry StoreMaker::find_or_build(const std::string& key, const std::vector<D
   Hasher hasher;
   Json by_glob = Json::array();
   for (const DataFile& file : files) {
-    // A name's endings, as in .csv.gz, decide how the contents are read.
+    // Hash the extensions too, as in .csv.gz, because they decide how the contents are parsed.
     const fs::path path(file.path);
     hasher.add(path.stem().extension().string()).add(path.extension().string()).add(file.hash);
     if (file.by_glob && evaluation) by_glob.push_back(store.files.size());

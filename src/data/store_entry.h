@@ -22,8 +22,8 @@ class StoreMaker {
   StoreMaker(Python& python, const Config& config, const ModelFacts& facts, const TokenizerFiles& tokenizer,
              const std::string& date);
 
-  // `key` is the setting that named the files. Python starts only if the entry is missing or damaged.
-  // Files that a glob has found bring no record of `evaluation`.
+  // `key` is the setting that named the files. Python starts only if the entry is missing or damaged. In
+  // files that a glob matched, records that are also in `evaluation` are dropped.
   StoreEntry find_or_build(const std::string& key, const std::vector<DataFile>& files,
                            std::optional<double> held_out_fraction,
                            const std::optional<StoreRef>& evaluation = {}) const;

@@ -1,5 +1,5 @@
-// What building a store did to its records, in words. The figures lie beside the store, so a cached one tells
-// the same story as a new one.
+// Describes what happened to the records when a token store was built. The counts are saved beside the store,
+// so a cached store gives the same report as a new one.
 #pragma once
 
 #include <optional>

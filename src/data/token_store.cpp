@@ -30,7 +30,7 @@ std::vector<int32_t> read_whole(const Hdf5File& file, const std::string& name) {
   return dataset.read<int32_t>(0, dataset.size());
 }
 
-// A store is a cache, so the remedy for any damage is the same.
+// Calls `read`, and reports any InputError as a damaged store, which the next run of the command rebuilds.
 template <class Read>
 auto reading(const StoreRef& ref, Read read) {
   try {

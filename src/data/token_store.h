@@ -1,5 +1,5 @@
-// Reads a token store: the HDF5 file of tokenized examples that prepare.h builds. docs/data.md has its
-// layout.
+// Reads a token store: the HDF5 file of tokenized examples that prepare.h builds, laid
+// out as in docs/data.md.
 #pragma once
 
 #include <cstdint>
@@ -11,14 +11,15 @@
 
 namespace upcast {
 
-// A store is shared by every copy of the same data, so the names of its source files travel beside it.
+// Identical data at different paths shares one cached store, so the source files' names
+// are kept here instead.
 struct StoreRef {
   std::filesystem::path path;
   std::vector<std::string> sources;
   std::string fingerprint;  // of the examples' ids, labels and order alone
 };
 
-// "FILE:LINE", or "FILE, record N" for a position of -N, which formats without useful lines have.
+// "FILE:LINE". A position of -N gives "FILE, record N", for formats that have no useful line numbers.
 std::string record_place(const std::string& file, int64_t position);
 
 // For a decoder, `labels` is as long as `ids` and unshifted: position t predicts labels[t + 1].

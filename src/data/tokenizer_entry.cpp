@@ -39,7 +39,7 @@ TokenizerFiles read_source(const fs::path& place) {
       place.string());
 }
 
-// By the key that asks for each.
+// The changes to the tokenizer that the config asks for, by config key.
 Json configured_changes(const ModelConfig& model) {
   Json changes = Json::object();
   for (const auto& [key, tokens] :
@@ -75,7 +75,7 @@ TokenizerRecipe::TokenizerRecipe(const Config& config, const ModelFolders& folde
       if (other_.files.empty()) refuse_without_tokenizer("model.tokenizer", folders.tokenizer);
     }
     if (config.adapter.init_from) start_ = read_source(*config.adapter.init_from);
-    // Each will lie beside the model's config.json.
+    // Any of them will be used with this model, so its config.json decides the tokenizer's class.
     other_.model = start_.model = own_.model;
     changes_ = configured_changes(config.model);
   }

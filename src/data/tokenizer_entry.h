@@ -8,7 +8,7 @@ namespace upcast {
 
 inline constexpr const char* kGenerationFile = "generation_config.json";
 
-// A tokenizer's files are read once, so what is hashed is what Python gets.
+// A tokenizer's files, read into memory once, so that Python gets exactly the bytes that were hashed.
 struct TokenizerFiles {
   Files files;        // by their standard names; empty if there is no tokenizer
   Json model;         // what transformers reads of config.json to choose the tokenizer's class
@@ -24,13 +24,14 @@ class TokenizerRecipe {
  public:
   TokenizerRecipe(const Config& config, const ModelFolders& folders, const KeptText& kept);
 
-  // Whether it is more than one tokenizer, used as it is.
+  // Whether the result differs from source(): another tokenizer, or changes to its tokens or chat templates.
   bool changes_anything() const;
-  // Has the outputs carry these chat templates, by name.
+  // Sets the chat templates, by name, that the exported tokenizer gets.
   void set_templates(const Json& templates);
   const TokenizerFiles& source() const { return own_; }
 
-  // The entry. `load` has transformers load the tokenizer, as any change does, and then the facts are known.
+  // Returns the cache entry. Its metadata, such as the vocabulary's size, is complete only if transformers
+  // has loaded the tokenizer. That happens if `load` is true or the recipe changes anything.
   fs::path find_or_build(Python& python, const fs::path& cache, bool load) const;
   TokenizerFiles read(const fs::path& entry) const;
 

@@ -11,7 +11,8 @@
 namespace upcast {
 namespace {
 
-// An example cannot be divided, so no plan needs less than the best one for that example alone.
+// The memory needed for a batch of one example of `tokens`. An example cannot be split across micro-batches,
+// so no batch that contains it fits in less.
 int64_t bytes_alone(const Model& model, const Config& config, const Hardware& hardware, Workload workload,
                     int64_t tokens) {
   workload.longest_example = workload.rank_tokens = tokens;
@@ -19,7 +20,7 @@ int64_t bytes_alone(const Model& model, const Config& config, const Hardware& ha
   return memory.estimate(memory.choose()).total();
 }
 
-// Past this, an error of the estimate would not save the run. A host may also swap a little.
+// An estimate above this is too far over to be an estimation error. A CPU gets a margin, because it may swap.
 int64_t hopeless_bytes(const Hardware& hardware) {
   return hardware.memory_bytes + (hardware.device == at::kCPU ? hardware.memory_bytes / 4 : 0);
 }
@@ -65,15 +66,16 @@ void check_memory(const Model& model, const Config& config, const Hardware& hard
     return;
   }
 
-  // The remedy has these, and evaluation keeps nothing to recompute or to offload.
+  // Drop the advice on data.max_length and the micro-batch size, which `remedy` covers. For evaluation, drop
+  // the train.* advice too: it keeps no activations to recompute or offload.
   std::erase_if(advice, [&](const std::string& text) {
     return text.ends_with("data.max_length") || text.ends_with("train.micro_batch_tokens") ||
            (!workload.training && text.starts_with("train."));
   });
   const int64_t needed = bytes_alone(model, config, hardware, workload, workload.longest_example);
   const std::string message = fmt::format(
-      "{}: this example has {} tokens, and needs about {} on one rank, where {} is usable. Shorten it, or "
-      "{}{}",
+      "{}: this example has {} tokens, and needs about {} on one rank, where {} is usable. "
+      "Shorten it, or {}{}",
       longest_origin(stores), workload.longest_example, human_bytes(needed), usable, *remedy,
       advice.empty() ? "" : fmt::format(". To need less for it, try {}", fmt::join(advice, "; ")));
   if (needed > hopeless_bytes(hardware)) throw InputError("{}", message);

@@ -13,7 +13,8 @@ using Stores = std::span<const TokenStore* const>;
 // Where the longest example came from, as TokenStore::origin has it.
 std::string longest_origin(Stores stores);
 
-// The settings that keep every example short enough. Nothing if the longest fits by itself, or if none would.
+// Advice for a message: the data.max_length, and related settings, under which every example fits in memory.
+// Nothing if the longest example already fits by itself, or if even a very short one would not.
 std::optional<std::string> length_remedy(const Model& model, const Config& config, const Hardware& hardware,
                                          const Workload& workload);
 

@@ -31,8 +31,9 @@ int64_t spare_columns(const Model& model, const Hardware& hardware) {
   return kernels::round_up(widest, kernels::kSpareMultiple);
 }
 
-// For the length of a visit, a GPU keeps a copy of each matrix that is not stored as it computes. That is two
-// bytes a value in fp8 too: one for each direction, or bf16 for experts.
+// During a visit, a GPU keeps a converted copy of each matrix that is not stored in the GEMM's operand
+// type. Under fp8 compute that is still two bytes a value: one fp8 copy each for forward and backward, or a
+// bf16 copy for experts.
 int64_t widening_scratch(const BaseLayout& layout, const Hardware& hardware, int64_t spare) {
   if (hardware.device == at::kCPU) return 0;
   const at::ScalarType operand = kernels::operand_dtype(hardware.compute);
@@ -91,8 +92,8 @@ int64_t MemoryModel::micro_batch(const MemoryPlan& plan) const {
   return std::min(std::max(plan.micro_batch_tokens, workload_.longest_example), workload_.rank_tokens);
 }
 
-// Under each adapter set, every token of a round has four rows in fp32, for the residual stream and the
-// readout, and one for the input of each recomputed block.
+// Per adapter set, each token of a round holds four fp32 vectors of the hidden size, for the residual stream
+// and the readout. With recomputation it also holds each block's input, unless those are offloaded.
 int64_t MemoryModel::round_bytes_per_token(const MemoryPlan& plan) const {
   const bool inputs_here = plan.recompute && !(plan.offload && hardware_.device != at::kCPU);
   return kFloatBytes * model_.spec().hidden * (4 + (inputs_here ? blocks_ : 0)) *
@@ -138,8 +139,8 @@ std::vector<int> MemoryModel::shard_sizes() const {
   if (wanted.kind == ShardSize::Kind::fixed) {
     if (ranks % wanted.ranks != 0) {
       throw InputError(
-          "parallel.shard_size is {}, which does not divide the job's {} rank(s). Use a divisor, or "
-          "auto",
+          "parallel.shard_size is {}, which does not divide the job's {} rank(s). "
+          "Use a divisor, or auto",
           wanted.ranks, ranks);
     }
     return {static_cast<int>(wanted.ranks)};
@@ -155,7 +156,7 @@ std::vector<int> MemoryModel::shard_sizes() const {
 std::vector<MemoryPlan> MemoryModel::candidates(int shard_size) const {
   const TrainConfig& train = config_.train;
   const MicroBatchRange range = useful_micro_batches(hardware_.device);
-  // Offloading is of the inputs that recomputation keeps, so asking for it asks for both.
+  // Only the block inputs that recomputation keeps are offloaded, so offloading turns `recompute: auto` on.
   const std::optional<bool> wanted = !workload_.training         ? false
                                      : train.offload_activations ? train.recompute.value_or(true)
                                                                  : train.recompute;
@@ -185,7 +186,7 @@ MemoryPlan MemoryModel::choose() const {
   // Where nothing is gathered or widened, a longer round would cost memory and save nothing.
   if ((plan.shard_size > 1 || widened_ > 0) && (plan.recompute || !workload_.training)) {
     const int64_t unused = hardware_.usable_bytes() - estimate(plan).total();
-    // Offloaded inputs count as if they stayed here. Otherwise a round could pin any amount of host memory.
+    // Count offloaded inputs as if they stayed on the GPU, or a round could pin any amount of host memory.
     const int64_t per_token = round_bytes_per_token({.recompute = plan.recompute});
     plan.round_tokens = std::min(workload_.rank_tokens, micro_batch(plan) + unused / per_token);
   }

@@ -43,7 +43,7 @@ class MemoryModel {
 
   MemoryEstimate estimate(const MemoryPlan& plan) const;
   bool fits(const MemoryPlan& plan) const { return estimate(plan).total() <= hardware_.usable_bytes(); }
-  // Keeps the settings that the config fixes. If nothing fits, it is the plan that needs least.
+  // The fastest plan that fits and obeys the config. If none fits, the one that needs least memory.
   MemoryPlan choose() const;
 
   const std::vector<int64_t>& unit_sizes() const { return unit_sizes_; }
@@ -67,7 +67,7 @@ class MemoryModel {
   std::vector<int64_t> unit_sizes_;
   int64_t widened_;  // the bytes of weights that a visit widens. Each adapter set may have its own copy
   int64_t blocks_ = 0;
-  int64_t kept_ = 0;   // per token, by all the blocks
+  int64_t kept_ = 0;   // activation bytes per token that all the blocks keep for backward
   Footprint largest_;  // each figure is the largest of any block
 };
 

@@ -23,8 +23,8 @@ double largest_value(const Parameters& parameters) {
 
 std::string remedy(const Engine& engine, const Task& task, TensorKind kind, bool updated) {
   if (kind == TensorKind::base_weight) {
-    return "The base model holds this value, so no setting will help: check model.path, and fetch the model "
-           "again";
+    return "The base model holds this value, so no setting will help: "
+           "check model.path, and fetch the model again";
   }
   const double largest = largest_value(task.adapter->parameters);
   if (!(largest < kDivergedValue)) {
@@ -40,13 +40,13 @@ std::string remedy(const Engine& engine, const Task& task, TensorKind kind, bool
                        kind == TensorKind::gradient ? ", or lower precision.loss_scale.minimum" : "");
   }
   if (kind == TensorKind::gradient) {
-    return "A gradient grows like this through norms whose input is nearly zero. If the example has tokens "
-           "that the model was not trained on, use model.untrained_rows=repair; otherwise lower "
-           "optimizer.learning_rate";
+    return "A gradient grows like this through norms whose input is nearly zero. "
+           "If the example has tokens that the model was not trained on, use model.untrained_rows=repair; "
+           "otherwise lower optimizer.learning_rate";
   }
   if (updated) return fmt::format("If the loss had been rising, {}", kLowerRate);
-  return "The value is beyond even fp32's range before any update: check the weights of model.path, and "
-         "adapter.lora_alpha";
+  return "The value is beyond even fp32's range before any update: "
+         "check the weights of model.path, and adapter.lora_alpha";
 }
 
 std::string describe(const Engine& engine, const Task& task, const TokenStore& store, const Finding& finding,

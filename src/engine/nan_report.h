@@ -10,7 +10,7 @@ namespace upcast {
 // adapter yet.
 void probe_batch(Engine& engine, const TokenStore& store, const Task& task, const Walk& walk, bool updated);
 
-// The same, for a batch whose loss or gradients are known to be bad: it always throws.
+// Like probe_batch(), for a batch whose loss or gradients are known not to be finite: it always throws.
 [[noreturn]] void report_failure(Engine& engine, const TokenStore& store, const Task& task, const Walk& walk,
                                  bool updated);
 

@@ -4,7 +4,7 @@
 
 namespace upcast {
 
-// Inputs remain only if the round was cut short. Their blocks must not be reused under a running copy.
+// Inputs remain only if the round was cut short. Their memory must not be reused while a copy is in flight.
 OffloadedInputs::~OffloadedInputs() {
   try {
     for (const auto& [key, input] : inputs_) stream_.await(input.copied);
@@ -17,7 +17,8 @@ void OffloadedInputs::put(size_t stage, size_t lane, const at::Tensor& input) {
   c10::Event copied = stream_.copy(on_host, input, stream_.mark());
   inputs_.emplace(Key(stage, lane), Input{std::move(on_host), input, std::move(copied)});
 
-  // The one before has had a block's time to leave. The last of all stays, and needs no fetching.
+  // Free the previous input's device memory: its copy has had one block's compute to finish in. The last
+  // input of the forward stays on the device, so backward need not fetch it.
   const std::optional<Key> before = std::exchange(leaving_, Key(stage, lane));
   if (!before) return;
   Input& left = inputs_.at(*before);
@@ -30,14 +31,14 @@ at::Tensor OffloadedInputs::take(size_t stage, size_t lane) {
   fetch(input);
   stream_.await(input.copied);
   at::Tensor result = std::move(input.on_device);
-  // The pinned allocator keeps a freed block until the copies that use it have ended.
+  // The pinned allocator does not reuse freed memory until the copies that use it have ended.
   inputs_.erase({stage, lane});
   leaving_.reset();
   if (!inputs_.empty()) fetch(inputs_.begin()->second);
   return result;
 }
 
-// It follows the copy to the host, on the same stream.
+// Starts the copy back to the device. It is on the same stream as the copy to the host, and so runs after it.
 void OffloadedInputs::fetch(Input& input) const {
   if (input.on_device.defined()) return;
   input.on_device =

@@ -1,5 +1,6 @@
-// train.offload_activations: the inputs of recomputed blocks wait in pinned host memory between forward and
-// backward. They travel on a stream of their own, each while one block computes, and the host never waits.
+// train.offload_activations: the inputs of recomputed blocks wait in pinned host memory between
+// forward and backward. The copies run on a separate CUDA stream, overlap with a block's compute, and
+// never block the host.
 #pragma once
 
 #include <map>
@@ -9,8 +10,8 @@
 
 namespace upcast {
 
-// For one round. Besides the input of the block at work, at most two are on the device. If copies lag, it is
-// the current stream that waits.
+// The offloaded inputs of one round. At most two are on the device, besides that of the block being computed.
+// If the copies fall behind, the compute stream waits for them.
 class OffloadedInputs {
  public:
   explicit OffloadedInputs(const dist::CopyStream& stream) : stream_(stream) {}
@@ -33,8 +34,8 @@ class OffloadedInputs {
   };
   struct Input {
     at::Tensor on_host;
-    at::Tensor on_device;  // defined while it leaves, and from when it is fetched
-    c10::Event copied;     // the end of its latest copy
+    at::Tensor on_device;  // defined during the copy to the host, and again once it is fetched
+    c10::Event copied;     // marks the end of its latest copy, in either direction
   };
 
   void fetch(Input& input) const;

@@ -12,8 +12,9 @@
 namespace upcast {
 namespace {
 
-// Before main, so before any thread or any other call. The variable is the one switch for locking that wins
-// over all others. HDF5's exit handler crashes on a file that it could not write.
+// Runs before main, and so before any thread or other HDF5 call. The environment variable overrides
+// every other setting of file locking. HDF5's exit handler is disabled, because it crashes on a
+// file whose write failed.
 [[maybe_unused]] const bool kPrepared =
     ::setenv("HDF5_USE_FILE_LOCKING", "FALSE", 1) == 0 && H5dont_atexit() >= 0;
 
@@ -24,7 +25,7 @@ namespace {
   return lock;
 }
 
-// The innermost reason for the last failure, or the system's part of it.
+// The innermost message on HDF5's error stack, cut down to the operating system's error if it quotes one.
 std::string last_error() {
   std::string text;
   const auto first = [](unsigned depth, const H5E_error2_t* error, void* out) -> herr_t {
@@ -40,7 +41,7 @@ std::string last_error() {
   return text;
 }
 
-// Owns an identifier of any kind. Lives within a lock.
+// Owns an HDF5 identifier of any kind. It must be created and destroyed while lock_library() is held.
 class Id {
  public:
   explicit Id(hid_t id) : id_(id) {}
@@ -181,7 +182,7 @@ void Hdf5Dataset::write(int64_t first, std::span<const std::byte> bytes) {
 }
 
 Hdf5File Hdf5File::open(const fs::path& path) {
-  File::open(path);  // its errors are plainer, and it does not wait on a pipe
+  File::open(path);  // fails with a clearer message than HDF5, and does not hang on a named pipe
   const auto lock = lock_library();
   auto handle = std::make_shared<Handle>(path.string(), false);
   handle->id = handle->check(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT), " as HDF5");

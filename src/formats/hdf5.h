@@ -1,7 +1,7 @@
-// The part of HDF5 that Upcast uses: flat arrays with attributes. Files are never locked. One mutex guards
-// every call, because the library may have been built without thread safety, so nothing else may call it
-// directly. Failures throw InputError when reading and SystemError when writing, and leave the library
-// usable.
+// The part of HDF5 that Upcast uses: flat arrays with attributes. Files are never locked. The library
+// may have been built without thread safety, so one mutex guards every call, and no other code may
+// call HDF5 directly. Failures throw InputError when reading and SystemError when writing. The
+// library stays usable after either.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -16,7 +16,7 @@
 
 namespace upcast {
 
-// A file or a dataset: what has attributes. Copies share one handle.
+// The base of files and datasets, which both have attributes. Copies share one handle.
 class Hdf5Object {
  public:
   std::vector<int64_t> integers_attribute(const std::string& name) const;  // a scalar gives one

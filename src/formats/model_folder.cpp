@@ -14,7 +14,8 @@ namespace {
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
-// A link into a cache whose file is gone counts, so that opening it gives the reason.
+// A dangling symbolic link, as in a damaged Hub cache, counts as present, so that opening
+// it reports the cause.
 bool is_present(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
@@ -38,7 +39,7 @@ bool is_present(const fs::path& path) {
   throw InputError("{} has no weights: neither {} nor {}", folder.string(), kSingleFile, kIndexFile);
 }
 
-// The names that the index gives to each file.
+// The names of the tensors in each shard file, according to the index.
 std::map<std::string, std::vector<std::string>> read_index(const fs::path& path) {
   const Json index = read_json(path, int64_t{64} << 20);
   if (!index.contains("weight_map") || !index["weight_map"].is_object() || index["weight_map"].empty()) {
@@ -56,7 +57,7 @@ std::map<std::string, std::vector<std::string>> read_index(const fs::path& path)
   return names;
 }
 
-// The order of keys and the spelling of numbers make no difference.
+// Hashes JSON so that the order of keys and the spelling of numbers make no difference.
 void add_canonically(Hasher& hasher, const Json& value) {
   if (value.is_object()) {
     std::map<std::string_view, const Json*> members;
@@ -127,7 +128,7 @@ void ModelFolder::read_range(size_t index, int64_t offset, std::span<std::byte> 
   files_[file_of_[index]].read(tensors_[index].name, offset, out);
 }
 
-// Checkpoints hold its results, so a change here would stop them from resuming.
+// Checkpoints record this fingerprint, so any change to how it is computed would stop them from resuming.
 std::string weights_fingerprint(const TensorSource& weights) {
   constexpr int64_t kWholeBytes = int64_t{1} << 30;
   constexpr int64_t kChunkBytes = 1 << 20;

@@ -34,11 +34,12 @@ class ModelFolder final : public TensorSource {
   std::vector<size_t> file_of_;
 };
 
-// Of names, dtypes, shapes and contents, wherever they lie and however they are split into files. Up to 1 GiB
-// of weights is hashed whole; beyond that, evenly spaced pieces of every tensor are. One rank is enough.
+// A hash of the tensors' names, dtypes, shapes and contents, independent of their path and of how they are
+// split into files. Up to 1 GiB of weights is hashed whole; beyond that, evenly spaced samples of every
+// tensor are. It is not collective.
 std::string weights_fingerprint(const TensorSource& weights);
 
-// The same, and of config.json's values, which decide what the weights compute.
+// A hash of weights_fingerprint() and of config.json's values, which decide what the weights compute.
 std::string model_fingerprint(const Json& config, const TensorSource& weights);
 
 // The files of `folder` that make up its tokenizer and chat templates, as paths relative to it.

@@ -59,14 +59,14 @@ bool is_path(std::string_view text) {
   return text.find('/') != std::string_view::npos && gives_away_user(std::string(text));
 }
 
-// Under a key that names a place, a relative path gives as much away.
+// Under a key that ends in _path, _file or _dir, any string counts as private, even a relative path.
 bool is_private(std::string_view key, const Json& value) {
   if (is_path(key)) return true;
   if (!value.is_string() || value.get_ref<const std::string&>().empty()) return false;
   return ends_with_any(key, {"_path", "_file", "_dir"}) || is_path(value.get_ref<const std::string&>());
 }
 
-// There a repeated key takes its last value, and published tokenizers have some.
+// Accepts repeated keys, which some published tokenizers have. As in Python, the last value wins.
 Json parse_as_python_does(const std::string& text, const fs::path& file) {
   try {
     return parse_json(text, file.string());

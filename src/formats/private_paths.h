@@ -1,4 +1,5 @@
-// Tools note in a model's JSON files where they found it. Outputs are for sharing, and must not say.
+// Tools such as transformers record local paths in a model's JSON files. Upcast's outputs are meant to be
+// shared, so these functions remove such paths.
 #pragma once
 
 #include "src/support/files.h"
@@ -8,7 +9,7 @@ namespace upcast {
 
 // Whether `path` has a home folder in it, or the name of the user who runs this.
 bool gives_away_user(const std::string& path);
-// With `*` in place of that name.
+// `text`, with `*` in place of the current user's name.
 std::string without_user_names(std::string text);
 
 // `settings` without the members, at any depth, that hold a path on someone's machine. Tokens, templates and

@@ -14,8 +14,8 @@ namespace upcast {
 // The header's "__metadata__". Writers add format: pt, which transformers asks for.
 using SafetensorsMetadata = std::map<std::string, std::string>;
 
-// How many of a model's files may stay open: a small share of `ulimit -n`. The others are opened for each
-// use.
+// How many of a model's shard files may stay open: a small share of `ulimit -n`. Any further ones are opened
+// and closed for each read or write.
 size_t most_open_shards();
 
 // The header is checked in full on opening. Any fault is an InputError that names the file and the cause.

@@ -68,7 +68,8 @@ std::string compute_of(const PeftExport& contents) {
   return compute.is_string() ? compute.get<std::string>() : "auto";
 }
 
-// A name alone could find another model, as two runs' `merged` folders show, so the weights are checked.
+// Python code that searches for the base's folder by name. Another model may have the same name, as every
+// run's `merged` folder does, so the code also compares a checksum of the weights.
 std::string search_for(const PublishedBase& base) {
   std::string pattern;
   for (const char c : base.name) pattern += c == '[' || c == '?' ? fmt::format("[{}]", c) : std::string(1, c);
@@ -132,7 +133,7 @@ std::string loading_code(const fs::path& folder, const PeftExport& contents, con
       import_if("safetensors.torch.", "import safetensors.torch\n"), code);
 }
 
-// What the adapter has that vLLM or llama.cpp refuses, or passes over.
+// The adapter's features that vLLM or llama.cpp refuses, or silently ignores.
 std::set<std::string> beyond_servers(const PeftExport& contents) {
   const AdapterConfig& adapter = contents.adapter;
   if (adapter.type != AdapterType::lora) return {"a type other than LoRA"};
@@ -154,8 +155,8 @@ std::string serving_advice(const PeftExport& contents) {
   const std::set<std::string> beyond = beyond_servers(contents);
   if (!beyond.empty()) {
     return fmt::format(
-        "With vLLM or llama.cpp, serve the merge (`upcast merge`), not this folder. They refuse or leave out "
-        "what it has: {}.\n",
+        "With vLLM or llama.cpp, serve the merge (`upcast merge`), not this folder. "
+        "They refuse or leave out what it has: {}.\n",
         fmt::join(beyond, "; "));
   }
   std::string advice =
@@ -213,8 +214,8 @@ std::string adapter_card(const fs::path& folder, const PeftExport& contents, con
   card += "## Serving\n\n" + serving_advice(contents) + "\n## Training\n\n";
   if (!contents.folding.is_null()) {
     card +=
-        "These are the settings that it trained with. `adapter_config.json` has others, which give the same "
-        "model.\n\n";
+        "These are the settings that it trained with. "
+        "`adapter_config.json` has others, which give the same model.\n\n";
   }
   card += "| Setting | Value |\n|---|---|\n";
   const Json rows =

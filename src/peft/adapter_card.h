@@ -11,7 +11,7 @@ namespace upcast {
 // `folder` is looked at for a tokenizer and a generation config.
 std::string adapter_card(const fs::path& folder, const PeftExport& contents, const PublishedBase& base);
 
-// As Python source that is also safe within Markdown and HTML.
+// `value` as a Python literal that is also safe within Markdown and HTML.
 std::string python_literal(const Json& value);
 
 }  // namespace upcast

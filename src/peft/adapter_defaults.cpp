@@ -11,7 +11,7 @@ void default_adapter_for(const ModelSpec& spec, Config& config) {
       config.set_at.contains("adapter.ensure_weight_tying")) {
     return;
   }
-  // Only where it matters, because PEFT warns of the setting wherever it has nothing to tie.
+  // Turn ensure_weight_tying on only if a table trains, because PEFT warns when it has nothing to tie.
   Targets targets(adapter);
   const bool saved = targets.saves(spec.table) || targets.saves(spec.head);
   const bool adapted = targets.adapts_module(spec.table, /*in_all_linear=*/false) ||

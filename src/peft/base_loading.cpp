@@ -40,7 +40,7 @@ class CodeWriter {
     const PythonLayers* layers = quantised_layers();
 
     std::string arguments = "dtype=dtype";
-    // transformers' default attention has no cap on the scores.
+    // transformers' default attention implementation ignores logit soft-capping.
     if (caps_scores()) arguments += ", attn_implementation=\"eager\"";
     if (layers != nullptr && !stored_scales) {
       loading_.code += layers->config;
@@ -51,7 +51,8 @@ class CodeWriter {
     const int64_t rows = tables.head().source.row_count;
     Json config = layout_->source().config();
     if (loading_.reads_files) config.erase("quantization_config");
-    // A resize would tie a head that the files hold apart. T5's is then in the adapter.
+    // If the config says tied but the files hold a different head, resize_token_embeddings() would tie them,
+    // so untie the config. T5 needs no such change, because its head is then saved in the adapter.
     if (spec_->tied && !spec_->encoder && tables.head().source.name != tables.all().front().source.name)
       config["tie_word_embeddings"] = false;
     load(config, arguments);
@@ -92,8 +93,8 @@ class CodeWriter {
     });
   }
 
-  // The codec whose own layers in transformers would hold the base as it trained, or null: the one that the
-  // files have throughout or, if they have no scales, the one that loading quantised to.
+  // The codec whose quantised layer classes in transformers would reproduce the base as it trained, or null.
+  // That is the codec of all the quantised weights on disk or, if none has scales, the one applied at load.
   const Codec* codec_of_layers() const {
     const std::vector<Weight>& weights = layout_->weights();
     const auto scaled = std::ranges::find_if(
@@ -111,14 +112,15 @@ class CodeWriter {
     return misread ? nullptr : codec;
   }
 
-  // Null if the code is to give dense layers the values of the quantised ones.
+  // Null if the generated code must use plain layers, filled with the dequantised values.
   const PythonLayers* quantised_layers() const {
     const Codec* codec = codec_of_layers();
     return codec != nullptr && codec->traits.layers && peft_adapts_quantised_layers() ? &*codec->traits.layers
                                                                                       : nullptr;
   }
 
-  // Codecs take their tensors in the order in which they recognise them.
+  // Emits the code that dequantises the files. The decoders run in the order in
+  // which codecs recognise tensors.
   void decode_files() {
     loading_.code += kReadFiles;
     for (const ScaledCodec* codec : std::views::reverse(scaled_codecs())) {
@@ -134,7 +136,8 @@ class CodeWriter {
     }
   }
 
-  // `wanted` is the config as Upcast read it, which transformers may not find in the stored one.
+  // Emits the from_pretrained() call. `wanted` is the config as Upcast interpreted it. Where the stored
+  // config.json differs, the code patches it first.
   void load(Json wanted, const std::string& arguments) {
     Json stored = layout_->source().stored_config();
     for (const char* unread : {"architectures", "torch_dtype"}) {

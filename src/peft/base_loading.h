@@ -1,4 +1,5 @@
-// Python that makes transformers hold a base as Upcast held it, for an adapter's card.
+// Generates Python for an adapter's model card, which loads the base in transformers with the same weight
+// values that training used, quantisation included.
 #pragma once
 
 #include "src/base/layout.h"

@@ -12,7 +12,8 @@
 namespace upcast {
 namespace {
 
-// PEFT reads all-linear in its own way on expert models, so it is spelt out, by last names if those suffice.
+// Replaces the targets with an explicit list of `modules`, by their full or last names. That also avoids
+// all-linear, which PEFT expands differently on mixture-of-experts models.
 void spell_out_targets(AdapterConfig& config, const std::vector<std::string>& modules, bool full_names) {
   std::set<std::string> names;
   for (const std::string& module : modules) names.insert(full_names ? module : leaf_name(module));
@@ -28,12 +29,14 @@ bool may_mislead_peft(const std::string& layers_pattern) {
   return layers_pattern.find_first_of("(|") != std::string::npos;
 }
 
-// In an expert model PEFT's LoRA takes these names to mean the experts, whatever comes before them.
+// In a mixture-of-experts model, PEFT's LoRA takes an MLP module's name in target_modules
+// to mean the experts.
 bool taken_for_experts(const AdapterConfig& config, const std::string& module) {
   return config.type == AdapterType::lora && module.find(".mlp.") != std::string::npos;
 }
 
-// So a router or a dense layer can be reached only as a parameter, which has the same keys.
+// Moves routers and dense MLP layers to target_parameters, the only way for PEFT to reach them in such a
+// model. The tensors' keys stay the same.
 void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
                             std::vector<std::string>& modules) {
   std::erase_if(modules, [&](const std::string& module) {
@@ -61,9 +64,10 @@ bool peft_can_hold_rows(const Model& model, const AdapterSet& set) {
          !any([&](const Table& table) { return table.trained_rows() != tables.head().trained_rows(); });
 }
 
-// PEFT has trainable rows only for LoRA, only on tables with no other adapter, and always ties T5's. It ties
-// copies only of tables that modules_to_save names themselves. Where it cannot hold what trained, these are
-// the tables as they now are, by module, to export as modules_to_save. Otherwise this is empty.
+// PEFT supports trainable token rows only with LoRA and on tables with no other adapter, and always ties
+// T5's. It ties trainable copies only if modules_to_save names the tables directly. If PEFT cannot
+// represent what was trained, this returns the full trained tables, by module, to export as
+// modules_to_save. Otherwise it returns nothing.
 NamedTensors whole_tables(const Model& model, const AdapterSet& set) {
   const TokenTables& tables = model.tables(set);
   NamedTensors whole;
@@ -90,8 +94,8 @@ TokenIndices token_indices(const ModelSpec& spec, const TokenTables& tables) {
   return indices;
 }
 
-// Whether a copy of a token table has the stored rows wherever the adapter has none in their place. It may
-// have been resized: its further rows are among the adapter's, and the rows that it lacks are not used.
+// Whether an adapter's copy of a token table equals the base's table in every row that the adapter does not
+// train. The copy may have been resized: any extra rows must be trainable rows, and missing rows are ignored.
 bool copies_table(const BaseLayout& on_disk, const Table& table, const at::Tensor& copy) {
   if (copy.dim() != 2 || copy.size(1) != table.source.shape[1]) return false;
   return std::ranges::all_of(changed_rows(on_disk, table.source, copy), [&](int64_t id) {
@@ -137,8 +141,8 @@ PeftExport peft_export(const Model& model, const AdapterSet& set) {
   std::vector<std::string> modules = set.targets.adapted_modules();
   const NamedTensors whole = whole_tables(model, set);
   config.trainable_token_indices = whole.empty() ? token_indices(spec, tables) : TokenIndices();
-  // Whole tables need no tying in PEFT, but training on from them must not untie a model that is served only
-  // tied.
+  // PEFT loads full tables correctly without ensure_weight_tying. Keep the setting only for a model that
+  // servers load only tied, so that further training from this adapter does not untie it.
   if (!whole.empty())
     config.ensure_weight_tying &=
         spec.served_only_tied && tables.stay_tied() && !Targets(config).saves("model");
@@ -160,7 +164,8 @@ PeftExport peft_export(const Model& model, const AdapterSet& set) {
       std::ranges::any_of(config.layers_pattern, may_mislead_peft)) {
     spell_out_targets(config, modules, /*full_names=*/!config.target_modules.all_linear);
   }
-  // An expert model's targets are respelt for PEFT alone, and select the same tensors.
+  // A mixture-of-experts model's targets were rewritten only for PEFT's sake, and select the same tensors, so
+  // `trained` keeps the original ones.
   if (!has_experts || !whole.empty()) trained = adapter_settings(config);
   fold_scales(set, contents);
   if (const Json written = adapter_settings(config); written != trained || !contents.folding.is_null()) {

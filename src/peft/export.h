@@ -1,4 +1,4 @@
-// Where an adapter set and PEFT's idea of the same adapter differ.
+// Converts between an adapter set and PEFT's representation of the same adapter, where the two differ.
 #pragma once
 
 #include "src/model/model.h"

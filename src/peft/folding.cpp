@@ -45,7 +45,8 @@ void fold_tensor(PeftExport& contents, const std::string& name, int64_t axis, in
 
   tensor = tensor.cpu();
   if (ratio != 1) {
-    // Two neighbouring values may round to one product. The remainder, in last places, tells them apart.
+    // Two adjacent fp32 values may round to the same product. Save the round trip's error in ULPs, so that
+    // unfolding restores the exact bits.
     const at::Tensor trained = tensor.to(at::kFloat).contiguous();
     tensor = folded(trained, ratio);
     const at::Tensor remainder = trained.view(at::kInt) - unfolded(tensor, ratio).view(at::kInt);
@@ -63,7 +64,7 @@ void fold_tensor(PeftExport& contents, const std::string& name, int64_t axis, in
 
 void fold_scales(const AdapterSet& adapter, PeftExport& contents) {
   AdapterConfig& config = contents.adapter;
-  // No server takes DoRA or the other types, so none can misread them.
+  // vLLM and llama.cpp do not load DoRA or the other types at all, so those need no folding.
   if (!adapter.plain_lora()) return;
   std::vector<LoraModule> loras = adapter.loras;
   std::erase_if(loras, [&](const LoraModule& lora) {
@@ -134,7 +135,8 @@ void unfold_scales(const fs::path& folder, const PeftConfig& config, NamedTensor
     found->second = unfolded(product, fold.ratio);
     const auto remainder = remainders.find(found->first);
     if (remainder == remainders.end() || remainder->second.sizes() != product.sizes()) continue;
-    // Remainders of other weights would not give these products back, and so do no harm.
+    // Apply a remainder only where the result folds back to the stored value, so a stale
+    // remainders file is harmless.
     const at::Tensor trained =
         (found->second.view(at::kInt) + remainder->second.to(at::kInt)).view(at::kFloat);
     found->second = at::where(folded(trained, fold.ratio) == product, trained, found->second);

@@ -1,5 +1,6 @@
-// LoRA with one rank and one scale. vLLM scales every module by lora_alpha / r, and llama.cpp by lora_alpha
-// over the module's own rank, so either would misread rank_pattern, alpha_pattern or use_rslora in silence.
+// Folds per-module ranks and scales into the weights, so that an exported LoRA has one rank and one scale.
+// vLLM scales every module by lora_alpha / r, and llama.cpp by lora_alpha over the module's own rank, so
+// either would silently misread rank_pattern, alpha_pattern or use_rslora.
 #pragma once
 
 #include "src/adapter/adapter_set.h"
@@ -7,12 +8,12 @@
 
 namespace upcast {
 
-// Where the settings give any module another scale or rank than the plain ones: multiplies each B by its
-// module's ratio, pads the factors with zeros to the highest rank, and says in contents.folding["tensors"]
-// how to undo that.
+// If any module's rank is not r, or its scale not lora_alpha / r: multiplies each B by its module's
+// scale over the common scale, pads the factors with zeros to the highest rank, and records how to
+// undo that in contents.folding["tensors"].
 void fold_scales(const AdapterSet& adapter, PeftExport& contents);
 
-// Gives back the tensors that trained, under their keys in the file.
+// Undoes fold_scales() in place. `tensors` are keyed as in the adapter's file.
 void unfold_scales(const fs::path& folder, const PeftConfig& config, NamedTensors& tensors);
 
 }  // namespace upcast

@@ -18,9 +18,10 @@ constexpr const char* kConfigFile = "adapter_config.json";
 constexpr const char* kWeightsFile = "adapter_model.safetensors";
 constexpr const char* kRecordKey = "upcast";    // in the weights' metadata
 constexpr const char* kFoldingKey = "folding";  // in the record
-// Safetensors, under a name that no other tool takes for weights.
+// A safetensors file, named so that no other tool mistakes it for weights.
 constexpr const char* kRemaindersFile = "fold_remainders.upcast";
-// The release whose layouts are written. PEFT reads experts and OFT by it.
+// The PEFT release whose formats are written. PEFT chooses how to read experts and OFT
+// weights by this version.
 constexpr const char* kPeftVersion = "0.20.0";
 
 std::string peft_type_name(AdapterType type) {
@@ -56,9 +57,9 @@ bool is_harmless(const std::string& key, const Json& value) {
       // Descriptions.
       "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_type", "peft_version", "revision",
       "runtime_config", "unsloth_fixed",
-      // Found for each layer, or about convolutions.
+      // Detected per layer by PEFT, or only for convolutions.
       "fan_in_fan_out", "use_effective_conv2d",
-      // About the first values only.
+      // Only affect initialisation.
       "eva_config", "init_weights",
       // Options of features that other keys turn on.
       "eps", "megatron_core", "qalora_group_size", "rank_dropout_scale"};
@@ -79,7 +80,8 @@ Json read_record(const fs::path& folder) {
   return record;
 }
 
-// A config that was edited since, as to weaken the adapter, means what it now says.
+// Replaces the exported (folded) settings with those that were trained with. If the user has edited
+// adapter_config.json since, say to lower lora_alpha, the file's settings stay.
 void restore_trained_settings(PeftConfig& config, const std::string& source) {
   if (!config.record.contains(kFoldingKey)) return;
   const Json folding = config.record[kFoldingKey];
@@ -116,7 +118,8 @@ PeftConfig read_peft_config(const fs::path& folder) {
   for (const auto& [key, value] : config.get_ref<const Json::object_t&>()) {
     bool supported = shared.contains(key) && key != "type";
     if (key == "init_lora_weights" && value != "gaussian") {
-      // These only choose the first values. The others rewrite the base's weights, or freeze a factor.
+      // These only choose the initial values. The other methods rewrite the base's weights,
+      // or freeze a factor.
       if (value.is_boolean() || value == "eva" || value == "orthogonal") continue;
       supported = false;
     }

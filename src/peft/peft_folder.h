@@ -17,7 +17,8 @@ struct PeftConfig {
   std::string base_model;                // base_model_name_or_path; may be empty
   std::array<int, 3> peft_version = {};  // zeros before 0.18, which did not record it
   Json record;                           // PeftExport::record. Null unless Upcast wrote the weights
-  // PeftExport::folding, while the config is as it was written. `adapter` then has the settings that trained.
+  // PeftExport::folding, unless adapter_config.json was edited after the export. If it is set, `adapter` has
+  // the settings that were trained with, not the folded ones in the file.
   Json folding;
 };
 
@@ -38,7 +39,7 @@ PeftConfig adopt_init_from(Config& config);
 struct BaseLoading {
   std::string code;
   bool reads_files = false;  // so base_path must be a folder
-  bool fits_bf16 = false;    // as `dtype`, it rounds no weight more than a bf16 product does
+  bool fits_bf16 = false;    // loading in bf16 rounds no weight more than a bf16 GEMM does
   std::string difference;    // why `base` is not what trained; empty if it is
 };
 

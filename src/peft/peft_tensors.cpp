@@ -46,14 +46,14 @@ const at::Tensor& StartingTensors::require(const std::string& name, at::IntArray
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
     throw InputError(
-        "the adapter in {} lacks {}, which its config calls for on this model. Was it trained on "
-        "another model?",
+        "the adapter in {} lacks {}, which its config calls for on this model. "
+        "Was it trained on another model?",
         folder_.string(), name);
   }
   if (!shape.empty() && found->second.sizes() != shape) {
     throw InputError(
-        "the adapter in {} has {} of shape [{}], but this model needs [{}]. Was it trained on another "
-        "model?",
+        "the adapter in {} has {} of shape [{}], but this model needs [{}]. "
+        "Was it trained on another model?",
         folder_.string(), name, fmt::join(found->second.sizes(), ", "), fmt::join(shape, ", "));
   }
   return found->second;

@@ -22,7 +22,7 @@ class StartingTensors {
   // fp32 on the host: the file's values, and starting_values() where it may lack some. Throws InputError if
   // the tensor is missing or has another shape.
   at::Tensor values(const Parameter& parameter, uint64_t seed) const;
-  // Those that are no parameter's or alias's.
+  // The file's tensors that match no parameter or alias.
   NamedTensors others(const Parameters& parameters) const;
 
   const NamedTensors& all() const { return tensors_; }

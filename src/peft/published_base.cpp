@@ -42,7 +42,7 @@ std::optional<SampleSum> sample_weights(const fs::path& folder) {
   }
   if (files.empty()) return std::nullopt;
 
-  SampleSum samples{.stride = (total / kSamples) | 1};  // odd, to meet every byte of a value in turn
+  SampleSum samples{.stride = (total / kSamples) | 1};  // odd, so all bytes of a value get sampled
   for (const fs::path& path : files) {
     const File file = File::open(path);
     for (int64_t offset = 0, size = file.size(); offset < size; offset += samples.stride) {

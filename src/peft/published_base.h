@@ -1,4 +1,4 @@
-// How an adapter names its base to the world, without saying whose machine it was trained on.
+// How an exported adapter refers to its base model without revealing the user's name or home folder.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,8 @@
 
 namespace upcast {
 
-// The sum of every `stride`th byte of each model*.safetensors: what a line of Python can tell models apart
-// by.
+// The sum of every `stride`th byte of each model*.safetensors: a checksum that the model card's Python can
+// compute in one line, to tell models apart.
 struct SampleSum {
   int64_t stride = 1;
   int64_t sum = 0;
@@ -19,9 +19,9 @@ struct PublishedBase {
   Kind kind = Kind::path;
   std::string name;  // of a folder, with "*" where it had the user's name
   std::string revision;
-  // What helps to find a folder_name again.
+  // For Kind::folder_name: what the model card's code needs to search for the folder.
   int64_t depth = 0;                 // the folders above it, with the root
-  std::optional<SampleSum> weights;  // absent if it has gone
+  std::optional<SampleSum> weights;  // absent if the folder no longer holds weights
 };
 
 // `model` is a Hub id or an absolute path. A snapshot in a Hub cache gives its id and commit, and a path that

@@ -13,7 +13,7 @@ namespace upcast {
 
 constexpr const char* kMetricsFileName = "metrics.jsonl";
 
-// Visits each whole record. A missing file has none, and a line that a crash tore is passed over.
+// Visits each complete record. A missing file has none, and a line that a crash cut short is skipped.
 void for_each_metric(const std::filesystem::path& path, const std::function<void(const Json&)>& visit);
 
 class MetricsFile {

@@ -31,7 +31,7 @@ struct RunLog::Sinks {
   // `group` prefixes TensorBoard's tags, as in transformers: train/loss, eval/loss.
   void write(Json record, const Metrics& extra, const std::string& group) {
     for (const auto& [name, value] : extra) record[name] = value;
-    if (!metrics.append(record)) return;  // an event cannot be taken back
+    if (!metrics.append(record)) return;  // TensorBoard cannot replace the step's earlier event
     Metrics scalars;
     for (const auto& [name, value] : record.items()) {
       if (name == "step") continue;

@@ -75,7 +75,8 @@ ChosenAdapter read_init_from(Config config) {
   return chosen;
 }
 
-// The run's config.yaml and the adapter's own files stand in for the checkpoint's record.
+// Reads the run's exported adapter when its checkpoint is gone. The RunRecord is rebuilt from the run's
+// config.yaml and the adapter's own files.
 ChosenAdapter read_own_adapter(const Config& given, const RunFolder& folder, const fs::path& path) {
   const Output adapter = read_output(path).value();
   if (!adapter.is_whole()) {
@@ -105,7 +106,7 @@ ChosenAdapter read_own_adapter(const Config& given, const RunFolder& folder, con
 }
 
 // Whether the user's adapter.init_from is not the adapter that the run started from. A folder that is gone
-// can only be taken for the run's.
+// cannot be hashed, and is assumed to be the run's, unless the command line gives it under a new path.
 bool names_another_adapter(const Config& given, const Json& settings, const Fingerprints& fingerprints) {
   if (!given.adapter.init_from || !given.set_at.contains(kInitFrom)) return false;
   const fs::path& folder = *given.adapter.init_from;
@@ -117,15 +118,16 @@ bool names_another_adapter(const Config& given, const Json& settings, const Fing
   return !fs::exists(folder / kWeightsFile) || hash_file(folder / kWeightsFile) != fingerprint->second;
 }
 
-// Whether a run had a starting adapter decides how its tables are tied, so clearing the key must not change
-// that.
+// Restores the recorded adapter.init_from if the user has cleared it. Whether it is set affects how the
+// embedding and the head are tied, which must not change within a run.
 void keep_init_from(Config& config, const Json& settings) {
   const Json recorded = settings.value(kInitFrom, Json());
   if (!config.adapter.init_from && recorded.is_string())
     config.adapter.init_from = recorded.get<std::string>();
 }
 
-// The tokenizer and template that a run's config.yaml names are those of its own adapter.
+// For an adapter.init_from that has its own tokenizer: drops the tokenizer and template settings that came
+// from the run's config.yaml, because those describe the run's adapter and not this one.
 Config without_the_runs_tokenizer(Config config) {
   if (!fs::exists(*config.adapter.init_from / "tokenizer_config.json")) return config;
   if (!config.set_at.contains("model.tokenizer")) config.model.tokenizer.clear();
@@ -144,8 +146,8 @@ void refuse_to_start_again(const Config& config) {
         written_by_training(config), [&](const fs::path& path) { return real_path(path) == folder; });
     if (!output.origin.step || !is_in_the_way) continue;
     throw InputError(
-        "{} has no checkpoint to resume from, but {} holds {}, and a new run would take its place. Choose "
-        "another output{}",
+        "{} has no checkpoint to resume from, but {} holds {}, and a new run would take its place. "
+        "Choose another output{}",
         config.output.string(), output.folder.string(), describe(output, std::nullopt),
         output.kind == OutputKind::adapter
             ? fmt::format(", with {} to train on from there",
@@ -154,12 +156,13 @@ void refuse_to_start_again(const Config& config) {
   }
 }
 
-// The same command, launched again, must not throw its own progress aside. One with other settings is a new
-// try.
+// Whether to resume from the newest checkpoint instead of rolling back to checkpoint.from again. Relaunching
+// the same command must not discard its progress, but a command with other settings is a new attempt.
 bool continues_branch(const Config& given, const ChosenAdapter& newest) {
   const Json& saved = newest.record->settings;
   const Json now = result_settings(with_recorded_settings(given, saved, newest.location));
-  // Left in a job file, the setting outlasts the launch that went back, so the job may be extended or moved.
+  // In a config file, checkpoint.from stays there for later launches. So a change of the run's length or of
+  // its data's path does not count as a new attempt.
   if (!given.on_command_line("checkpoint.from"))
     return std::ranges::all_of(changed_settings(saved, now), &Change::is_length);
   const auto stop = given.train.stop_after_steps;
@@ -167,8 +170,9 @@ bool continues_branch(const Config& given, const ChosenAdapter& newest) {
          !(stop && *stop < newest.progress.step);
 }
 
-// No run has started in the output. If that is only because the command looks in the wrong place, whatever
-// else it found would pass for the run's result.
+// Called when the output holds no run. If the config is for training and its output is the default or from
+// the command line, the user is probably in the wrong folder. Refuse then, or the base or the starting
+// adapter would be mistaken for the run's result.
 void refuse_if_run_is_elsewhere(const Config& given) {
   const bool trains = given.set_at.contains("data.train") && !given.on_command_line("data.train");
   const bool output_is_fixed = given.set_at.contains("output") && !given.on_command_line("output");
@@ -199,12 +203,13 @@ ChosenAdapter choose_without_run(const Config& given, const RunFolder& folder) {
 // The run's result, or what checkpoint.from names. Its config is left for the caller to resolve.
 ChosenAdapter read_result(dist::Job& job, const Config& given, const RunFolder& folder,
                           fs::path& own_adapter) {
-  // In a job file, checkpoint.from says where training went back to.
+  // In a config file, checkpoint.from may only say where training was rolled back to, and not
+  // which step to use.
   const bool is_start = is_on_branch(given, folder) && !given.on_command_line("checkpoint.from");
   const Kind kind = given.checkpoint.from.kind;
   if (kind != Kind::unset && !is_start && (kind != Kind::latest || folder.newest_step)) {
     ChosenAdapter named = read_checkpoint(job, given.output, given.checkpoint.from, OnDamage::fail);
-    named.progress.diverged = false;  // the user may have any step
+    named.progress.diverged = false;  // a step that the user names is allowed even if the run diverged
     return named;
   }
 
@@ -232,7 +237,7 @@ ChosenAdapter read_result(dist::Job& job, const Config& given, const RunFolder& 
     if (chosen.progress.step == progress.best_evaluation->step)
       chosen.eval_loss = progress.best_evaluation->loss;
   }
-  // Each step of a run that diverged is suspect, until its evaluation shows otherwise.
+  // In a run that diverged, only the best step is usable, and only if its evaluation loss is sound.
   chosen.progress.diverged = progress.diverged && !progress.has_sound_step(chosen.progress.step);
   chosen.asker = is_named && wants_best != folder.result_is_best ? Asker::user : Asker::command;
   return chosen;

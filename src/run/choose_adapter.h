@@ -15,15 +15,15 @@ struct ChosenAdapter {
   std::string location;
 
   std::unique_ptr<Checkpoint> checkpoint;
-  NamedTensors share;  // read_share()
+  NamedTensors share;  // this rank's share of the checkpoint's parameters
   Progress progress;
 
   std::optional<StartingTensors> tensors;  // of a folder
   std::string weights_hash;                // of adapter.init_from's file
 
-  std::optional<RunRecord> record;   // of a checkpoint, or of the run whose own adapter the folder is
-  std::optional<BaseIdentity> base;  // that it was trained on, if that is known
-  Origin origin;                     // without its recipe
+  std::optional<RunRecord> record;   // of the checkpoint, or of the run that exported the folder
+  std::optional<BaseIdentity> base;  // the base that it was trained on, if that is known
+  Origin origin;                     // its `recipe` is not set yet
   std::optional<double> eval_loss;
   Asker asker = Asker::user;
 
@@ -36,11 +36,13 @@ struct ChosenAdapter {
 // starting would overwrite a run that has lost its checkpoints.
 ChosenAdapter choose_start(dist::Job& job, const Config& given, const RunFolder& folder);
 
-// For eval, merge and export: what the user names, else the run's result, else adapter.init_from. Throws
-// InputError if there is nothing, unless the command is plainly about the base alone.
+// For eval, merge and export: the checkpoint or adapter that the user names, else the run's result,
+// else adapter.init_from, else the bare base. Throws InputError instead of falling back if a run
+// seems to be missing.
 ChosenAdapter choose_trained(dist::Job& job, const Config& given, const RunFolder& folder);
 
-// Whether the run went back to checkpoint.from once already, and its own checkpoints follow from there.
+// Whether an earlier launch already rolled the run back to this checkpoint.from, so that the newest
+// checkpoints descend from it. Such a line of checkpoints is called a branch of the run.
 bool is_on_branch(const Config& given, const RunFolder& folder);
 
 }  // namespace upcast

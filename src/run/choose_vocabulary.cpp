@@ -10,7 +10,7 @@
 namespace upcast {
 namespace {
 
-// How long the tables were when a starting adapter was trained, if any of its tensors spans one.
+// The tables' number of rows when a starting adapter was trained, if it holds a full copy of one.
 std::optional<int64_t> rows_in_tensors(const ModelSpec& spec, const NamedTensors& tensors) {
   std::optional<int64_t> rows;
   for (const std::string& module : {spec.table, spec.decoder.embedding, spec.head}) {
@@ -106,7 +106,7 @@ Vocabulary choose_vocabulary(dist::Job& job, const Config& config, const BaseSou
   std::set<int64_t> kept;
   for (int64_t id = spec.vocabulary; id < vocabulary.rows; ++id) (id < start_rows ? kept : fresh).insert(id);
 
-  // A starting adapter has learnt to work with the rows as it saw them, so none of those starts afresh.
+  // A starting adapter was trained against the rows as they then were, so none of those is reinitialised.
   std::set<int64_t> listed;
   bool saves_table = false;
   if (start) {
@@ -114,7 +114,8 @@ Vocabulary choose_vocabulary(dist::Job& job, const Config& config, const BaseSou
     vocabulary.copies = frozen_copies(spec, on_disk, config.adapter, start->all());
     for (const auto& [name, copy] : vocabulary.copies) {
       if (!source.contains(name)) continue;
-      // Spare rows may have been given values by hand. Any other change means another model, and is refused.
+      // Padding rows that new tokens use may have been initialised by hand, so keep those values. A change to
+      // any other row means another base model, which check_unused() refuses.
       for (const int64_t id : changed_rows(on_disk, {name, {spec.vocabulary, spec.table_width}}, copy)) {
         if (std::ranges::binary_search(tokenizer.new_token_ids, id)) kept.insert(id);
       }

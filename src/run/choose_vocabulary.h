@@ -1,4 +1,5 @@
-// How long the token tables are, and which of their rows start afresh, when no checkpoint says so.
+// Decides the number of rows in the embedding and the head, and which rows are reinitialised, when there is
+// no checkpoint to take that from.
 #pragma once
 
 #include "dist/job.h"
@@ -17,8 +18,8 @@ int64_t rows_at_start(const ModelSpec& spec, const AdapterConfig& adapter, const
 Vocabulary choose_vocabulary(dist::Job& job, const Config& config, const BaseSource& source,
                              const ModelSpec& spec, const PreparedData& data, const StartingTensors* start);
 
-// With a checkpoint: throws InputError if the data uses a token that has none of its `rows`. The tokenizer
-// may be longer, as a starting adapter's is when it gained a token that nothing uses.
+// Throws InputError if the data uses a token id of `rows` or more. The tokenizer itself may be longer, as a
+// starting adapter's is when it gained a token that nothing uses.
 void require_rows(const PreparedData& data, int64_t rows);
 
 }  // namespace upcast

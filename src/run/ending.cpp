@@ -38,7 +38,8 @@ void print_comparison(const Config& config, const Progress& progress) {
                                                      : "no better",
                         first->loss);
   }
-  // There is no best step if a branch began without that checkpoint.
+  // There may be no best step, if the run resumed from a checkpoint without having
+  // the best step's checkpoint.
   if (const auto& best = progress.best_evaluation; best && best->step == result->step) {
     line += ". It is the best step";
   } else if (best) {

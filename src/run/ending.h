@@ -6,11 +6,11 @@
 
 namespace upcast {
 
-// Whether the folder's summary is of this very progress, so that its figures still hold.
+// Whether the folder's summary.json describes exactly this `progress`, so that its figures still hold.
 bool summary_is_of(const RunFolder& folder, const Config& config, const Progress& progress);
 
-// `outputs_written` is false while the adapter or the merge is still owed: the run has not finished until
-// then.
+// `outputs_written` is false while the adapter or the merged model is still to be written. Until then, the
+// summary does not call the run finished.
 void write_summary(const Config& config, const Outcome& outcome, bool outputs_written);
 
 // Does nothing unless `output` holds a run that can be written to.
@@ -22,7 +22,7 @@ void print_stale_outputs(const fs::path& output);
 // How the run ended, and how its result compares with its start and its best step.
 void print_ending(const Config& config, const Outcome& outcome);
 
-// In its place, on every rank, for a run that diverged.
+// Replaces print_ending() for a run that diverged. Every rank calls it.
 [[noreturn]] void throw_diverged(const Progress& progress);
 
 }  // namespace upcast

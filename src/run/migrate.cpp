@@ -19,8 +19,8 @@ Json resolved_compute(const CheckpointState& state, const fs::path& run) {
   return "auto";
 }
 
-// The first record of the first launch's TensorBoard file starts with the time, after a header and a field's
-// tag.
+// The date of the run's first launch, from its first TensorBoard event. The event's wall time lies at byte
+// 13, after the 12-byte record header and one protobuf tag.
 std::string first_day(const fs::path& run) {
   constexpr int64_t kTimeOffset = 13;
   const fs::path path = run / "tensorboard/events.out.tfevents.0000000001.upcast";
@@ -30,13 +30,13 @@ std::string first_day(const fs::path& run) {
   return local_date(static_cast<std::time_t>(seconds));
 }
 
-// The adapter has the tokenizer that trained, if the run ever wrote one. Otherwise the config has to name it.
+// Recovers the run's tokenizer from its exported adapter, if there is one. Otherwise the config must name it.
 KeptText recover_text(const CheckpointState& state, const fs::path& folder, const fs::path& run) {
   KeptText text;
   if (const Json given = state.settings.value("data.chat_template", Json()); read_output(run / "adapter")) {
     text = migrate_tokenizer(run / "adapter", given.is_string());
-    // `export` took whatever template its own command named, so a file that has not changed is better
-    // evidence.
+    // The first release's `export` wrote whichever template its command named, which may not be the trained
+    // one. So prefer the configured file, if it has not been modified since the checkpoint.
     const fs::path file = given.is_string() ? given.get<std::string>() : "";
     if (text.tokenizer && fs::exists(file) &&
         fs::last_write_time(file) <= fs::last_write_time(folder / kManifestFile))
@@ -60,7 +60,7 @@ RunRecord migrate_checkpoint(const CheckpointState& state, const fs::path& folde
   record.fingerprints.erase("model.path");
   if (record.settings.at("precision.compute") == "auto")
     record.settings["precision.compute"] = resolved_compute(state, run);
-  // The step alone gave the position. 0 examples stands for as many as there are now.
+  // Version 1 derived the position in the data from the step alone. 0 examples means the data's present size.
   progress.update(
       {{"adapter", ""},
        {"examples", 0},

@@ -7,18 +7,19 @@
 
 namespace upcast {
 
-// What version 1 did not record comes from the run's other files, where they have it. `progress` gains the
-// keys that it lacks.
+// Builds the RunRecord of a version 1 checkpoint. What that format did not record is recovered from the run's
+// other files where possible. Adds the missing keys to `progress`.
 RunRecord migrate_checkpoint(const CheckpointState& state, const fs::path& folder, Json& progress);
 
-// An adapter or a merge without a list of its files, if `folder` is one.
+// Reads an adapter or merged model from the first release, which lists no files. Nothing if
+// `folder` is not one.
 std::optional<Output> migrate_output(const fs::path& folder);
 
-// The tokenizer in such an adapter, which lacks the stop tokens. `has_own_template`: whether the run set
-// data.chat_template.
+// The tokenizer in an adapter from the first release, marked for rebuilding because it lacks the stop tokens.
+// `has_own_template` is whether the run set data.chat_template.
 KeptText migrate_tokenizer(const fs::path& adapter, bool has_own_template);
 
-// The files of such a run folder that nobody edits, and that Upcast may therefore replace.
+// In a run folder from the first release, the generated files that Upcast may replace without keeping a copy.
 inline constexpr std::array kUnlistedFiles = {"summary.json", "report.html", "trace.json"};
 
 }  // namespace upcast

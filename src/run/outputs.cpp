@@ -36,8 +36,8 @@ Fingerprints files_in(const fs::path& folder) {
   return files;
 }
 
-// One file for each output that was written outside the run's folder, so that two commands never write the
-// same.
+// Holds the path of each output that was written elsewhere than the run's default folders. Each has its own
+// file, so that concurrent commands do not write the same one.
 fs::path links_folder(const fs::path& run) {
   return notes_folder(run) / "outputs";
 }
@@ -46,7 +46,7 @@ std::string link_name(const fs::path& folder, const Origin& origin) {
   return Hasher().add(real_path(folder).string()).add(origin.values).hex();
 }
 
-// OUTPUT/adapter, OUTPUT/merged, and those that were kept beside them. They move with the run.
+// Whether `folder` is OUTPUT/adapter, OUTPUT/merged, or one of those set aside. They move with the run.
 bool lies_in(const fs::path& run, const fs::path& folder) {
   const fs::path real = real_path(folder);
   return std::ranges::any_of(std::array{"adapter", "merged"}, [&](const char* name) {
@@ -69,7 +69,8 @@ std::string step_label(const Origin& origin) {
   return origin.step ? fmt::format("step-{:08}", *origin.step) : "start";
 }
 
-// Whether the folder can go without a loss: a merge can be made again, and an adapter may be kept already.
+// Whether deleting the folder loses nothing: it is unmodified, and is either a merge, which can be made
+// again, or an adapter of which an identical copy was already set aside.
 bool is_expendable(const Output& old) {
   if (!old.is_untouched()) return false;
   if (old.kind == OutputKind::merge) return true;
@@ -192,12 +193,12 @@ void check_destination(const OutputRequest& request) {
         request.kind == OutputKind::merge ? "is not the result of a merge" : "Upcast did not write it",
         request.kind == OutputKind::merge ? ", whatever merge.overwrite says" : "");
   }
-  // Training must not find that out only when it is done.
+  // Check this before training starts, rather than fail when it is done.
   if (request.kind == OutputKind::merge && request.asker == Asker::training && !request.overwrite &&
       !belongs_to(request.run, *old)) {
     throw InputError(
-        "merge.output: {} holds a merge of another run. Set merge.overwrite=true to replace it, or choose "
-        "another folder",
+        "merge.output: {} holds a merge of another run. "
+        "Set merge.overwrite=true to replace it, or choose another folder",
         request.folder.string());
   }
 }

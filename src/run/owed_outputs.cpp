@@ -8,8 +8,8 @@
 namespace upcast {
 namespace {
 
-// A merge cannot go on where it stopped. So once one has met train.time_limit, a launch that has nothing else
-// to do lets it take longer, or the job could requeue for ever.
+// A merge cannot be resumed. So after one was stopped, a launch that has nothing to train ignores
+// train.time_limit while it merges. Otherwise the job could requeue for ever.
 void merge_after_training(const Platform& platform, const Trained& trained, const PreparedData& data,
                           bool idle) {
   dist::Job& job = platform.job;
@@ -63,7 +63,7 @@ void write_owed_outputs(const Platform& platform, Trained trained, const Progres
     set_parameters(platform, parameters, *checkpoint, read_share(platform.job, *checkpoint));
     Json unused;
     record = read_record(*checkpoint, unused);
-    // It has a template of its own only if that was changed since.
+    // Use that step's tokenizer files. They differ only if the chat template was changed after that step.
     if (record.text.tokenizer && !record.text.rewrite) trained.tokenizer = *record.text.tokenizer;
     trained.record = &record;
     trained.eval_loss = progress.best_evaluation->loss;

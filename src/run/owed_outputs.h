@@ -1,5 +1,5 @@
-// The outputs that `train` writes when its loop has ended. `idle` means that this launch had nothing to
-// train.
+// The adapter and merged model that `train` still has to write when its loop has ended. `idle` means that
+// this launch had nothing to train.
 #pragma once
 
 #include "src/run/publish.h"
@@ -12,13 +12,13 @@ struct OwedOutputs {
   bool merge = false;
 };
 
-// Collective. Once a run has written its outputs, the user may have put other steps in their place, and those
-// stay. `folder` is as it was when the launch began.
+// Collective. Outputs that a finished run already wrote are not owed again, because the user may have
+// replaced them with other steps. `folder` is as it was when the launch began.
 OwedOutputs outputs_owed(dist::Job& job, const Config& config, const Outcome& outcome,
                          const RunFolder& folder, bool idle);
 
-// Collective. `trained` comes with the values of the last step, and its model is left with those of the
-// result.
+// Collective. On entry, `trained` has the last step's parameters. If the run's result is an earlier step,
+// that step's parameters are loaded into its model, and stay there.
 void write_owed_outputs(const Platform& platform, Trained trained, const Progress& progress, OwedOutputs owed,
                         const PreparedData& data, bool idle);
 

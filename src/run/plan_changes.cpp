@@ -11,7 +11,7 @@
 namespace upcast {
 namespace {
 
-// Whether the same files give other tokens under it.
+// Whether the change can make the same data files tokenize differently.
 bool shapes_tokens(const Change& change) {
   return change.key.starts_with("data.") && change.key != "data.shuffle" && change.key != "data.train";
 }
@@ -47,7 +47,7 @@ std::string fingerprint(const RunRecord& record, const std::string& key) {
 
 std::vector<Change> all_changes(const RunRecord& before, const RunRecord& now, bool new_template) {
   std::vector<Change> changes = changed_settings(before.settings, now.settings);
-  // A checkpoint says `auto` only if it is not known what that was.
+  // A migrated checkpoint says `auto` only if its compute type is unknown, so there is nothing to compare.
   if (before.settings.at("precision.compute") == "auto")
     std::erase_if(changes, [](const Change& change) { return change.key == "precision.compute"; });
   if (new_template) changes.push_back({"data.chat_template", "it is another template"});
@@ -55,7 +55,8 @@ std::vector<Change> all_changes(const RunRecord& before, const RunRecord& now, b
     changes.push_back({"model.path", "the contents have changed"});
 
   const bool same_tokens = fingerprint(before, "data.train") == fingerprint(now, "data.train");
-  // Data that is refused without one of these may come out as before with it.
+  // A run may have to add one of these keys for its data to be accepted. That is no change if
+  // the tokens are equal.
   std::erase_if(changes, [&](const Change& change) {
     return same_tokens &&
            (change.key == "data.ignore" || change.key == "data.text_unit" || change.key == "data.format");
@@ -78,7 +79,7 @@ std::vector<Change> all_changes(const RunRecord& before, const RunRecord& now, b
 bool is_allowed(const Change& change, const Config& config, const RunRecord& now, const Json& accepted) {
   const auto allows = [&](const char* key) { return change_allowed(config.checkpoint.allow_changes, key); };
   if (allows(change.key.c_str())) return true;
-  // These name the same thing.
+  // model.revision also permits other model contents, and data.train another chat template.
   if (change.key == "model.path") return allows("model.revision");
   if (change.key == "data.chat_template") return allows("data.train");
   if (change.key == "train.max_steps" && !config.train.max_steps && allows("train.epochs")) return true;
@@ -86,7 +87,9 @@ bool is_allowed(const Change& change, const Config& config, const RunRecord& now
          accepted[change.key] == now.settings.at(change.key);
 }
 
-// The position is kept in examples, so each is still seen once in an epoch. Other examples have no position.
+// Restarts the batch plan at the current position after a change of the batch size, order or
+// data. The position counts examples, so each is still seen once per epoch. With other examples,
+// the epoch starts again.
 void move_plan(Progress& progress, const Config& before, const std::vector<Change>& changes, int64_t examples,
                bool same_files) {
   const bool other_examples = (has(changes, "data.train") && !same_files) || examples != progress.examples;

@@ -5,14 +5,14 @@
 
 namespace upcast {
 
-// Throws InputError for the changes that no run can take, such as another rank. It needs neither model nor
-// data. A new train.epochs takes the place of a train.max_steps that the command does not set.
+// Throws InputError for the changes that no run can take, such as another LoRA rank. It needs neither model
+// nor data. A new train.epochs takes the place of a train.max_steps that the command does not set.
 void settle_resumed_settings(ChosenAdapter& resumed);
 
-// Compares the record of the checkpoint with the one that this launch would write. Throws InputError, listing
-// each difference, unless checkpoint.allow_changes names them all, and prints them otherwise. Returns the
-// progress to go on from. `accepted` may hold settings that an earlier launch was allowed, and had no time to
-// save.
+// Compares the checkpoint's record with the one that this launch would write. Throws InputError, listing each
+// difference, unless checkpoint.allow_changes names them all, and prints them otherwise. Returns the progress
+// to resume from. `accepted` is null, or the settings of an earlier launch: changes that were allowed then
+// need no second permission, even if that launch stopped before it saved a checkpoint.
 Progress resume_under(const Config& config, const RunRecord& now, int64_t examples,
                       const ChosenAdapter& resumed, const Json& accepted, bool new_template);
 

@@ -210,8 +210,8 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
   };
 
   MergeReport report = attempt();
-  // `auto` rounds by the weights alone. A user who names the rounding, or the other base, gets what they
-  // name.
+  // merge.rounding=auto chooses from the weights alone, so if the loss shows a bad merge, retry with nearest
+  // rounding. There is no retry if the user chose the rounding, or merge.base=original.
   const bool is_default =
       options.settings.rounding == MergeRounding::automatic && options.settings.base == MergeBase::trained;
   if (is_default && report.losses && report.losses->lost_the_gain()) {

@@ -12,7 +12,7 @@ struct Trained {
   const BuiltModel& built;
   Files tokenizer;
   const RunRecord* record;  // of its training; null for an adapter that was trained elsewhere
-  Origin origin;            // without its recipe
+  Origin origin;            // its `recipe` is not set yet
   std::optional<double> eval_loss;
   Asker asker;
 };
@@ -27,9 +27,9 @@ void check_merge_settings(const Trained& trained);
 // Collective. Writes the PEFT folder export.output, unless it holds this adapter already.
 void export_adapter(dist::Job& job, const Trained& trained);
 
-// Collective. The same for merge.output. With `eval`, it scores the base, the base with the adapter, and the
-// merged model before that takes its place. Throws StoppedError once `stop_reason`, which any rank may give,
-// is not empty.
+// Collective. Writes the merged model to merge.output, unless that holds it already. With `eval`, it first
+// compares the losses of the base, the base with the adapter, and the merged draft. Throws StoppedError once
+// `stop_reason` returns a reason on any rank.
 void merge_adapter(const Platform& platform, const Trained& trained, const std::optional<StoreRef>& eval,
                    const std::function<std::optional<std::string>()>& stop_reason);
 

@@ -1,5 +1,5 @@
-// What a run has resolved. Every checkpoint holds it, and every command reads it instead of working it out
-// again.
+// What a run resolved at its start: settings, fingerprints, vocabulary and tokenizer. Every checkpoint holds
+// it, and later commands read it instead of working it out again.
 #pragma once
 
 #include "src/base/identity.h"
@@ -14,7 +14,7 @@ struct RunRecord {
   Fingerprints fingerprints;
   BaseIdentity base;
   std::string snapshot;        // of a Hub model: its folder in the Hub's cache, whose name is the commit
-  bool first_reading = false;  // BaseSource::keep_first_reading
+  bool first_reading = false;  // the run began with checkpoint version 1; see BaseSource::as_first_read
   Vocabulary vocabulary;
   KeptText text;
 };

@@ -20,7 +20,8 @@ BuiltModel declare_for(const Config& config, const OpenedBase& base, AdapterConf
 
 Vocabulary vocabulary_from_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                                 const OpenedBase& base, PreparedData data) {
-  // A renumbered token is welcome to a row that was never trained, and only the weights show which those are.
+  // A token may be renumbered onto an untrained row. Only the weights show which rows those are, so without
+  // the weights, skip the check.
   if (!base.source.has_weights()) data.tokenizer.renumbered_ids.clear();
   return vocabulary_for(job, config, chosen, base, data);
 }
@@ -42,7 +43,7 @@ void check_adapter(dist::Job& job, const Config& config, const ChosenAdapter& ch
     const bool has_weights = model.layout().source().has_weights();
     if (has_weights) check_unused(model, model.adapter(), *chosen.tensors);
     for (const Parameter& parameter : model.adapter().parameters.all()) {
-      // The rows that a table has gained start from the base's.
+      // A grown table's new rows are initialised from the base's weights, so checking it needs those.
       if (has_weights || parameter.layout != FileLayout::growing)
         chosen.tensors->values(parameter, static_cast<uint64_t>(config.train.seed));
     }
@@ -73,11 +74,12 @@ PreparedData find_data(dist::Job& job, const Config& config, const ChosenAdapter
   }));
 }
 
-// Whatever is not known here is taken to be as the run recorded it.
+// Checks that the run could resume. A rehearsal may lack the base's hash, the compute type or the data. It
+// takes those from the checkpoint, so that they count as unchanged.
 void check_resume(dist::Job& job, const Config& config, const ChosenAdapter& start, const RunFolder& folder,
                   const OpenedBase& base, const PreparedData& data, bool new_template) {
   const int64_t examples = data.train ? TokenStore(*data.train).size() : start.progress.examples;
-  if (examples == 0) return;  // checkpoints of version 1 do not record them
+  if (examples == 0) return;  // version 1 checkpoints do not record the number of examples
   RunRecord now{.settings = result_settings(config),
                 .fingerprints = start.record->fingerprints,
                 .base = base.identity.sampled.empty() ? start.record->base : base.identity};

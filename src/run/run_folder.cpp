@@ -34,8 +34,8 @@ std::string read_branch(const fs::path& output) {
   return branch;
 }
 
-// An empty file that vouches for one text of one file. It is made before that text is written, so no kill
-// leaves a file of Upcast's without one.
+// A receipt is an empty file whose name records that Upcast wrote the file `name` with this hash. It is
+// created before that file is written, so a kill cannot make Upcast's own file look like the user's.
 fs::path receipt(const fs::path& output, const std::string& name, const std::string& hash) {
   return written_folder(output) / fmt::format("{}.{}", name, hash);
 }
@@ -181,7 +181,7 @@ void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step
          place.string());
   }
   if (!is_own) {
-    // It brings its own history, if it was set aside or lies in another run.
+    // The checkpoint was set aside or belongs to another run, so take the metrics that go with it.
     const fs::path run = real_path(checkpoint).parent_path().parent_path();
     const bool in_run =
         run != real_path(output) && is_own_checkpoint(run, checkpoint) && fs::exists(run / kMetricsFileName);
@@ -195,7 +195,7 @@ void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step
   if (!branch.empty()) {
     write_file_atomically(branch_file(output), branch + "\n");
   } else if (!read_branch(output).starts_with(kInJobFile)) {
-    // That command is over, while a job file may be launched again at any time.
+    // Forget a rollback from the command line. One from a config file is kept, as that may be launched again.
     fs::remove(branch_file(output));
   }
 }

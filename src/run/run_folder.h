@@ -14,7 +14,7 @@ inline constexpr const char* kSummaryFile = "summary.json";
 inline constexpr const char* kReportFile = "report.html";
 inline constexpr const char* kTraceFile = "trace.json";
 
-// Upcast's own notes on the run: which files it wrote, where the outputs are, and where the run went back to.
+// Upcast's bookkeeping for the run: which files it wrote, where the outputs are, and its last rollback.
 fs::path notes_folder(const fs::path& output);
 fs::path saved_base_folder(const fs::path& output);
 
@@ -23,10 +23,10 @@ struct RunFolder {
   bool has_trained = false;                 // whether it has made an update
   std::optional<int64_t> newest_step;       // of its checkpoints
   Json settings;                            // result_settings() of its config.yaml; null without one
-  bool config_is_as_written = false;        // so a train command has accepted those settings
-  RunResult result = RunResult::automatic;  // checkpoint.result there
+  bool config_is_as_written = false;        // config.yaml is unedited, so `train` accepted those settings
+  RunResult result = RunResult::automatic;  // checkpoint.result in config.yaml
   bool result_is_best = false;
-  bool merges = false;  // merge.after_training there
+  bool merges = false;  // merge.after_training in config.yaml
   Json summary;         // null without one
   std::string branch;   // the checkpoint.from that its newest checkpoints descend from; may be empty
 };
@@ -44,13 +44,14 @@ void require_room_for_run(const fs::path& output);
 void write_own_file(const fs::path& output, const std::string& name, std::string_view text);
 void remove_own_file(const fs::path& output, const std::string& name);
 
-// checkpoint.from as RunFolder::branch has it, with where it was given. Empty unless it names some
-// checkpoint.
+// The name of a rollback, for RunFolder::branch: checkpoint.from, and whether it came from the command line
+// or a config file. Empty if that is unset or `latest`.
 std::string branch_name(const Config& config);
 bool is_own_checkpoint(const fs::path& output, const fs::path& checkpoint);
 
-// Makes the folder's history end at `checkpoint`, of step `step`: other checkpoints that do not lead up to it
-// are set aside, each with a copy of the metrics, and the metrics are cut back. Repeating it completes it.
+// Rolls the run back to `checkpoint`, of step `step`. Checkpoints that do not lead up to it are set
+// aside, each with a copy of the metrics, and the metrics are truncated. If it is interrupted, calling
+// it again finishes it.
 void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step, const std::string& branch);
 
 }  // namespace upcast

@@ -52,7 +52,8 @@ bool is_in_hub_cache(const ChosenAdapter& chosen) {
       .get<bool>();
 }
 
-// Why the original cannot be had without a download. Empty if it can, or if the copy will not do.
+// Why the saved copy must be used instead of model.path, for a message. Empty if the original is available
+// locally, or if the copy will not do.
 std::string reason_for_copy(const ChosenAdapter& chosen, const fs::path& saved) {
   const Config& config = chosen.config;
   const std::string& path = config.model.path;
@@ -61,8 +62,8 @@ std::string reason_for_copy(const ChosenAdapter& chosen, const fs::path& saved) 
     if (recorded.empty()) return "";
     if (std::ranges::count(recorded, path) > 0) return path + " no longer exists";
     throw InputError(
-        "model.path: {} does not exist. Correct it, or name the run's own model, for which {} stands in once "
-        "it is gone: {}",
+        "model.path: {} does not exist. Correct it, or name the run's own model, "
+        "for which {} stands in once it is gone: {}",
         path, saved.string(), override_word("model.path", recorded.front()));
   }
 

@@ -58,8 +58,8 @@ BaseIdentity identify(dist::Job& job, const BaseSource& source, const ModelSpec&
   const Model plain(source, Storage::automatic, no_adapter(), {spec.vocabulary});
   BaseIdentity identity = identify_base(job, plain.layout(), std::move(sampled));
   identity.settings = plain.facts().hashes();
-  // A quantised merge is within rounding of the base that it was made from, and is another model all the
-  // same.
+  // A quantised merge can be within rounding error of its base, yet it is another model. So the identity
+  // includes the hash of the adapter that was merged in.
   identity.settings["merged"] = dist::on_rank_zero(job, [&]() -> std::string {
     const std::optional<Output> merge = read_output(source.folder());
     return merge ? "with " + merge->origin.values : "";
@@ -115,7 +115,7 @@ bool is_downloaded(const fs::path& snapshot) {
   }
 }
 
-// For as long as it lives, rank 0 is as silent as the others.
+// Suppresses rank 0's log messages while it lives. The other ranks never log.
 class Silence {
  public:
   explicit Silence(const dist::Job& job) : rank_(job.rank()) { set_log_rank(1); }
@@ -156,7 +156,7 @@ OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeD
 OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download) {
   OpenedBase base = fetch_base(job, chosen, before_download);
   base.identity = identify(job, base.source, base.spec);
-  // The copy knows less about the original than the run does.
+  // The saved copy yields only part of the original model's identity, so keep the one that the run recorded.
   if (base.source.saved() && chosen.base && compare_bases(*chosen.base, base.identity) == Likeness::same) {
     base.identity = *chosen.base;
     if (chosen.record) base.snapshot = chosen.record->snapshot;
@@ -201,7 +201,7 @@ bool asks_for_new_template(const ChosenAdapter& chosen, bool counts) {
   const std::string own = text.new_template               ? read(*text.new_template)
                           : kept == text.tokenizer->end() ? ""
                                                           : template_text(kept->second);
-  // To a template that ends no turn, Upcast adds a first line.
+  // Upcast prepends one line to a template that does not end answers with the end token. Ignore that line.
   const std::string given = read(*file);
   if (given == own || (own.starts_with("{#- Upcast") && given == own.substr(own.find('\n') + 1)))
     return false;
@@ -284,8 +284,8 @@ std::unique_ptr<Model> declare_model(const BaseSource& source, Storage storage, 
 void require_parameters(const Model& model) {
   if (model.adapter().parameters.size() > 0) return;
   throw InputError(
-      "the adapter's settings leave nothing to train: check adapter.target_modules, exclude_modules and "
-      "layers_to_transform");
+      "the adapter's settings leave nothing to train: "
+      "check adapter.target_modules, exclude_modules and layers_to_transform");
 }
 
 BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
@@ -322,8 +322,8 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
 void require_finite_start(const ChosenAdapter& chosen) {
   if (!chosen.tensors || !chosen.tensors->not_finite()) return;
   throw NumericalError(
-      "{} holds a NaN or an infinity in {}. The run that saved it had diverged: point adapter.init_from "
-      "at an earlier one",
+      "{} holds a NaN or an infinity in {}. "
+      "The run that saved it had diverged: point adapter.init_from at an earlier one",
       chosen.location, *chosen.tensors->not_finite());
 }
 

@@ -17,17 +17,18 @@ struct OpenedBase {
   std::string snapshot;   // RunRecord::snapshot
 };
 
-// Called with preview_base() before weights are downloaded, to refuse what can be refused without them. The
-// command goes through the same steps afterwards, so this one's messages are not shown.
+// Called with the result of preview_base() before weights are downloaded, so that a bad config fails first.
+// Its log messages are suppressed, because the command repeats the same steps afterwards.
 using BeforeDownload = std::function<void(const OpenedBase& preview)>;
 
 // Each of these takes the model at the commit that the run recorded, or else the run's saved base.
 
-// As its config.json shows it, without weights. Throws InputError if that is a model that Upcast cannot read.
+// Opens the base from its config.json, without weights. Throws InputError if Upcast does
+// not support the model.
 OpenedBase preview_base(dist::Job& job, const ChosenAdapter& chosen, ModelFiles files);
-// With its weights, which rank 0 downloads if need be.
+// Opens the base with its weights, which rank 0 downloads if need be.
 OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download);
-// The same, and hashes them.
+// fetch_base(), which also hashes the weights to fill in `identity`.
 OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download);
 
 // Whether model.path is a local folder without weights in any format.
@@ -37,12 +38,13 @@ bool lacks_weights(const Config& config);
 // model.path. The same model in another precision is accepted.
 void require_trained_base(const ChosenAdapter& chosen, const OpenedBase& base);
 
-// Whether the command asks for another chat template than the run's. `counts` is the test for a setting that
-// names another file: one that the run was started with stands for the template that the run has kept.
+// Whether the command asks for another chat template than the one in the run's record. If the file in
+// data.chat_template has other contents, it does so when checkpoint.allow_changes names that key, or when the
+// file has another path than the run's and `counts` is true, meaning that the user set the key explicitly.
 bool asks_for_new_template(const ChosenAdapter& chosen, bool counts);
 
-// What the run has kept, if there is a run, with data.chat_template in place of its template if
-// `new_template`.
+// The tokenizer and date in the run's record, if there is one. With `new_template`, data.chat_template
+// replaces the recorded chat template.
 KeptText kept_text(const ChosenAdapter& chosen, bool new_template);
 
 // Throws InputError if model.tokenizer names another vocabulary than the run's.
@@ -51,7 +53,8 @@ void require_trained_tokenizer(dist::Job& job, const ChosenAdapter& chosen);
 // Not collective.
 ModelFacts model_facts(const Config& config, const ChosenAdapter& chosen, const OpenedBase& base);
 
-// With the run's tokenizer, template and date, if it has any.
+// Prepares the data on rank 0, with the tokenizer, chat template and date in the run's record,
+// if there is one.
 PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, DataParts parts, bool new_template);
 
@@ -60,7 +63,7 @@ struct BuiltModel {
   std::unique_ptr<Model> model;
 };
 
-// The checkpoint's, or else what the data and the starting adapter call for.
+// The checkpoint's vocabulary, or else the one that the data and the starting adapter call for.
 Vocabulary vocabulary_for(dist::Job& job, const Config& config, const ChosenAdapter& chosen,
                           const OpenedBase& base, const PreparedData& data);
 
@@ -72,13 +75,14 @@ std::unique_ptr<Model> declare_model(const BaseSource& source, Storage storage, 
 // Not collective. Throws InputError if the adapter would have no parameter.
 void require_parameters(const Model& model);
 
-// With its parameters on the device: the chosen ones, or fresh ones if `fresh_adapter`, or none. On a GPU it
-// also checks the attention kernels that this model will use.
+// Builds the model, with its trainable parameters on the device: those of `chosen`, or else newly
+// initialised ones if `fresh_adapter`, or else none. On a GPU it also checks the attention kernels that
+// the model will use.
 BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, const PreparedData& data, bool fresh_adapter);
 
-// Throws NumericalError if the chosen folder holds a NaN or an infinity. Training and evaluation ask only
-// after a pass over their data, because the report of a pass that meets the value says more.
+// Throws NumericalError if the chosen adapter folder holds a NaN or an infinity. Training and evaluation call
+// it only after running the model, because a batch that meets the value gives the more detailed NaN report.
 void require_finite_start(const ChosenAdapter& chosen);
 
 }  // namespace upcast

@@ -27,7 +27,7 @@ struct End {
   bool adapted;
   RowStarts& starts;
   RowFaults faults;
-  Ids renewed;  // their stored rows are of no use
+  Ids renewed;  // rows to reinitialise, because their stored values are of no use
 };
 
 class Chooser {
@@ -53,7 +53,7 @@ class Chooser {
     }
   }
 
-  // Reads the whole of both tables, and all the labels.
+  // Finds the faulty rows among those that training uses. It reads both tables in full, and all the labels.
   Json survey() const;
   void choose(const Json& survey);
 
@@ -79,7 +79,7 @@ class Chooser {
   std::map<int64_t, std::vector<int64_t>> like_;
 };
 
-// Undefined unless the starting adapter has trained it.
+// The starting adapter's values for the row. Undefined unless that adapter trained it.
 at::Tensor Chooser::trained_row(const End& end, int64_t id) const {
   const Table& table = end.table;
   if (!start_ || !(table.saved || table.rows) || (table.saved && new_.contains(id))) return {};
@@ -97,7 +97,7 @@ at::Tensor Chooser::trained_row(const End& end, int64_t id) const {
              : at::Tensor();
 }
 
-// As the base and the starting adapter have it.
+// The row's present values: the starting adapter's if it has them, or else the base's.
 at::Tensor Chooser::row(const End& end, int64_t id) const {
   if (at::Tensor trained = trained_row(end, id); trained.defined()) return trained;
   const auto copy = vocabulary_.copies.find(end.table.source.name);
@@ -106,20 +106,21 @@ at::Tensor Chooser::row(const End& end, int64_t id) const {
   return read_rows(model_.layout(), end.table.source, id, 1)[0];
 }
 
-// Whether the stored row's faults are none of the repair's business.
+// Whether the row needs no repair because it gets other values anyway: its token is new or has `like`, or the
+// starting adapter trained it.
 bool Chooser::is_settled(const End& end, int64_t id) const {
   return has(data_.tokenizer.new_token_ids, id) || like_.contains(id) || trained_row(end, id).defined();
 }
 
-// Whether another row can start from this one.
+// Whether the row holds trained values, so that another row can be initialised from it.
 bool Chooser::is_sound(const End& end, int64_t id) const {
   if (trained_row(end, id).defined() || has(vocabulary_.kept, id)) return true;
   return id < end.table.source.shape[0] && !new_.contains(id) && !has(end.faults.negligible, id);
 }
 
 Json Chooser::survey() const {
-  // A token that is never a label, as the first of a text, needs no row in the head, and in most models has
-  // none of its own.
+  // In the head, check only the tokens that occur as labels. One that never does, such as BOS, needs no
+  // trained row there, and in most models has none.
   Ids used;
   Ids supervised;
   if (data_.train) {
@@ -158,8 +159,9 @@ void Chooser::repair(const Json& survey) {
   Ids zero;
   Ids twins;
   for (const auto& [name, end] : {std::pair{"embedding", &embedding_}, {"head", &head_}}) {
-    // An adapter on a table can tell its rows apart. A starting one has learnt to, and only plain LoRA has
-    // room for other rows.
+    // An adapter on a table can learn to separate near-duplicate rows. Rely on that, instead of
+    // repairing them, if a starting adapter has already done so, or if the type is not plain LoRA and
+    // so cannot have trainable rows.
     const bool learns_apart = end->adapted && (start_ || !model_.adapter().plain_lora());
     for (const int64_t id : survey.at(name).at("needed").get<std::vector<int64_t>>()) {
       const bool is_negligible = has(end->faults.negligible, id);
@@ -167,13 +169,15 @@ void Chooser::repair(const Json& survey) {
       if (!(is_negligible || is_paired || has(end->faults.spare, id)) || is_settled(*end, id)) continue;
       if (is_negligible && end == &embedding_) {
         if (id == model_.spec().padding_row) continue;
-        // The token was never seen, so its row in the head has only learnt to lose.
+        // Pretraining never saw the token, so it only pushed its logit down. Reinitialise its row
+        // in the head too.
         zero.insert(id);
         embedding_.renewed.insert(id);
         head_.renewed.insert(id);
       } else if (!learns_apart && !(is_negligible && tied())) {
         (is_negligible ? zero : twins).insert(id);
-        // A starting adapter has learnt with these values, so they train on from there.
+        // Keep the values of a row with only one duplicate, which may be the trained original, and of any
+        // duplicate that a starting adapter was trained against. Reinitialise the rest.
         if (!is_paired && (!start_ || is_negligible)) end->renewed.insert(id);
       }
     }
@@ -214,7 +218,8 @@ void Chooser::start_like(End& end, int64_t id, std::vector<int64_t> models) {
   end.starts[id] = at::stack(rows).mean(0);
 }
 
-// The mean row's logit lies so far below the likely tokens' that a short run ends before the model stops.
+// Initialises new or repaired stop tokens from one of the model's trained stop tokens. From the mean row, the
+// logit would start so low that a short run would end before the model learnt to stop.
 void Chooser::start_end_tokens() {
   const std::vector<int64_t>& stops = data_.stop_tokens;
   const auto is_renewed = [&](int64_t id) { return fresh_.contains(id) && head_.renewed.contains(id); };
@@ -243,7 +248,7 @@ void Chooser::choose(const Json& survey) {
     for (End* end : {&embedding_, &head_}) start_like(*end, id, models);
   }
   start_end_tokens();
-  // A row trains in both tables or in neither, and the one that was good stays so.
+  // A token's row trains in both tables or in neither. In a table where it was sound, it keeps its values.
   for (const int64_t id : fresh_) {
     for (End* end : {&embedding_, &head_}) {
       if (!end->renewed.contains(id) && !has(vocabulary_.fresh, id)) end->starts[id] = row(*end, id);

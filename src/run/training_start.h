@@ -9,8 +9,9 @@ namespace upcast {
 // Collective. choose_start(), and what can be refused before the model is known.
 ChosenAdapter choose_training_start(dist::Job& job, const Config& given, const RunFolder& folder);
 
-// Settles what depends on the model and the run so far. The config does not change after this. `compute` is
-// the hardware's answer to precision.compute, or that setting itself where the hardware is not known.
+// Resolves the settings that depend on the model and on the run so far. The config does not change
+// after this. `compute` is precision.compute as resolved for the device, or the setting itself if
+// the device is unknown.
 Config settle_training(const ChosenAdapter& start, const RunFolder& folder, const ModelSpec& spec,
                        ComputeChoice compute);
 

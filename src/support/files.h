@@ -41,8 +41,7 @@ class File {
 
 // Refuses a file of more than `max_bytes`.
 std::string read_file(const fs::path& path, int64_t max_bytes);
-// Throws if `start`, the first bytes of `path`, is the stub that Git LFS leaves for a file it has not
-// fetched.
+// Throws InputError if `start`, the first bytes of `path`, shows a Git LFS pointer instead of the real file.
 void refuse_lfs_pointer(const fs::path& path, std::string_view start);
 // Writes and syncs in place: for files in a draft folder.
 void write_file(const fs::path& path, std::string_view bytes);
@@ -68,10 +67,11 @@ std::string unique_token();
 using Files = std::map<std::string, std::string>;
 void write_files(const fs::path& folder, const Files& files);
 
-// Gives `path` a name beside it that is free, "STEM-LABEL.EXTENSION" if possible, and returns that.
+// Renames `path` to a free name in its folder, "STEM-LABEL.EXTENSION" if possible, and returns the new path.
 fs::path set_aside(const fs::path& path, std::string_view label);
 
-// What write_file_atomically and DraftFolder have under way for `path`, or left behind when killed.
+// The temporary files and folders of write_file_atomically and DraftFolder for `path`, in use or
+// left by a kill.
 std::vector<fs::path> partials_of(const fs::path& path);
 // Absolute, without symbolic links or a final slash. It need not exist.
 fs::path real_path(const fs::path& path);

@@ -31,11 +31,11 @@ class Hasher {
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
-// Of the bytes alone: what `xxhsum -H3` prints.
+// The hash of the bytes alone, without a length prefix: what `xxhsum -H3` prints.
 std::string hash_hex(std::string_view bytes);
 // `before_chunk` may throw, to end the work on a large file.
 std::string hash_file(const std::filesystem::path& path, void (*before_chunk)() = nullptr);
-// Of names and contents.
+// A hash of the files' names and contents.
 std::string hash_files(const Files& files);
 
 }  // namespace upcast

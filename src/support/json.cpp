@@ -16,7 +16,8 @@ constexpr size_t kMaxDepth = 64;
 constexpr int64_t kMaxValues = 4'000'000;
 constexpr const char* kFloatTag = "__float__";
 
-// Python writes these three words bare. They become transformers' tagged objects, which are JSON.
+// Python writes Infinity, -Infinity and NaN bare, which is not JSON. This rewrites them in transformers'
+// form, such as {"__float__": "NaN"}.
 std::string tag_bare_floats(std::string_view text) {
   std::string out;
   out.reserve(text.size());

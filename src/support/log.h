@@ -10,7 +10,7 @@
 
 namespace upcast {
 
-// Called once at start-up, so that a job speaks once: every rank but 0 is silent from then on.
+// Called at start-up, so that each message appears once per job: every rank but 0 is silent from then on.
 void set_log_rank(int rank);
 
 void log_line(std::string_view prefix, std::string_view text);

@@ -85,8 +85,8 @@ std::optional<std::string> Pattern::match(std::string_view text, MatchBudget& bu
     budget.left -= steps;
     if (budget.left < 0) {
       throw InputError(
-          "{} is too costly: over all of the model's names, matching passes the limit of {} steps. Use fewer "
-          "or simpler patterns",
+          "{} is too costly: over all of the model's names, matching passes the limit of {} steps. "
+          "Use fewer or simpler patterns",
           label_, MatchBudget::kSteps);
     }
     pcre2_set_match_limit(context.get(), steps);

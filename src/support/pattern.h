@@ -9,7 +9,7 @@
 
 namespace upcast {
 
-// The steps that many matches may take together. Steps are PCRE2's, so every rank counts alike.
+// A limit on the total work of many matches. It counts PCRE2's steps, not time, so all ranks reach it alike.
 struct MatchBudget {
   static constexpr int64_t kSteps = 500'000'000;
   int64_t left = kSteps;

@@ -190,7 +190,8 @@ class Speller {
     } else if (take("<")) {
       const std::string kind = take_among("=!", 1);
       if (kind.empty()) throw InputError("a named group is written (?P<name>...)");
-      // Within a group of their own, PCRE2 too wants alternatives to be of one length.
+      // Python requires a look-behind's alternatives to have one length. PCRE2 does so only
+      // inside a nested group.
       enter("(?<" + kind + "(?:");
       open_.back().closing = "))";
     } else if (const std::string kind = take_among(":=!>", 1); !kind.empty()) {

@@ -11,8 +11,8 @@ char folded(char c) {
   return c == '-' || c == ' ' ? '_' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
 }
 
-// Insertions, deletions, replacements and swaps of neighbours. Letter case and the kind of separator are
-// free.
+// Counts insertions, deletions, replacements and swaps of neighbours. It ignores letter case, and treats '-',
+// '_' and a space as equal.
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> older(b.size() + 1);
   std::vector<size_t> previous(b.size() + 1);

@@ -11,9 +11,9 @@ struct Evaluation {
   BatchCounts counts;
 };
 
-// Collective. One result for each of the model's adapter sets, which share every gather. Empty if the engine
-// was asked to stop before the end. A loss that is not finite throws NumericalError; `updated` is for its
-// advice.
+// Collective. One result for each of the model's adapter sets, which share every all-gather. Empty if the
+// engine was asked to stop before the end. A loss that is not finite throws NumericalError, whose advice
+// depends on `updated`: whether training has changed the adapter yet.
 std::vector<Evaluation> evaluate(Engine& engine, const Objective& objective, const TokenStore& store,
                                  int64_t batch_size, bool updated);
 

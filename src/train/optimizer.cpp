@@ -75,7 +75,7 @@ void Optimizer::for_each_part(const std::function<void(SavedTensor)>& visit) con
     const kernels::Moment& moment = moments_[i];
     const bool coded = moment.scales.defined();
     for (const Parameter& parameter : parameters_.all()) {
-      // Codes are saved with their padding, so that every block is whole.
+      // 8-bit moments are saved with their padding, so that every quantisation block is whole.
       const int64_t size = coded ? parameter.padded_size() : parameter.size();
       const Range part = Range{parameter.offset, size}.within(mine_);
       const auto add = [&](const std::string& group, const at::Tensor& flat, int64_t unit,
@@ -106,8 +106,8 @@ void Optimizer::restore(const Checkpoint& checkpoint) {
     const TensorInfo& stored = checkpoint.info(tensor.name);
     if (stored.dtype != tensor.data.scalar_type() || stored.shape != tensor.part->shape) {
       throw InputError(
-          "{} holds {} as {} [{}], and this run needs {} [{}]: the optimizer and the adapter's shapes "
-          "cannot change on resume",
+          "{} holds {} as {} [{}], and this run needs {} [{}]: "
+          "the optimizer and the adapter's shapes cannot change on resume",
           checkpoint.location(), tensor.name, dtype_name(stored.dtype), fmt::join(stored.shape, ", "),
           dtype_name(tensor.data.scalar_type()), fmt::join(tensor.part->shape, ", "));
     }

@@ -15,8 +15,8 @@ class Optimizer {
  public:
   Optimizer(const Platform& platform, const Config& config, const Parameters& parameters);
 
-  // Unscales the summed gradients, clips them by their norm, and updates. It is collective if the
-  // moments are owned.
+  // Unscales the summed gradients, clips them by their norm, and applies AdamW. It is collective if the
+  // moments are sharded over the ranks (parallel.shard_optimizer).
   void step(int64_t step, double learning_rate, double loss_scale, double gradient_norm);
 
   // The moments, parameter by parameter, so that a job with any number of ranks can read them.
@@ -24,14 +24,14 @@ class Optimizer {
   void restore(const Checkpoint& checkpoint);
 
  private:
-  // Calls it with this rank's part of each tensor that a checkpoint holds for the optimizer.
+  // Calls `visit` with this rank's part of each tensor that a checkpoint holds for the optimizer.
   void for_each_part(const std::function<void(SavedTensor)>& visit) const;
 
   const Platform& platform_;
   OptimizerConfig config_;
   const Parameters& parameters_;
   dist::StatePlacement placement_;                  // of the moments
-  dist::Range mine_;                                // of the flat buffers
+  dist::Range mine_;                                // the range of the flat buffers that this rank updates
   std::vector<std::pair<dist::Range, bool>> runs_;  // within mine_; true where weights decay
   std::array<kernels::Moment, 2> moments_;          // of mine_
 };

@@ -1,4 +1,4 @@
-// Giving every rank the same trainable values, and telling one set of values from another.
+// Loads the same trainable values on every rank, and hashes them.
 #pragma once
 
 #include "src/adapter/parameters.h"
@@ -12,15 +12,15 @@ namespace upcast {
 void set_parameters(const Platform& platform, const Parameters& parameters,
                     const std::function<at::Tensor(const Parameter&, size_t index)>& values);
 
-// This rank's share of a checkpoint's parameters, in memory, where a job that prunes the checkpoint cannot
-// take them away.
+// Reads this rank's share of a checkpoint's parameters into memory, so that it no longer matters if a running
+// job prunes the checkpoint.
 NamedTensors read_share(const dist::Job& job, const Checkpoint& checkpoint);
 
 // Collective. `share` is what read_share gave.
 void set_parameters(const Platform& platform, const Parameters& parameters, const Checkpoint& checkpoint,
                     const NamedTensors& share);
 
-// The same on every rank, and for any number of them.
+// A hash of the trainable values. It is the same on every rank, and for any number of ranks.
 std::string hash_parameters(const Parameters& parameters);
 
 }  // namespace upcast

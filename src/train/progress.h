@@ -29,7 +29,8 @@ struct Progress {
   Position plan_start;   // where the present data, order and batch size took over
   std::optional<Ramp> ramp;
 
-  // The first update on the present base and data, to judge the end by.
+  // The first update on the present base and data: the baseline for detecting divergence at the
+  // end of the run.
   struct FirstUpdate {
     double loss = 0;
     ExampleIndices examples;
@@ -57,9 +58,10 @@ struct Progress {
   std::optional<double> eval_loss() const;
   void record_evaluation(const Score& score);
   bool stopped_early(const Config& config) const;
-  // `finished` or `paused`, if the run has got there.
+  // `finished` or `paused` if the run has reached that point, and nothing if it has work left.
   std::optional<Ending> ending(const Config& config) const;
-  // Of a run that diverged: whether `candidate` is its best step, and is not far above its start.
+  // For a run that diverged: whether `candidate` is still usable. It must be the best step and not the last,
+  // with an evaluation loss that is not far above that of step 0.
   bool has_sound_step(int64_t candidate) const;
   // The step that checkpoint.result means.
   int64_t result_step(const Config& config) const;
@@ -70,7 +72,8 @@ struct Progress {
 
 bool result_is_best(const Config& config);
 
-// Whether `loss` is over twice `start`, and by more than a small loss varies by itself.
+// Whether `loss` is over twice `start`, and also higher by a fixed margin, so that noise in a
+// tiny loss is ignored.
 bool is_far_above(double loss, double start);
 
 }  // namespace upcast

@@ -25,7 +25,8 @@ double scheduled_share(const RateCurve& curve, int64_t step) {
 
 }  // namespace
 
-// A ramp rises by equal factors: the first step of a straight line from nearly 0 would itself be a jump.
+// A ramp rises geometrically: from nearly 0, a linear ramp's first step would itself multiply
+// the rate many times.
 double RateCurve::share(int64_t step) const {
   const double scheduled = scheduled_share(*this, step);
   if (!ramp || step >= ramp->after_step + ramp->steps || scheduled <= ramp->from) return scheduled;

@@ -1,4 +1,4 @@
-// A run's learning rate along the way.
+// The learning-rate schedule.
 #pragma once
 
 #include <cstdint>
@@ -7,10 +7,10 @@
 
 namespace upcast {
 
-// A second warm-up, for a run whose curve was moved while it was stopped.
+// A second warm-up, for a run that resumes under a changed schedule, as when it is extended.
 struct Ramp {
   int64_t after_step = 0;
-  int64_t steps = 0;  // the last of them is on the curve
+  int64_t steps = 0;  // at the last of them, the rate has rejoined the schedule
   double from = 0;    // as a share of the peak rate
 };
 
@@ -25,7 +25,8 @@ struct RateCurve {
   double rate(int64_t step) const { return config.learning_rate * share(step); }
 };
 
-// What leads from `before` to `after` once `step` updates are done, if the rate would otherwise jump up.
+// The warm-up for a switch from `before` to `after` after `step` updates. Nothing unless the
+// rate would jump up.
 std::optional<Ramp> ramp_between(const RateCurve& before, const RateCurve& after, int64_t step);
 
 }  // namespace upcast

@@ -72,7 +72,7 @@ class Trainer {
   std::optional<PackedBatch> next_batch_;
   bool unsaved_ = false;
   Clock::time_point last_saved_ = Clock::now();
-  bool save_due_ = false;  // by the clock
+  bool save_due_ = false;  // checkpoint.every has elapsed
   bool interrupted_ = false;
   bool ignores_time_limit_ = false;
   // Of this process's updates, for the summary:
@@ -142,14 +142,15 @@ Outcome Trainer::run() {
 
   const Ending end = *ending();
   if (end != Ending::interrupted) {
-    // No later step will try the last update, so one example does, before anything is written.
+    // No later step will reveal a NaN caused by the last update, so probe one example before saving.
     const PackedBatch example = engine_.pack(train_, std::array<int64_t, 1>{0});
     probe_batch(engine_, train_, task_for(example),
                 {.activity = fmt::format("the check after step {}", progress_.step)}, /*updated=*/true);
   }
   if (end == Ending::finished) {
     progress_.diverged = has_diverged();
-    // Otherwise a step keeps the checkpoint that it has, whose settings are those that it was trained under.
+    // A finished run saves again, to record `diverged`. At any other ending, a step that is already saved
+    // keeps its checkpoint, which has the settings that it was trained under.
     unsaved_ = true;
   }
   save();
@@ -174,7 +175,8 @@ WalkResult Trainer::gradients_for(const PackedBatch& batch, int64_t step, int64_
     const TaskResult& own = result.tasks.front();
     const bool loss_finite = std::isfinite(own.loss);
     if (loss_finite && own.gradients_finite) {
-      // A norm whose variance has overflowed gives zeros, and so a finite loss with no gradient at all.
+      // A normalisation layer whose variance overflowed outputs zeros, which gives a finite
+      // loss and no gradient.
       if (own.gradient_norm == 0 && batch.counts.supervised > 0)
         probe_batch(engine_, train_, task, walk, step > 1);
       return result;
@@ -228,10 +230,10 @@ void Trainer::update() {
   interrupted_ = result.stop_requested;
 }
 
-// Of the parameters as they are, which are those of `step`.
+// Evaluates the parameters now in memory, which are those of `step`. Nothing if it was interrupted.
 std::optional<Evaluation> Trainer::score(int64_t step) {
-  // An evaluation cannot go on where it stopped. Unless a launch gets past its first, the job may requeue for
-  // ever.
+  // An evaluation cannot be resumed. So until this launch has trained a step, it ignores train.time_limit.
+  // Otherwise a job with a short limit could requeue for ever.
   ignores_time_limit_ = tokens_ == 0;
   const auto evaluations =
       evaluate(engine_, training_.objective, *eval_, config_.train.global_batch_size, step > 0);
@@ -247,7 +249,8 @@ void Trainer::evaluate_now() {
   if (log_) log_->record(EvalRecord{progress_.step, now->loss, now->metrics});
 }
 
-// Losses on other data, or on another base, cannot be compared with new ones.
+// Evaluates the best step again after the evaluation data or the base has changed, because the recorded
+// losses cannot be compared with new ones.
 void Trainer::score_again() {
   constexpr double kRounding = 1e-3;
   std::optional<Progress::Score> best = progress_.best_evaluation;
@@ -264,7 +267,8 @@ void Trainer::score_again() {
     if (!again) return;
     best = score_of(best->step, *again);
   }
-  // Where it is not known what the scores were of, an equal loss shows that nothing has changed.
+  // An empty `scored_on`, as in a version 1 checkpoint, does not say what the losses were measured on. If the
+  // best step gives the same loss again, assume that nothing has changed.
   const bool unchanged =
       std::exchange(progress_.scored_on, training_.scored_on).empty() &&
       (!best || std::abs(best->loss - progress_.best_evaluation->loss) <= kRounding * best->loss);
@@ -311,7 +315,8 @@ void Trainer::save() {
     tensors.push_back({std::string(kAdapterGroup) + parameter.name, parameter.value});
   checkpoints_.save(state, tensors);
   last_saved_ = Clock::now();
-  // A slow step must not stand between this checkpoint and its commit.
+  // When checkpoint.every has triggered the save, steps may be slow, so commit now rather
+  // than after the next.
   if (save_due_) checkpoints_.wait();
 }
 

@@ -16,7 +16,8 @@ bool slides(const AttentionLayerSpec* layer) {
   return layer->window > 0;
 }
 
-// The keys of other families, and of models' own code, must say what this model does anyway.
+// config.json may have keys that only other families, or a model's custom code, read. Their values must agree
+// with what this family computes anyway.
 void check_stated_values(const ModelSpec& spec, const HfConfig& config) {
   const auto layers = spec.layers<AttentionLayerSpec>();
   if (layers.empty()) return;
@@ -86,7 +87,8 @@ void check_windows(const ModelSpec& spec, const HfConfig& config) {
   }
 }
 
-// With these, transformers would read other files than Upcast does.
+// Refuses the files and keys that would make transformers load other weights or another
+// config than Upcast does.
 void check_files(const BaseSource& source, const HfConfig& config) {
   if (fs::exists(source.folder() / "adapter_config.json")) {
     throw InputError(
@@ -144,7 +146,8 @@ std::vector<std::string> stray_tensors(const ModelSpec& spec, const BaseLayout& 
     const std::string weight = name.substr(0, name.rfind('.')) + ".weight";
     const bool in_layers =
         std::ranges::any_of(layer_lists, [&](const std::string& list) { return name.starts_with(list); });
-    // GPT-2's files call its causal mask a bias, and T5's have a table that no version of it ever read.
+    // GPT-2 stores its causal mask as a ".bias", and some T5 files hold a cross-attention bias
+    // that is never read.
     const bool learned = name == weight || (name.ends_with(".bias") && source.contains(weight));
     const bool unused = name.ends_with("EncDecAttention.relative_attention_bias.weight");
     if (in_layers && learned && !unused && !declared.contains(name)) stray.push_back(name);

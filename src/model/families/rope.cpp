@@ -9,7 +9,8 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// Long wavelengths are stretched by the factor, short ones are kept, and those between are blended.
+// Llama 3's scaling: long wavelengths are stretched by the factor, short ones kept,
+// and those between blended.
 void apply_llama3(const HfConfig& rope, double trained_length, RopeSpec& spec) {
   const double factor = rope.number("factor");
   const double low = rope.number("low_freq_factor");
@@ -21,7 +22,8 @@ void apply_llama3(const HfConfig& rope, double trained_length, RopeSpec& spec) {
   }
 }
 
-// The same idea, blended by channel, with attention sharpened to make up for the longer context.
+// YaRN: like Llama 3's scaling, but the blend is linear in the channel's index, and the attention scores are
+// scaled up to make up for the longer context.
 void apply_yarn(const HfConfig& rope, double trained_length, double length, RopeSpec& spec) {
   const double factor = rope.number("factor", length / trained_length);
   const auto pairs = static_cast<double>(spec.frequencies.size());
@@ -85,7 +87,8 @@ RopeSpec make_rope(const HfConfig& config, const Json& parameters, int64_t head_
   if (theta <= 0) rope.refuse("rope_theta", "it must be positive");
   if (rope.number("factor", 1) <= 0) rope.refuse("factor", "RoPE's factor must be positive");
 
-  // In fp32, like transformers: at position 100,000 the last bit of a frequency is a visible angle.
+  // In fp32, like transformers: at position 100,000 even the last bit of a frequency
+  // changes the angle noticeably.
   RopeSpec spec;
   for (int64_t channel = 0; channel < channels; channel += 2) {
     spec.frequencies.push_back(1.0F /

@@ -17,16 +17,18 @@ namespace {
 
 // Trained rows lie within a factor of about ten of the median; untrained ones are many orders below it.
 constexpr float kNegligible = 0.01F;
-// The distance between twins, as a share of a row's length. SmolLM2's <|im_end|> lies 0.021 from the spare
-// tokens, and the word of flan-T5 that is nearest to them 0.033. Quantising can round twins apart.
+// Two rows are near-duplicates ("twins") if their distance is at most this fraction of the row's norm, or of
+// spread_of() if that is smaller. SmolLM2's <|im_end|> lies 0.021 from its reserved tokens, and flan-T5's
+// nearest real word 0.033 from its own. Quantisation can round twins apart, so it gets a wider limit.
 constexpr float kTwins = 0.025F;
 constexpr float kQuantisedTwins = 0.1F;
 
-// A sketch is a row's product with random signs. It keeps distances to within about an eighth.
+// A sketch is a random projection of a row, by a matrix of signs. It preserves distances to about an eighth.
 constexpr int64_t kSketchWidth = 32;
 constexpr float kSketchError = 2;
-// Each round sorts the rows by their cell in a shifted grid over half of the sketch. Twins share a cell in
-// most rounds, and other rows hardly ever do, so comparing neighbours in that order is enough.
+// Locality-sensitive hashing: each of kRounds tries sorts the rows by their cell in a randomly shifted grid
+// over half of the sketch's dimensions. Twins share a cell in most tries, and other rows hardly ever do, so
+// it is enough to compare each row with kNeighbours neighbours in that order.
 constexpr uint64_t kRounds = 8;
 constexpr int64_t kNeighbours = 8;
 
@@ -59,8 +61,8 @@ Sketches sketch(const BaseLayout& layout, const WeightRequest& table) {
   return sketches;
 }
 
-// How far the typical row lies from the middle of the table. Where all rows share a large part, that is much
-// less than their length.
+// The median distance of the rows from the table's median row. If all rows share a large common component,
+// that is much less than their norm.
 float spread_of(const Sketches& sketches) {
   const at::Tensor middle = std::get<0>(sketches.values.nanmedian(0));
   return (sketches.values - middle).norm(2, 1).nanmedian().item<float>();
@@ -78,7 +80,7 @@ void offer(NearestTwo& nearest, Candidate candidate) {
   if (nearest[1].distance < nearest[0].distance) std::swap(nearest[0], nearest[1]);
 }
 
-// For each row of the table, from among `ids`.
+// The two approximate nearest neighbours of each of `ids`, among `ids`. The result is indexed by row id.
 std::vector<NearestTwo> nearest_rows(const Sketches& sketches, std::span<const int64_t> ids,
                                      float cell_width) {
   std::vector<NearestTwo> nearest(sketches.norms.size(0));

@@ -10,17 +10,18 @@ namespace upcast {
 
 // Each list is ascending, and no id is in two.
 struct RowFaults {
-  // Negligible beside the median row. In an embedding, each norm multiplies the gradient of such a row by up
-  // to 1 / sqrt(eps), which overflows even fp32 in a deep model.
+  // Rows whose norm is negligible beside the median. In an embedding, each normalisation layer multiplies the
+  // gradient of such a row by up to 1 / sqrt(eps), which overflows even fp32 in a deep model.
   std::vector<int64_t> negligible;
-  // Too close to several others for a frozen table to tell them apart, as spare tokens are.
+  // Near-duplicates of several other rows, as those of reserved tokens are. A frozen table
+  // cannot tell them apart.
   std::vector<int64_t> spare;
-  // The same, but to only one. One of the two may be a trained row that was copied.
+  // Near-duplicates of exactly one other row. One of the two may be a trained row that was copied.
   std::vector<int64_t> paired;
 };
 
-// Among the `wanted` ids, in one pass over the table. The `ignored` rows are nobody's twins. Both lists are
-// ascending.
+// Checks the `wanted` ids, in one pass over the table. The `ignored` rows never count as near-duplicates of
+// another row. Both lists must be ascending.
 RowFaults find_row_faults(const BaseLayout& layout, const WeightRequest& table,
                           std::span<const int64_t> wanted, std::span<const int64_t> ignored);
 

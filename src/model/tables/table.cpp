@@ -45,7 +45,7 @@ at::Tensor Table::forward(const StagePass& pass, const at::Tensor& ids, const at
     const at::Tensor places = rows->places(ids, source.row_count);
     const at::Tensor frozen = (places < 0).unsqueeze(1);
     const at::Tensor trained = rows->values().fp32().index_select(0, places.clamp_min(0));
-    // These are probed first, so that the base is not blamed for them.
+    // Probe the trained rows first, so that the NaN report does not blame the base for a NaN in them.
     if (pass.probe) pass.probe_forward(module, "trained rows", trained.masked_fill(frozen, 0));
     out = at::where(frozen, out, trained);
   }
@@ -127,7 +127,7 @@ void add_embedding_lora(AdapterSet& adapter, const BaseLayout& layout, Table& ta
 
 PerSet<Table> small_table(Builder& builder, const std::string& module, int64_t rows, int64_t width) {
   const WeightRequest source{.name = module + ".weight", .shape = {rows, width}};
-  // PEFT goes by the name alone, so to it T5's table of position biases is a bias.
+  // PEFT finds biases by name alone, so `bias: all` also trains T5's relative_attention_bias table.
   const bool is_bias = module.ends_with("bias");
   PerSet<bool> adapted;
   const ModuleWeight weight = builder.trainable(source, /*decays=*/!is_bias, [&](AdapterSet& set) {

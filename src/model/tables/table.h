@@ -49,11 +49,11 @@ struct Table {
   bool trains() const { return saved || rows || lora; }
   const Parameter* trained_rows() const { return rows ? &rows->values() : nullptr; }
 
-  // Fills in the rows of `ids` that lie in one slice. `partial` has the earlier slices' rows, or is
-  // undefined.
+  // Looks up those of `ids` that lie in one slice. `partial` is the result of the earlier slices, and is
+  // undefined for the first slice.
   at::Tensor look_up_slice(const StagePass& pass, size_t slice, const at::Tensor& ids,
                            const at::Tensor& partial) const;
-  // Does the last slice, and applies what trains. fp32 [ids, width].
+  // Finishes the lookup with the last slice, and applies the trained rows and adapters. fp32 [ids, width].
   at::Tensor forward(const StagePass& pass, const at::Tensor& ids, const at::Tensor& partial) const;
   void backward(const StagePass& pass, const at::Tensor& ids, at::Tensor gradient) const;
 

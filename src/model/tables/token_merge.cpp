@@ -1,4 +1,4 @@
-// What a merge makes of the token tables.
+// The edits that a merge makes to the embedding and the head.
 #include <algorithm>
 
 #include "src/model/tables/token_tables.h"
@@ -22,7 +22,7 @@ at::Tensor TokenTables::delta(const Table& table, const at::Tensor& base, int64_
 }
 
 void TokenTables::check_mergeable() const {
-  // The other types have no ensure_weight_tying with which to ask for this, or to prevent it.
+  // Only LoRA has ensure_weight_tying, so with another adapter type the user cannot choose whether to untie.
   const AdapterConfig& config = adapter_->config;
   if (spec_->served_only_tied && tied() && config.type != AdapterType::lora && !config.init_from &&
       !layout_->source().as_first_read() &&
@@ -61,7 +61,8 @@ void TokenTables::add_edits(ModelEdits& edits) const {
 
   if (head().source.row_count != spec_->vocabulary)
     edits.config_patch["vocab_size"] = head().source.row_count;
-  // Also where the source's config ties a head that its files hold apart: vLLM would not load that head.
+  // Untie in config.json too. That includes a base whose config says tied while its files hold a different
+  // head, because vLLM would not load that head.
   if (!spec_->tied || stay_tied()) return;
   edits.config_patch["tie_word_embeddings"] = false;
   // In T5 that setting would also switch off the scaling of the head's input.

@@ -41,7 +41,7 @@ WeightRequest source_of(const ModelSpec& spec, const BaseLayout& layout, const s
   return apart ? own : shared;
 }
 
-// With PEFT's ensure_weight_tying, naming either end of a tied table is naming both.
+// With PEFT's ensure_weight_tying, naming either embed_tokens or lm_head selects both.
 bool names_a_tied_end(const std::vector<std::string>& names) {
   return std::ranges::any_of(names, [](const std::string& name) {
     return leaf_name(name) == "embed_tokens" || leaf_name(name) == "lm_head";
@@ -81,8 +81,9 @@ TokenTables::TokenTables(const Builder& builder, AdapterSet& set, const Vocabula
   const bool may_tie = config.ensure_weight_tying && tied();
   Targets& targets = adapter_->targets;
   const bool named = names_a_tied_end(config.modules_to_save);
-  // PEFT overlooks a table that has another name, or is saved with a module around it. Adapters and runs that
-  // were trained so have a head of their own, and keep it.
+  // PEFT does not tie the copies if the table has another name, or is saved as part of a parent
+  // module. A new run ties them anyway. Starting adapters and version 1 runs were trained with a
+  // separate head, and keep it.
   const bool new_run = !config.init_from && !layout_->source().as_first_read();
   const bool tie_copies =
       may_tie && (named || (new_run && std::ranges::any_of(tables_, [&](const Table& table) {
@@ -210,9 +211,9 @@ void TokenTables::add_adapters() {
   for (size_t i = 0; i < tables_.size(); ++i) {
     if (adapted_[i] && tables_[i].rows && !adapter.plain_lora()) {
       throw InputError(
-          "{} has new or repaired token rows, which only plain LoRA can share a table with. Take it out "
-          "of adapter.target_modules, or put it in adapter.modules_to_save. With model.untrained_rows=keep, "
-          "no row is repaired",
+          "{} has new or repaired token rows, which only plain LoRA can share a table with. "
+          "Take it out of adapter.target_modules, or put it in adapter.modules_to_save. "
+          "With model.untrained_rows=keep, no row is repaired",
           tables_[i].module);
     }
     if (adapted_[i] && &tables_[i] != &head()) add_embedding_lora(adapter, *layout_, tables_[i]);

@@ -25,12 +25,12 @@ class TokenTables {
   const Table& head() const { return tables_.back(); }
   bool adapted(const Table& table) const { return adapted_[&table - tables_.data()]; }
   bool changes(const Table& table) const { return table.trains() || adapted(table); }
-  // The head as a product, if any of it trains; its table is then one slice. Null otherwise.
+  // The head as a Linear, if any of it trains; its table is then one slice. Null otherwise.
   const Linear* trained_head() const { return trained_head_.get(); }
 
   // Whether the embedding and the head are still one table.
   bool stay_tied() const { return tied() && trained_alike(tables_.front(), head()); }
-  // Throws InputError if a merge would untie tables that are served only tied.
+  // Throws InputError if a merge would untie the tables of a model that inference servers load only tied.
   void check_mergeable() const;
   // Modules that are tied and trained alike stay tied; any other gets a tensor of its own.
   void add_edits(ModelEdits& edits) const;

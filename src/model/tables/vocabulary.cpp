@@ -10,8 +10,8 @@
 namespace upcast {
 namespace {
 
-// In units of the table's deviation. It tells fresh rows apart, and keeps them from being negligible when the
-// mean itself is near zero.
+// The noise added to the mean row, in units of the table's standard deviation. It makes fresh rows differ
+// from each other, and keeps their norm from being negligible when the mean itself is near zero.
 constexpr double kFreshNoise = 0.05;
 
 struct RowDistribution {
