@@ -99,6 +99,7 @@ FAMILIES = {
     "mistral": Family("mistral", _DECODER | {"sliding_window": 6}),
     "qwen2": Family("qwen2", _DECODER | _QWEN2_WINDOW, v4=True),
     "qwen3": Family("qwen3", _DECODER | _TIED),
+    "olmo2": Family("olmo2", _DECODER | {"attention_bias": True}, v4=True),
     "gpt2": Family("gpt2", _GPT2),
     "gpt2_bare": Family("gpt2", _GPT2 | {"n_inner": 80}, v4=True, strip_prefix="transformer."),
     "opt": Family("opt", _OPT),

@@ -9,6 +9,7 @@ LEGS = {
     "mistral": [THREE, ONE_RECOMPUTING, TWO],
     "qwen2": [TWO, THREE, ONE],
     "qwen3": [ONE_RECOMPUTING, THREE, TWO],
+    "olmo2": [ONE, THREE, ONE_RECOMPUTING],
     "gpt2": [TWO, ONE, THREE],
     "opt": [ONE, THREE],
     "opt_post_norm": [THREE, ONE],

@@ -31,6 +31,7 @@ std::vector<Family> registered() {
       FAMILY(ministral),
       FAMILY(mistral),
       FAMILY(mixtral),
+      FAMILY(olmo2),
       FAMILY(opt),
       FAMILY(qwen2),
       FAMILY(qwen3),
