@@ -18,6 +18,7 @@ using testing::ThrowsMessage;
 template <class Error>
 void fail_last(const Error& error) {
   together(*job, [&] {
+    // NOLINTNEXTLINE(bugprone-exception-copy-constructor-throws): LibTorch's errors hold strings
     if (job->rank() == job->size() - 1) throw error;
     return "";
   });
