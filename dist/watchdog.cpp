@@ -35,6 +35,8 @@ constexpr Duration kVerdictWindow = 8s;
 // Without rank 0, each rank delays its error by this much per rank below it, so that only one prints.
 constexpr Duration kTurn = 500ms;
 constexpr int kLastTurn = 8;
+// A neighbour that is gone may have obeyed a Kind::end that is still on its way to this rank.
+constexpr Duration kReasonWindow = 200ms;
 constexpr size_t kLongestText = 60000;
 
 enum class Kind : int32_t { beat, failure, death, end, goodbye };
@@ -177,12 +179,14 @@ class Watchdog::Thread {
 
   // Returns false once this rank and those that it watches have all sent Kind::goodbye.
   bool tick() {
-    // Checked before receiving: a neighbour that exited on purpose has sent its reason by then.
-    const bool neighbour_died = neighbour_.pid != 0 && kill(neighbour_.pid, 0) != 0 && errno == ESRCH;
+    if (neighbour_.pid != 0 && kill(neighbour_.pid, 0) != 0 && errno == ESRCH) {
+      neighbour_.pid = 0;
+      death_due_ = now_ + kReasonWindow;
+    }
     while (auto message = mailbox_.receive()) handle(std::move(*message));
     note(rank_, pulse(Kind::beat));
-    if (neighbour_died) {
-      neighbour_.pid = 0;
+    if (death_due_ && now_ >= *death_due_) {
+      death_due_.reset();
       announce_death(neighbour_.rank);
     }
     announce_own_failure();
@@ -363,6 +367,7 @@ class Watchdog::Thread {
   std::vector<Peer> peers_;
   std::vector<Failure> failures_;  // on rank 0, in order of arrival
   Duration first_failure_at_{};
+  std::optional<Duration> death_due_;  // when to report the neighbour's death
   std::optional<LastWord> last_word_;
   bool announced_ = false;
   bool said_goodbye_ = false;
