@@ -17,6 +17,7 @@ from harness.chat_templates import (
     transformers_text,
 )
 from harness.text import InputError, build, dialogue, hub_tokenizer, with_template
+
 from upcast.data.template import Template
 
 pytestmark = pytest.mark.quick

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from harness.text import CHAT_MODEL, InputError, build, hub_tokenizer
+
 from upcast.data import encoding
 
 

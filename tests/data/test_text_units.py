@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from harness.text import InputError, build
+
 from upcast.data.wrapping import find_wrapping
 
 PROSE = (
