@@ -9,6 +9,7 @@
 #include <bit>
 #include <cmath>
 
+#include "src/base/projection_facts.h"
 #include "src/base/saved_base.h"
 #include "src/support/hash.h"
 #include "src/support/signals.h"
@@ -48,7 +49,7 @@ std::vector<const Weight*> weights_to_sample(const BaseLayout& layout) {
   std::array<std::map<std::string, const Weight*>, 3> kinds;
   for (const Weight& weight : layout.weights()) {
     const WeightRequest& request = weight.request;
-    if (request.name.find(".experts.") != std::string::npos) continue;
+    if (is_expert(request)) continue;
     const bool is_projection = request.role == WeightRole::projection;
     if (is_projection && c10::multiply_integers(request.shape) > kLargestProjection) continue;
     kinds[is_projection ? 0 : request.shape.size() == 2 ? 1 : 2].emplace(request.name, &weight);

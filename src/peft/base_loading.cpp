@@ -19,14 +19,10 @@ for file in Path(base_path).glob("model*.safetensors"):
     weights |= safetensors.torch.load_file(file)
 )";
 
-bool is_expert(const Weight& weight) {
-  return weight.request.name.find(".experts.") != std::string::npos;
-}
-
 // How the weight's name ends in transformers' memory, where experts are always fused into two tensors.
 std::vector<std::string> name_endings(const Weight& weight) {
   const std::string& name = weight.request.name;
-  if (!is_expert(weight)) return {"." + leaf_name(name.substr(0, name.rfind('.'))) + ".weight"};
+  if (!is_expert(weight.request)) return {"." + leaf_name(name.substr(0, name.rfind('.'))) + ".weight"};
   return {".experts.gate_up_proj", ".experts.down_proj"};
 }
 
@@ -76,7 +72,7 @@ class CodeWriter {
 
   // transformers leaves experts, and T5's wo, as they are.
   bool becomes_quantised_layer(const Weight& weight) const {
-    return weight.request.role == WeightRole::projection && !is_expert(weight) &&
+    return weight.request.role == WeightRole::projection && !is_expert(weight.request) &&
            !(spec_->encoder && weight.request.name.ends_with(".wo.weight"));
   }
 
@@ -200,7 +196,7 @@ class CodeWriter {
     if (rounded.empty()) return;
 
     const bool halves =
-        any([](const Weight& weight) { return is_expert(weight) && weight.request.expert < 0; });
+        any([](const Weight& weight) { return is_expert(weight.request) && weight.request.expert < 0; });
     loading_.code += fmt::format(
         "quantised = (\"{}\",)\n"
         "for name, weight in base.named_parameters():  # the values that training saw, in {}\n"

@@ -32,17 +32,17 @@ struct End {
 
 class Chooser {
  public:
-  // `tables` are as the adapter's settings alone make them.
-  Chooser(const Config& config, const Model& model, const TokenTables& tables, const PreparedData& data,
-          const StartingTensors* start, Vocabulary& vocabulary)
+  // `model` is as the adapter's settings alone make it, without fresh rows.
+  Chooser(const Config& config, const Model& model, const PreparedData& data, const StartingTensors* start,
+          Vocabulary& vocabulary)
       : config_(config),
         model_(model),
         data_(data),
         start_(start),
         vocabulary_(vocabulary),
-        embedding_{tables.embedding(model.spec().decoder),
-                   tables.adapted(tables.embedding(model.spec().decoder)), vocabulary.embedding_starts},
-        head_{tables.head(), tables.adapted(tables.head()), vocabulary.head_starts},
+        embedding_{tables().embedding(model.spec().decoder),
+                   tables().adapted(tables().embedding(model.spec().decoder)), vocabulary.embedding_starts},
+        head_{tables().head(), tables().adapted(tables().head()), vocabulary.head_starts},
         fresh_(vocabulary.fresh.begin(), vocabulary.fresh.end()) {
     for (const int64_t id : fresh_) {
       if (!has(vocabulary.kept, id)) new_.insert(id);
@@ -58,6 +58,7 @@ class Chooser {
   void choose(const Json& survey);
 
  private:
+  const TokenTables& tables() const { return model_.tables(model_.adapter()); }
   bool tied() const { return embedding_.table.source.name == head_.table.source.name; }
   at::Tensor trained_row(const End& end, int64_t id) const;
   at::Tensor row(const End& end, int64_t id) const;
@@ -273,7 +274,7 @@ void choose_starting_rows(dist::Job& job, const Config& config, const BaseSource
   constexpr std::string_view kActivity = "checking the token tables' rows";
   const dist::Job::LongWork patience(job, kActivity);
   const Model model(source, config.model.storage, config.adapter, {vocabulary.rows});
-  Chooser chooser(config, model, model.tables(model.adapter()), data, start, vocabulary);
+  Chooser chooser(config, model, data, start, vocabulary);
   chooser.choose(Json::parse(dist::on_rank_zero(job, [&] { return chooser.survey().dump(); })));
 }
 
