@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import numpy
 import pytest
@@ -77,17 +78,19 @@ def test_another_template_must_be_allowed(chat):
 
 
 def test_the_date_in_a_template_is_the_runs_first(chat):
-    """These two time zones never have the same date."""
-    chat.template.write_text("w{{ 6 + strftime_now('%j') | int % 26 }} " + TEMPLATE)
+    """Two time zones a day apart, both just past midnight, so that neither's date changes in the test."""
+    hour = time.gmtime().tm_hour
+    today, tomorrow = {"TZ": f"DAY{hour}"}, {"TZ": f"DAY{hour - 24}"}
+    chat.template.write_text("w{{ 6 + strftime_now('%w') | int }} " + TEMPLATE)
     chat.settings["data.chat_template"] = chat.template
     whole = chat.variant("whole")
-    whole.run(env={"TZ": "<+14>-14"})
-    chat.run("train", {"train.stop_after_steps": 4}, env={"TZ": "<+14>-14"})
+    whole.run(env=today)
+    chat.run("train", {"train.stop_after_steps": 4}, env=today)
     shutil.rmtree(chat.settings["cache_dir"])
-    chat.run(env={"TZ": "<-12>12"})
+    chat.run(env=tomorrow)
     assert chat.column("loss") == whole.column("loss")
     later = chat.variant("later")
-    later.run(env={"TZ": "<-12>12"})
+    later.run(env=tomorrow)
     assert later.column("loss") != whole.column("loss")
 
 
