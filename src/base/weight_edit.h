@@ -24,7 +24,7 @@ struct WeightEdit {
 
 struct ModelEdits {
   std::vector<WeightEdit> weights;
-  std::vector<std::string> dropped;    // stored tensors to leave out, such as the copy of a tied head
+  std::vector<std::string> dropped;  // stored tensors to leave out if they exist, such as a tied head's copy
   Json config_patch = Json::object();  // an RFC 7396 merge patch for config.json
 };
 

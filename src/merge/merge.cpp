@@ -168,14 +168,13 @@ BaseLayout layout_to_merge(const BaseLayout& trained, const MergeOptions& option
 
 }  // namespace
 
-void check_merge(const BaseLayout& trained, const std::vector<WeightEdit>& edits,
-                 const MergeOptions& options) {
+void check_merge(const BaseLayout& trained, const ModelEdits& edits, const MergeOptions& options) {
   plan_merge(layout_to_merge(trained, options), edits, options);
 }
 
 MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernels& kernels,
-                        const BaseLayout& trained, const std::vector<WeightEdit>& edits,
-                        const MergeOptions& options, const fs::path& folder) {
+                        const BaseLayout& trained, const ModelEdits& edits, const MergeOptions& options,
+                        const fs::path& folder) {
   const dist::Job::LongWork long_work(job, "merging");
   const BaseLayout layout = layout_to_merge(trained, options);
   const MergePlan plan = plan_merge(layout, edits, options);

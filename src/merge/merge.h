@@ -4,7 +4,6 @@
 #include <functional>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "dist/job.h"
 #include "kernels/kernels.h"
@@ -16,14 +15,11 @@ namespace upcast {
 struct MergeOptions {
   MergeConfig settings;
   uint64_t seed = 0;
-  std::optional<int64_t> step;         // for the report
-  Json config_patch = Json::object();  // an RFC 7396 merge patch for config.json
-  Files tokenizer;                     // with the generation config. Empty: the source's files
+  std::optional<int64_t> step;  // for the report
+  Files tokenizer;              // with the generation config. Empty: the source's files
   // The keys of that generation config which the user has set. They reach config.json even if the source's
   // generation config has the same values.
   std::set<std::string> chosen_tokens;
-  // Stored tensors to leave out if they exist, such as the copy of a head that is still tied.
-  std::vector<std::string> dropped;
   // Collective, and called between units: it may throw, to stop the merge. May be empty.
   std::function<void()> check_stop;
 };
@@ -33,11 +29,10 @@ struct MergeOptions {
 // to the last row that its slices declare. `folder` must exist, and gets every file but the report, which is
 // complete on rank 0 only. On return every rank may open the folder.
 MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernels& kernels,
-                        const BaseLayout& trained, const std::vector<WeightEdit>& edits,
-                        const MergeOptions& options, const fs::path& folder);
+                        const BaseLayout& trained, const ModelEdits& edits, const MergeOptions& options,
+                        const fs::path& folder);
 
 // Throws InputError if merge_model would refuse these settings. It reads no weight.
-void check_merge(const BaseLayout& trained, const std::vector<WeightEdit>& edits,
-                 const MergeOptions& options);
+void check_merge(const BaseLayout& trained, const ModelEdits& edits, const MergeOptions& options);
 
 }  // namespace upcast

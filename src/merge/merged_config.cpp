@@ -123,10 +123,10 @@ void describe_tokens(Json& config, const BaseSource& source, const MergeOptions&
 
 }  // namespace
 
-Json merged_config(const BaseSource& source, const MergeOptions& options,
+Json merged_config(const BaseSource& source, const Json& patch, const MergeOptions& options,
                    const std::vector<WrittenWeight>& weights) {
   Json config = without_private_paths(source.config());
-  config.merge_patch(options.config_patch);
+  config.merge_patch(patch);
   // They point to files that a merge does not have. It is the model of transformers' own class that trained.
   for (const char* key : {"auto_map", "custom_pipelines", "configuration_files", "transformers_weights"})
     config.erase(key);

@@ -33,16 +33,16 @@ class Planner {
     for (size_t index = 0; index < layout.weights().size(); ++index) {
       declared_[layout.weights()[index].stored->name].push_back(static_cast<int>(index));
     }
-    for (const std::string& name : options.dropped) {
-      if (!declared_.contains(source_->resolve(name))) leave_out(name);
-    }
     if (storage_ != Storage::automatic && WeightFormat::of(storage_).quantised()) choose_wide_projections();
   }
 
-  MergePlan finish(const std::vector<WeightEdit>& edits) && {
+  MergePlan finish(const ModelEdits& edits) && {
+    for (const std::string& name : edits.dropped) {
+      if (!declared_.contains(source_->resolve(name))) leave_out(name);
+    }
     std::map<std::string, std::vector<Piece>> edited;
     for (const auto& [name, weights] : declared_) edited[name];
-    for (const WeightEdit& edit : edits) {
+    for (const WeightEdit& edit : edits.weights) {
       const std::string& own = layout_->weight(edit.weight).request.name;
       edited[source_->resolve(edit.output_name.empty() ? own : edit.output_name)].push_back(
           {edit.weight.index, &edit});
@@ -51,7 +51,7 @@ class Planner {
     for (const TensorInfo& info : source_->tensors().tensors()) {
       if (!left_out_.contains(info.name)) plan_.copies.push_back(info);
     }
-    plan_.config = merged_config(*source_, *options_, written());
+    plan_.config = merged_config(*source_, edits.config_patch, *options_, written());
     if (storage_ != Storage::automatic || !plan_.config.contains("quantization_config"))
       plan_.stale_files = {kModelOptFile};
     return std::move(plan_);
@@ -214,8 +214,7 @@ void check_merge_dtype(const BaseLayout& layout, const MergeOptions& options) {
   const Planner refuses_it(layout, options);
 }
 
-MergePlan plan_merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits,
-                     const MergeOptions& options) {
+MergePlan plan_merge(const BaseLayout& layout, const ModelEdits& edits, const MergeOptions& options) {
   // They are copied last, which would be a late time to find one unreadable.
   for (const char* name : {"generation_config.json", kModelOptFile}) {
     const fs::path file = layout.source().folder() / name;

@@ -26,8 +26,7 @@ struct MergePlan {
 };
 
 // `edits` must outlive the plan. Throws InputError if the merge cannot be written so that it loads.
-MergePlan plan_merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits,
-                     const MergeOptions& options);
+MergePlan plan_merge(const BaseLayout& layout, const ModelEdits& edits, const MergeOptions& options);
 
 // Throws InputError if merge.dtype can hold no layer of the model. It needs no weights.
 void check_merge_dtype(const BaseLayout& layout, const MergeOptions& options);

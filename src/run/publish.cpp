@@ -61,14 +61,6 @@ void check_mergeable(const Trained& trained) {
   trained.built.model->check_mergeable(trained.built.model->adapter());
 }
 
-// Also sets `options.dropped` and `options.config_patch`.
-std::vector<WeightEdit> edits_for(const Model& model, MergeOptions& options) {
-  ModelEdits edits = model.edits(model.adapter());
-  options.dropped = std::move(edits.dropped);
-  options.config_patch = std::move(edits.config_patch);
-  return std::move(edits.weights);
-}
-
 // Scores a merge against the adapter that went into it.
 class MergeJudge {
  public:
@@ -135,9 +127,7 @@ void check_merge_settings(const Trained& trained) {
 void check_merge(const Trained& trained) {
   check_mergeable(trained);
   const Model& model = *trained.built.model;
-  MergeOptions options = merge_options(trained);
-  const std::vector<WeightEdit> edits = edits_for(model, options);
-  check_merge(model.layout(), edits, options);
+  check_merge(model.layout(), model.edits(model.adapter()), merge_options(trained));
 }
 
 void export_adapter(dist::Job& job, const Trained& trained) {
@@ -196,7 +186,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
       if (!reason.empty()) throw_stopped(reason);
     }
   };
-  const std::vector<WeightEdit> edits = edits_for(model, options);
+  const ModelEdits edits = model.edits(model.adapter());
   std::optional<MergeJudge> judge;
   fs::path folder;
   const auto attempt = [&] {

@@ -17,7 +17,8 @@ class Merge : public WithModelFiles {
     options_.settings.output = root_ / "merged";
   }
 
-  BaseSource merge(const BaseLayout& layout, const std::vector<WeightEdit>& edits) {
+  BaseSource merge(const BaseLayout& layout, const std::vector<WeightEdit>& weights, ModelEdits edits = {}) {
+    edits.weights = weights;
     DraftFolder draft(options_.settings.output);
     report_ =
         merge_model(lone_job(), at::kCPU, kernels::cpu_kernels(), layout, edits, options_, draft.path());
@@ -77,16 +78,16 @@ TEST_F(Merge, ATableGrowsAndItsHeadIsUntiedOverAStaleCopy) {
       layout.add(layout.add_unit("top"), {.name = "embed.weight", .shape = {10, 4}, .row_count = 6});
   const WeightId rest = layout.add(
       layout.add_unit("rest"), {.name = "embed.weight", .shape = {10, 4}, .first_row = 6, .row_count = 6});
-  options_.config_patch = {{"vocab_size", 12}, {"tie_word_embeddings", false}};
-  options_.dropped = {"copy.weight", "absent.weight"};
+  const ModelEdits others{.dropped = {"copy.weight", "absent.weight"},
+                          .config_patch = {{"vocab_size", 12}, {"tie_word_embeddings", false}}};
   const at::Tensor ones = at::ones({6, 4});
 
-  const BaseSource merged = merge(layout, {adding(rest, ones), adding(top, ones, "head.weight")});
+  const BaseSource merged = merge(layout, {adding(rest, ones), adding(top, ones, "head.weight")}, others);
   const at::Tensor grown = at::cat({table, at::zeros({2, 4})});
   EXPECT_THAT(names(merged), ::testing::ElementsAre("embed.weight", "head.weight"));
   EXPECT_TRUE(merged.tensors().read("embed.weight").equal(grown.add(at::cat({ones.mul(0), ones}))));
   EXPECT_TRUE(merged.tensors().read("head.weight").equal(grown.add(at::cat({ones, ones.mul(0)}))));
-  EXPECT_EQ(merged.config(), options_.config_patch);
+  EXPECT_EQ(merged.config(), others.config_patch);
 }
 
 TEST_F(Merge, TheBaseIsTheTrainedOneEvenWhereNothingWasAdapted) {
