@@ -115,6 +115,16 @@ bool has_saved_base(const fs::path& folder) {
   return fs::exists(folder / saved_format::kManifest, ignored);
 }
 
+bool saved_base_serves(const fs::path& folder, const std::optional<BaseIdentity>& base, Storage storage,
+                       bool needs_original) {
+  const Json manifest = read_json(folder / saved_format::kManifest, saved_format::kMaxManifestBytes);
+  if (base && manifest.value("fingerprint", Json()) != base->sampled) return false;
+  if (manifest.value("storage", Json()) != std::string(choice_name(storage))) return false;
+  const auto is_rounded = [](const Json& tensor) { return tensor.contains("loaded_as"); };
+  const Json tensors = manifest.value("tensors", Json::array());
+  return !needs_original || std::none_of(tensors.begin(), tensors.end(), is_rounded);
+}
+
 void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout,
                const fs::path& folder, const BaseIdentity& base) {
   const dist::Job::LongWork long_work(job, "saving the base");

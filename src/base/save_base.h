@@ -1,6 +1,8 @@
 // checkpoint.save_base: a copy of the base inside the run, as it is trained against.
 #pragma once
 
+#include <optional>
+
 #include "dist/job.h"
 #include "kernels/kernels.h"
 #include "src/base/identity.h"
@@ -10,6 +12,11 @@ namespace upcast {
 
 // Whether `folder` holds a saved base, for BaseSource::from_saved.
 bool has_saved_base(const fs::path& folder);
+
+// Whether the saved base in `folder` is `base`, if that is known, in `storage`. With `needs_original`,
+// loading must have rounded none of its tensors.
+bool saved_base_serves(const fs::path& folder, const std::optional<BaseIdentity>& base, Storage storage,
+                       bool needs_original);
 
 // Collective and atomic. Each rank writes one HDF5 file. Does nothing if `folder` already holds this model
 // in this storage, and sets aside a saved base that is another. Weights that loading quantises are quantised

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "src/base/save_base.h"
-#include "src/base/saved_format.h"
 #include "src/config/override_word.h"
 #include "src/config/settings.h"
 #include "src/data/python.h"
@@ -25,21 +24,9 @@ std::vector<std::string> recorded_paths(const ChosenAdapter& chosen) {
   return paths;
 }
 
-// Whether the copy is of the run's model and storage, and holds the bits that a merge will ask for.
-bool copy_is_enough(const ChosenAdapter& chosen, const fs::path& saved) {
-  const Config& config = chosen.config;
-  const Json manifest = read_json(saved / saved_format::kManifest, saved_format::kMaxManifestBytes);
-  if (chosen.base && manifest.value("fingerprint", Json()) != chosen.base->sampled) return false;
-  if (manifest.value("storage", Json()) != std::string(choice_name(config.model.storage))) return false;
-  const auto is_rounded = [](const Json& tensor) { return tensor.contains("loaded_as"); };
-  const Json tensors = manifest.value("tensors", Json::array());
-  return config.merge.base != MergeBase::original || std::none_of(tensors.begin(), tensors.end(), is_rounded);
-}
-
-bool stays_on_its_commit(const ChosenAdapter& chosen) {
-  const Config& config = chosen.config;
-  return chosen.record && chosen.record->settings.value("model.path", Json()) == config.model.path &&
-         chosen.record->settings.value("model.revision", Json()) == config.model.revision;
+bool may_change_model(const Config& config) {
+  const std::vector<std::string>& allowed = config.checkpoint.allow_changes;
+  return change_allowed(allowed, "model.path") || change_allowed(allowed, "model.revision");
 }
 
 bool is_in_hub_cache(const ChosenAdapter& chosen) {
@@ -67,9 +54,9 @@ std::string reason_for_copy(const ChosenAdapter& chosen, const fs::path& saved) 
         path, saved.string(), override_word("model.path", recorded.front()));
   }
 
-  const std::vector<std::string>& allowed = config.checkpoint.allow_changes;
-  if (change_allowed(allowed, "model.path") || change_allowed(allowed, "model.revision") ||
-      !copy_is_enough(chosen, saved))
+  const bool needs_original = config.merge.base == MergeBase::original;
+  if (may_change_model(config) ||
+      !saved_base_serves(saved, chosen.base, config.model.storage, needs_original))
     return "";
   // A relative folder such as models/llama reads as a Hub id once it is gone.
   for (const std::string& folder : recorded) {
@@ -79,6 +66,13 @@ std::string reason_for_copy(const ChosenAdapter& chosen, const fs::path& saved) 
 }
 
 }  // namespace
+
+bool stays_on_its_commit(const ChosenAdapter& chosen) {
+  const Config& config = chosen.config;
+  return chosen.record && chosen.record->settings.value("model.path", Json()) == config.model.path &&
+         chosen.record->settings.value("model.revision", Json()) == config.model.revision &&
+         !may_change_model(config);
+}
 
 bool uses_saved_base(const ChosenAdapter& chosen) {
   const fs::path saved = saved_base_folder(chosen.config.output);

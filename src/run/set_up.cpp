@@ -32,11 +32,7 @@ Config model_to_fetch(const ChosenAdapter& chosen) {
     config.model.tokenizer.clear();
     config.adapter.init_from.reset();
   }
-  const std::vector<std::string>& allowed = config.checkpoint.allow_changes;
-  const bool stays = record.settings.value("model.path", Json()) == config.model.path &&
-                     record.settings.value("model.revision", Json()) == config.model.revision &&
-                     !change_allowed(allowed, "model.path") && !change_allowed(allowed, "model.revision");
-  if (!stays || record.snapshot.empty()) return config;
+  if (!stays_on_its_commit(chosen) || record.snapshot.empty()) return config;
   const fs::path snapshot = record.snapshot;
   const bool has_weights =
       fs::exists(snapshot / "model.safetensors") || fs::exists(snapshot / "model.safetensors.index.json");
