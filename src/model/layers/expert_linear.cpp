@@ -8,7 +8,7 @@ namespace {
 std::vector<WeightRequest> requests_of(const BaseSource& source, const ExpertsSpec& spec,
                                        const std::string& leaf, const std::vector<std::string>& separate,
                                        int64_t out, int64_t in) {
-  const std::string fused = spec.in_files(source, spec.experts + "." + leaf);
+  const std::string fused = spec.in_files(source, "experts." + leaf);
   std::vector<WeightRequest> requests;
   for (int64_t expert = 0; expert < spec.count; ++expert) {
     if (source.contains(fused)) {
@@ -16,7 +16,7 @@ std::vector<WeightRequest> requests_of(const BaseSource& source, const ExpertsSp
       continue;
     }
     for (const std::string& part : separate) {
-      requests.push_back({spec.in_files(source, fmt::format("{}.{}.{}.weight", spec.experts, expert, part)),
+      requests.push_back({spec.in_files(source, fmt::format("experts.{}.{}.weight", expert, part)),
                           {out / std::ssize(separate), in},
                           WeightRole::projection});
     }
@@ -28,8 +28,8 @@ std::vector<WeightRequest> requests_of(const BaseSource& source, const ExpertsSp
 
 ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind) {
   const bool gate_up = kind == Kind::gate_up;
-  const std::string module = spec.module + "." + spec.experts;
-  const std::string& leaf = gate_up ? spec.gate_up : spec.down;
+  const std::string module = spec.module + ".experts";
+  const std::string leaf = gate_up ? "gate_up_proj" : "down_proj";
   name_ = module + "." + leaf;
   const int64_t out = gate_up ? 2 * spec.width : builder.spec.hidden;
   const int64_t in = gate_up ? builder.spec.hidden : spec.width;
@@ -54,7 +54,7 @@ ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind)
     }
     if (!set.targets.adapts_parameter(name_)) continue;
     // PEFT wraps the module once per targeted parameter, so the first one's keys lie one wrapper further in.
-    const bool inner = gate_up && set.targets.adapts_parameter(module + "." + spec.down);
+    const bool inner = gate_up && set.targets.adapts_parameter(module + ".down_proj");
     lora_.put(set,
               {{add_expert_lora(set, {module + (inner ? ".base_layer" : ""), name_, in, out}, spec.count)}});
     fuses |= copies_[set] == nullptr;

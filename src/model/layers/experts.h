@@ -22,11 +22,8 @@ struct ExpertsSpec {
   kernels::Activation activation = kernels::Activation::silu;
   RouterSpec router;
 
-  // In memory all the experts are two parameters [count, out, in] of this module.
-  std::string experts = "experts";
-  std::string gate_up = "gate_up_proj";
-  std::string down = "down_proj";
-  // Files may instead have three modules for each expert.
+  // In memory all the experts are experts.gate_up_proj and experts.down_proj, each [count, out, in]. Files
+  // may instead have three modules for each expert.
   std::string file_gate = "gate_proj";
   std::string file_up = "up_proj";
   std::string file_down = "down_proj";
