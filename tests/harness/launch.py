@@ -14,7 +14,7 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("UPCAST_PROGRAM", ROOT / "build" / "upcast")).resolve()
-SLICED_PROGRAM = ROOT / "build/tests/sliced/upcast"  # the one that reads UPCAST_TABLE_SLICE_ROWS
+SLICED_PROGRAM = PROGRAM.parent / "tests/sliced/upcast"  # the one that reads UPCAST_TABLE_SLICE_ROWS
 TIMEOUT_SECONDS = float(os.environ.get("UPCAST_TEST_TIMEOUT", 300))
 
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none"]
