@@ -6,7 +6,6 @@
 
 # Without a hint, the wheel of the Python in use.
 if(NOT LibTorch_ROOT AND NOT LibTorch_INCLUDE_DIR)
-  find_package(Python COMPONENTS Interpreter QUIET)
   execute_process(COMMAND "${Python_EXECUTABLE}" -c
     "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0], end='')"
     OUTPUT_VARIABLE wheel ERROR_QUIET)

@@ -6,6 +6,7 @@
 
 #include <numeric>
 
+#include "kernels/arithmetic.h"
 #include "kernels/checks/matrices.h"
 #include "kernels/spare.h"
 
@@ -30,7 +31,7 @@ void gather(const Trial& trial, std::vector<Matrix>& parts, const LinearSetup& s
   const int64_t spare = std::ranges::all_of(setup.storages, has_room) ? setup.spare : 0;
   std::vector<std::pair<at::Tensor*, int64_t>> places;
   int64_t size = 0;
-  const auto align = [&] { size = (size + 15) / 16 * 16; };
+  const auto align = [&] { size = round_up(size, 16); };
   for (size_t i = 0; i < parts.size(); ++i) {
     Matrix& part = parts[i];
     part.spare = spare;

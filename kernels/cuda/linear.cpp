@@ -108,7 +108,7 @@ at::Tensor with_more_columns(const at::Tensor& rows, int64_t rank) {
 DropoutArgs dropout_of(const Linear& linear, const at::Tensor& narrow, const at::Tensor& copies) {
   DropoutArgs args{.narrow = activation_rows(narrow),
                    .copies = activation_rows(copies),
-                   .token_keys = static_cast<const int64_t*>(address(linear.token_keys, at::kLong)),
+                   .token_keys = longs(linear.token_keys),
                    .tokens = narrow.size(0),
                    .width = narrow.size(1),
                    .probability = linear.dropout};

@@ -44,10 +44,5 @@ upcast_test_program(cuda_transfers transfers ${simulated_gpu} host_backed_device
 add_test(NAME transfers_on_the_simulator COMMAND cuda_transfers_test --gtest_brief=1)
 set_tests_properties(transfers_on_the_simulator PROPERTIES TIMEOUT 300)
 
-# Run by tests/gpu/test_simulated_gpu.py. Its own objects take the place of the libraries' members.
-get_target_property(libraries upcast LINK_LIBRARIES)
-add_executable(upcast_simulated program/simulated_device.cpp program/ledger_file.cpp $<TARGET_OBJECTS:upcast>)
-target_link_libraries(upcast_simulated PRIVATE ${simulated_gpu} host_backed_device ${libraries})
-target_precompile_headers(upcast_simulated REUSE_FROM upcast_pch)
-set(folder "${PROJECT_BINARY_DIR}/tests/simulated")
-set_target_properties(upcast_simulated PROPERTIES OUTPUT_NAME upcast RUNTIME_OUTPUT_DIRECTORY "${folder}")
+# Run by tests/gpu/test_simulated_gpu.py.
+upcast_variant(simulated "program/simulated_device.cpp;program/ledger_file.cpp" ${simulated_gpu} host_backed_device)

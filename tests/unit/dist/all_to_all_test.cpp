@@ -3,12 +3,11 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <gmock/gmock.h>
-#include <unistd.h>
 
-#include <filesystem>
 #include <fstream>
 
 #include "tests/unit/dist/ranks.h"
+#include "tests/unit/scratch.h"
 
 namespace upcast::dist {
 namespace {
@@ -136,18 +135,15 @@ TEST(AllToAll, RefusesCountsAndTensorsThatDoNotFit) {
 }
 
 TEST(AllToAll, IsRecordedAlikeOnAllRanks) {
-  namespace fs = std::filesystem;
-  const fs::path folder = fs::temp_directory_path() / fmt::format("upcast-collectives-{}", getpid());
-  fs::create_directories(folder);
+  const ScratchFolder folder;
   const RankList members = groups().back();
-  setenv("UPCAST_RECORD_COLLECTIVES", folder.c_str(), 1);
+  setenv("UPCAST_RECORD_COLLECTIVES", folder.path().c_str(), 1);
   const auto group = make_communicator(*job, device, members);
   unsetenv("UPCAST_RECORD_COLLECTIVES");
   EXPECT_TRUE(Exchange(*group, members, uneven, at::kFloat).delivers());
   std::string line;
   std::getline(std::ifstream(folder / fmt::format("rank-{}.txt", job->rank())), line);
   EXPECT_EQ(line, fmt::format("all_to_all ranks={} row_bytes=60", job->size()));
-  fs::remove_all(folder);
 }
 
 }  // namespace

@@ -1,18 +1,9 @@
 #include "src/engine/precision.h"
 
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-
-#include <functional>
-
-#include "src/support/error.h"
+#include "tests/unit/base/model_files.h"
 
 namespace upcast::testing {
 namespace {
-
-void expect_refusal(const std::function<void()>& action, const std::string& words) {
-  EXPECT_THAT(action, ::testing::ThrowsMessage<InputError>(::testing::HasSubstr(words)));
-}
 
 TEST(Precision, AutoFollowsTheGpu) {
   EXPECT_EQ(choose_compute(ComputeChoice::automatic, at::kCUDA, 75), kernels::Compute::fp16);
