@@ -13,6 +13,9 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # A shell starts background jobs with SIGINT ignored, and the scripts under test could then not trap it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# nohup does the same to SIGHUP. Children do not inherit a handler, and pytest still survives a hangup.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_itemcollected(item):
