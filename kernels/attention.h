@@ -33,6 +33,10 @@ struct AttentionSpec {
   // Relative position bias, as in T5: fp32 [heads, 2 * n - 1] with n >= longest, or undefined. The score of
   // query i and key j gains bias[head, j - i + n - 1].
   at::Tensor bias;
+  // Attention sinks: fp32 [heads], or undefined. Each is one more score in every softmax of its head, with a
+  // value of zero. Backward adds to `d_sinks` if that is defined.
+  at::Tensor sinks;
+  at::Tensor d_sinks;
   // The precision of the GEMMs' operands (q, k, v and the output's gradient): the tensors' own dtype, or fp16
   // for fp32 tensors.
   at::ScalarType operand_dtype = at::kFloat;

@@ -23,6 +23,7 @@ enum class Shortcut {
   flash_attention,
   efficient_attention,
   tensor_core_attention,
+  tensor_core_recurrence,
   library_experts,
   tensor_core_experts,
   fp8_blocks,

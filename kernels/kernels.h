@@ -10,6 +10,7 @@
 
 #include "kernels/activation.h"
 #include "kernels/attention.h"
+#include "kernels/convolution.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/dropout.h"
 #include "kernels/head.h"
@@ -19,6 +20,7 @@
 #include "kernels/optimizer.h"
 #include "kernels/product.h"
 #include "kernels/quantise.h"
+#include "kernels/recurrence.h"
 #include "kernels/rope.h"
 #include "kernels/routing.h"
 
@@ -52,6 +54,11 @@ struct Kernels {
   ActivationBackward* activation_backward;
   AttentionForward* attention_forward;
   AttentionBackward* attention_backward;
+  GateForward* gate_forward;
+  GateBackward* gate_backward;
+  Convolve* convolve;
+  RecurrenceForward* recurrence_forward;
+  RecurrenceBackward* recurrence_backward;
   SoftmaxChunk* softmax_chunk;
   Dropout* dropout;
   SumOfSquares* sum_of_squares;
@@ -87,9 +94,9 @@ const Kernels& tuned_kernels(at::Device device);
 // Whether this CPU multiplies bf16 in hardware.
 bool cpu_has_native_bf16();
 
-// The start-up check. Runs every operation that `compute` uses, except attention, on small inputs: through
-// each shortcut and each fallback. A shortcut that disagrees with the reference is refused in `context`.
-// Returns a description of each remaining disagreement.
+// The start-up check. Runs every operation that `compute` uses, except attention and the recurrence, on small
+// inputs: through each shortcut and each fallback. A shortcut that disagrees with the reference is refused in
+// `context`. Returns a description of each remaining disagreement.
 std::vector<std::string> check_kernels(const Kernels& kernels, Context& context, at::Device device,
                                        Compute compute);
 
@@ -103,12 +110,27 @@ struct AttentionKind {
   bool window = false;
   bool softcap = false;
   bool bias = false;
+  bool sinks = false;
 
   auto operator<=>(const AttentionKind&) const = default;
 };
 
-// The start-up check of attention. Libraries have a kernel for each kind, so it runs the model's own kinds.
-std::vector<std::string> check_attention(const Kernels& kernels, Context& context, at::Device device,
-                                         Compute compute, const std::set<AttentionKind>& kinds);
+struct RecurrenceKind {
+  int64_t key_dim = 0;
+  int64_t value_dim = 0;
+  bool delta = true;
+
+  auto operator<=>(const RecurrenceKind&) const = default;
+};
+
+// Of the layers that mix a model's tokens.
+struct MixerKinds {
+  std::set<AttentionKind> attention;
+  std::set<RecurrenceKind> recurrences;
+};
+
+// The start-up check of those layers. Each kind has kernels of its own, so it runs the model's own kinds.
+std::vector<std::string> check_mixers(const Kernels& kernels, Context& context, at::Device device,
+                                      Compute compute, const MixerKinds& kinds);
 
 }  // namespace upcast::kernels

@@ -28,7 +28,7 @@ struct Linear {
   std::span<const Matrix> parts;
   Compute compute = Compute::fp32;  // with experts, not fp8
   std::span<const LowRank> loras;   // in the order of their columns
-  at::Tensor bias;                  // [out], in the activation dtype, or undefined; not with experts
+  at::Tensor bias;                  // [out] or [experts, out], in the activation dtype, or undefined
   float dropout = 0;                // as in dropout.h, under each LoRA's own key; not with experts
   at::Tensor token_keys;
   // Allows padding between the result's rows, so that each is 16-byte aligned. Fast GEMMs need that, and an

@@ -14,7 +14,15 @@ enum class Encoding {
   plain,   // value = data: fp32, bf16, fp16, e4m3fn or e5m2
   scaled,  // value[i, j] = data[i, j] * scales[i / block_rows, j / block_cols]: e4m3fn or e5m2
   nf4,     // value[n] = nf4_codebook[code n] * absmax[n / block_cols], over the flattened matrix
+  // The rest are "grouped": value[i, j] = code[i, j] * scales[i, j / block_cols], with 4-bit codes.
+  mxfp4,  // E2M1 codes; e8m0 scales
+  nvfp4,  // E2M1 codes; e4m3fn scales, each times nested[0] and then divided by nested[1]
+  int4,   // a code is its nibble less 8; fp32, bf16 or fp16 scales
 };
+
+constexpr bool is_grouped(Encoding encoding) {
+  return encoding == Encoding::mxfp4 || encoding == Encoding::nvfp4 || encoding == Encoding::int4;
+}
 
 // Owns nothing: a Matrix usually points into an all-gather buffer, and is valid only while its stage's unit
 // is gathered. Every tensor is contiguous, but for `spare`.
@@ -25,11 +33,13 @@ struct Matrix {
   bool transposed = false;  // stored [in, out], as GPT-2 does, instead of [out, in]
 
   // plain, scaled: [rows, cols]. nf4: uint8 [ceil(rows * cols / 2)], the earlier code in the high nibble.
+  // Grouped: uint8 [rows, cols / 2], the earlier code in the low nibble. block_rows is 1, and block_cols is a
+  // multiple of 8 that divides `cols`.
   at::Tensor data;
   // scaled: fp32 [ceil(rows / block_rows), ceil(cols / block_cols)]. nf4: one absmax per block, fp32, or with
   // double quantisation uint8: absmax[b] = dynamic_codebook[scales[b]] * nested[b / 256] + nested[last].
   at::Tensor scales;
-  at::Tensor nested;  // fp32 [ceil(blocks / 256) + 1]; undefined without double quantisation
+  at::Tensor nested;  // fp32. nf4: [ceil(blocks / 256) + 1], with double quantisation. nvfp4: [2]
   int64_t block_rows = 0;
   int64_t block_cols = 0;
   // plain only: room for LoRA factors (spare.h). Each row of `data` is followed by this many spare columns.

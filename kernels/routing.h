@@ -12,7 +12,17 @@ struct RoutingSpec {
   bool sigmoid = false;  // how logits become scores; otherwise a softmax
   bool renormalise = true;
   at::Tensor bias;  // [experts] of any float dtype, added to the scores for choosing alone; may be undefined
+  // The experts form equal groups, and a token chooses only from its best few. A group counts as the sum of
+  // its two best scores, with their biases.
+  int64_t groups = 1;
+  int64_t kept_groups = 1;
+  // The weights are multiplied by `scale` after renormalising, and each by its expert's entry of `scales`,
+  // which is like `bias`.
+  float scale = 1;
+  at::Tensor scales;
 };
+
+inline constexpr int64_t kMostRoutingGroups = 32;
 
 struct Routing {
   at::Tensor scores;   // fp32 [tokens, experts]
@@ -35,8 +45,9 @@ using Combine = at::Tensor(const at::Tensor& rows, const Routing& routing, bool 
                            const at::Tensor& addend);
 
 struct RoutingGradients {
-  at::Tensor rows;    // sorted, in the dtype of `d_out`
-  at::Tensor logits;  // fp32 [tokens, experts]
+  at::Tensor rows;     // sorted, in the dtype of `d_out`
+  at::Tensor logits;   // fp32 [tokens, experts]
+  at::Tensor weights;  // fp32 [tokens, chosen]
 };
 
 // The backward of the weighted Combine of `rows`, and of Route.

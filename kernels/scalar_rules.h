@@ -10,6 +10,27 @@
 
 namespace upcast::kernels {
 
+// Adapters store a hash of these numbers, so new ones go at the end.
+enum class Activation {
+  silu,
+  gelu,
+  gelu_tanh,
+  relu,
+  relu_squared,
+  sigmoid,
+  identity,
+  // gpt-oss's, which is always gated. Its input has gate and up in turn, and not in halves. With g the gate
+  // clamped from above and u the other clamped on both sides, it gives g * sigmoid(kSwigluSlope * g) * (u +
+  // 1).
+  clamped_swiglu,
+};
+
+inline constexpr float kSwigluLimit = 7;
+inline constexpr float kSwigluSlope = 1.702F;
+
+// Added to the sum of a token's routing weights before they are divided by it. Sigmoids can all underflow.
+inline constexpr float kLeastRoutingSum = 1e-20F;
+
 // Dynamic per-row scaling for fp16 and fp8 GEMMs: a row is multiplied by a power of two before it is rounded.
 // That is exact, so the scale costs no precision, an unscaled e4m3fn weight keeps its value, and devices
 // cannot disagree about a division.

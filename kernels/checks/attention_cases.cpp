@@ -1,5 +1,4 @@
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -19,18 +18,7 @@ std::string describe(const AttentionSetup& setup) {
   if (setup.window > 0) name += fmt::format(" window {}", setup.window);
   if (setup.softcap > 0) name += fmt::format(" cap {}", setup.softcap);
   if (setup.spare > 0) name += fmt::format(" spare {}", setup.spare);
-  return name + word_if(setup.bias, " bias") + suffix(setup.values);
-}
-
-Segments make_segments(const Trial& trial, const std::vector<int64_t>& lengths) {
-  Segments segments{.offsets = {0}};
-  for (const int64_t length : lengths) {
-    segments.offsets.push_back(segments.offsets.back() + length);
-    segments.longest = std::max(segments.longest, length);
-  }
-  segments.device_offsets = trial.place(
-      at::from_blob(segments.offsets.data(), {std::ssize(segments.offsets)}, at::kLong), at::kInt);
-  return segments;
+  return name + word_if(setup.bias, " bias") + word_if(setup.sinks, " sinks") + suffix(setup.values);
 }
 
 // Slices of two fused buffers, each with a spare head at its end: [q | spare] and [k | v | spare].
@@ -100,6 +88,10 @@ Outputs run(Trial& trial, const AttentionSetup& setup) {
     spec.bias = trial.place(trial.uniform({setup.heads, 2 * reach - 1}, -2, 2));
     d_bias = trial.place(trial.uniform(spec.bias.sizes()));
   }
+  if (setup.sinks) {
+    spec.sinks = trial.place(trial.uniform({setup.heads}, -2, 6));
+    spec.d_sinks = trial.place(trial.uniform({setup.heads}));
+  }
 
   const Qkv inputs = place(values).slices(setup);
   const AttentionResult result = trial.kernels.attention_forward(trial.context, inputs, spec);
@@ -117,6 +109,7 @@ Outputs run(Trial& trial, const AttentionSetup& setup) {
                   {"k's gradient", gradients.k.slice(0, first_key), tolerance},
                   {"v's gradient", gradients.v.slice(0, first_key), tolerance}};
   if (setup.bias) outputs.push_back({"the bias's gradient", d_bias, tolerance});
+  if (setup.sinks) outputs.push_back({"the sinks' gradient", spec.d_sinks, tolerance});
   return outputs;
 }
 

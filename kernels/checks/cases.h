@@ -14,12 +14,16 @@ enum class Values {
 
 struct Storage {
   Encoding encoding = Encoding::plain;
-  at::ScalarType dtype = at::kBFloat16;  // plain, scaled
+  at::ScalarType dtype = at::kBFloat16;  // plain, scaled. int4: of the scales
   int64_t block_rows = 0;
   int64_t block_cols = 0;
   bool nested = false;
   bool transposed = false;
 };
+
+inline constexpr Storage kMxfp4{.encoding = Encoding::mxfp4, .block_rows = 1, .block_cols = 32};
+inline constexpr Storage kNvfp4{.encoding = Encoding::nvfp4, .block_rows = 1, .block_cols = 16};
+inline constexpr Storage kInt4{.encoding = Encoding::int4, .block_rows = 1, .block_cols = 32};
 
 struct MatrixSetup {
   Storage storage;
@@ -110,6 +114,9 @@ struct RoutingSetup {
   int64_t chosen = 2;
   bool sigmoid = false;  // and with a bias
   bool renormalise = true;
+  int64_t groups = 1;
+  int64_t kept_groups = 1;
+  bool scaled = false;  // as a whole, and by expert
 };
 Case routing_case(const RoutingSetup& setup);
 
@@ -124,6 +131,8 @@ struct HeadSetup {
 Case head_case(const HeadSetup& setup);
 
 Case activation_case(const RowsSetup& rows, Activation function, bool gated);
+// `rows.width` is that of a head.
+Case gate_case(const RowsSetup& rows, int64_t heads, Activation function);
 Case softmax_case(const RowsSetup& rows, float softcap);
 Case dropout_case(const RowsSetup& rows, float probability);
 Case sum_of_squares_case(int64_t count, Values values);
@@ -140,9 +149,33 @@ struct AttentionSetup {
   int64_t window = 0;
   float softcap = 0;
   bool bias = false;
+  bool sinks = false;
   int64_t spare = 0;
   Values values = Values::ordinary;
 };
 Case attention_case(const AttentionSetup& setup);
+
+struct ConvolutionSetup {
+  at::ScalarType dtype = at::kFloat;
+  std::vector<int64_t> lengths{5, 1, 2, 9};
+  int64_t channels = 72;
+  int64_t taps = 4;
+  bool bias = false;
+};
+Case convolution_case(const ConvolutionSetup& setup);
+
+struct RecurrenceSetup {
+  at::ScalarType dtype = at::kFloat;
+  std::vector<int64_t> lengths{5, 1, 150};
+  int64_t key_heads = 1;
+  int64_t heads = 2;
+  int64_t key_dim = 16;
+  int64_t value_dim = 16;
+  bool delta = true;
+  // Ordinary decays reach from remembering everything to forgetting in a few tokens. Extreme ones also forget
+  // at once, and come with keys that are nearly alike.
+  Values values = Values::ordinary;
+};
+Case recurrence_case(const RecurrenceSetup& setup);
 
 }  // namespace upcast::kernels::checks

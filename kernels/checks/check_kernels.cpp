@@ -20,6 +20,8 @@ void add_matrix_cases(std::vector<Case>& cases, Compute compute) {
   for (const checks::Storage& storage : storages) {
     cases.push_back(checks::widen_case({.storage = storage, .out = dtype}));
   }
+  for (const checks::Storage& storage : {checks::kMxfp4, checks::kNvfp4, checks::kInt4})
+    cases.push_back(checks::widen_case({.storage = storage, .out = dtype}));
   cases.push_back(checks::widen_add_round_case({.out = at::kBFloat16, .stochastic = true}));
   for (const Direction direction : {Direction::forward, Direction::backward}) {
     const bool forward = direction == Direction::forward;
@@ -64,6 +66,13 @@ void add_linear_cases(std::vector<Case>& cases, Compute compute) {
                                        .outs = {24, 24},
                                        .ranks = {8},
                                        .counts = {0, 7, 0, 18, 0}}));
+  cases.push_back(checks::linear_case({.compute = of_experts,
+                                       .storages = {checks::kMxfp4},
+                                       .in = 64,
+                                       .outs = {48},
+                                       .ranks = {},
+                                       .counts = {3, 0, 5},
+                                       .bias = true}));
   // LibTorch has another grouped kernel for more than 128 rows an expert and more than 128 columns.
   cases.push_back(checks::product_case(
       {.compute = of_experts, .storages = {blocks}, .in = 32, .outs = {136}, .counts = {0, 260}}));
@@ -75,15 +84,22 @@ void add_row_cases(std::vector<Case>& cases, at::ScalarType dtype) {
     cases.push_back(checks::norm_case(
         {.rows = rows, .centered = variant, .weights = variant ? at::kFloat : at::kBFloat16}));
     cases.push_back(checks::rotate_heads_case({.rows = {.dtype = dtype, .width = 64}, .gain = variant}));
-    cases.push_back(checks::routing_case({.rows = rows, .sigmoid = variant}));
+    cases.push_back(checks::routing_case({.rows = rows,
+                                          .sigmoid = variant,
+                                          .groups = variant ? 3 : 1,
+                                          .kept_groups = variant ? 2 : 1,
+                                          .scaled = variant}));
     cases.push_back(checks::head_case({.rows = rows, .slices = variant ? 3 : 1}));
     cases.push_back(checks::softmax_case(rows, variant ? 30 : 0));
     cases.push_back(checks::adamw_case(2 * kMomentBlock, variant, 3));
   }
-  for (const Activation function :
-       {Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
+  for (const Activation function : {Activation::silu, Activation::gelu, Activation::gelu_tanh,
+                                    Activation::relu, Activation::relu_squared, Activation::clamped_swiglu}) {
     cases.push_back(checks::activation_case(rows, function, function != Activation::relu));
   }
+  for (const Activation function : {Activation::sigmoid, Activation::identity})
+    cases.push_back(checks::gate_case(rows, 2, function));
+  cases.push_back(checks::convolution_case({.dtype = dtype, .bias = true}));
   cases.push_back(checks::dropout_case(rows, 0.25F));
   cases.push_back(checks::sum_of_squares_case(5000, checks::Values::ordinary));
   cases.push_back(checks::sum_of_squares_case(5000, checks::Values::non_finite));
@@ -144,11 +160,11 @@ std::vector<std::string> check_kernels(const Kernels& kernels, Context& context,
 
 // The longest example spans several tiles of every kernel, and ends inside one. Most
 // of cuDNN's slots are empty.
-std::vector<std::string> check_attention(const Kernels& kernels, Context& context, at::Device device,
-                                         Compute compute, const std::set<AttentionKind>& kinds) {
+std::vector<std::string> check_mixers(const Kernels& kernels, Context& context, at::Device device,
+                                      Compute compute, const MixerKinds& kinds) {
   // A window is dropped from a micro-batch in which it hides nothing.
-  std::set<AttentionKind> met = kinds;
-  for (AttentionKind kind : kinds) {
+  std::set<AttentionKind> met = kinds.attention;
+  for (AttentionKind kind : kinds.attention) {
     kind.window = false;
     met.insert(kind);
   }
@@ -164,10 +180,17 @@ std::vector<std::string> check_attention(const Kernels& kernels, Context& contex
                                  .window = kind.window ? 9 : 0,
                                  .softcap = kind.softcap ? 2.0F : 0.0F,
                                  .bias = kind.bias,
+                                 .sinks = kind.sinks,
                                  .spare = 16};
     // Not many queries on one key: its gradient is zero, and all that would show is their rounding.
     if (kind.cross) setup.key_lengths = {1, 3, 140};
     cases.push_back(checks::attention_case(setup));
+  }
+  for (const RecurrenceKind& kind : kinds.recurrences) {
+    cases.push_back(checks::recurrence_case({.dtype = activation_dtype(compute),
+                                             .key_dim = kind.key_dim,
+                                             .value_dim = kind.value_dim,
+                                             .delta = kind.delta}));
   }
   return Checker{kernels, context, device}.verify_all(cases);
 }

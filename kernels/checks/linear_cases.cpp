@@ -101,16 +101,20 @@ Outputs run(Trial& trial, const LinearSetup& setup) {
   std::vector<Matrix> parts = make_parts(trial, setup.storages, setup.in, setup.outs, setup.counts.size());
   gather(trial, parts, setup);
   const std::vector<LowRank> loras = make_loras(trial, setup);
-  const Linear linear{.parts = parts,
-                      .compute = setup.compute,
-                      .loras = loras,
-                      .bias = setup.bias ? trial.place(trial.uniform({out}), dtype) : at::Tensor(),
-                      .dropout = setup.dropout ? 0.5F : 0.0F,
-                      .token_keys = trial.place(at::arange(tokens, at::kLong)),
-                      .ends = make_ends(trial, setup.counts),
-                      .d_weights = setup.trained
-                                       ? trial.place(trial.uniform({std::ssize(setup.counts), out, setup.in}))
-                                       : at::Tensor()};
+  const Linear linear{
+      .parts = parts,
+      .compute = setup.compute,
+      .loras = loras,
+      .bias = setup.bias ? trial.place(trial.uniform(setup.counts.empty()
+                                                         ? std::vector{out}
+                                                         : std::vector{std::ssize(setup.counts), out}),
+                                       dtype)
+                         : at::Tensor(),
+      .dropout = setup.dropout ? 0.5F : 0.0F,
+      .token_keys = trial.place(at::arange(tokens, at::kLong)),
+      .ends = make_ends(trial, setup.counts),
+      .d_weights = setup.trained ? trial.place(trial.uniform({std::ssize(setup.counts), out, setup.in}))
+                                 : at::Tensor()};
 
   const at::Tensor x = rows(setup.in);
   const at::Tensor d_out = rows(out);

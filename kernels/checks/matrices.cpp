@@ -12,6 +12,9 @@ namespace upcast::kernels::checks {
 namespace {
 
 std::string name_of(const Storage& storage) {
+  if (storage.encoding == Encoding::int4)
+    return fmt::format("int4/{} {}", storage.block_cols, c10::toString(storage.dtype));
+  if (is_grouped(storage.encoding)) return storage.encoding == Encoding::mxfp4 ? "mxfp4" : "nvfp4";
   std::string name = storage.encoding == Encoding::nf4 ? "nf4" : c10::toString(storage.dtype);
   if (storage.encoding == Encoding::scaled)
     name += fmt::format("/{}x{}", storage.block_rows, storage.block_cols);
@@ -31,6 +34,20 @@ at::Tensor float_data(Trial& trial, const Storage& storage, at::IntArrayRef shap
   return data.to(storage.dtype);
 }
 
+// With non-finite values, one-byte scales take every code.
+void fill_grouped(Trial& trial, const Storage& storage, Values values, Matrix& matrix) {
+  const std::vector shape{matrix.rows, matrix.cols / storage.block_cols};
+  matrix.data = trial.place(trial.integers({matrix.rows, matrix.cols / 2}, 256), at::kByte);
+  const bool is_mx = storage.encoding == Encoding::mxfp4;
+  const at::ScalarType dtype = is_mx                                 ? at::kFloat8_e8m0fnu
+                               : storage.encoding == Encoding::nvfp4 ? at::kFloat8_e4m3fn
+                                                                     : storage.dtype;
+  matrix.scales =
+      trial.place(values == Values::non_finite ? float_data(trial, {.dtype = dtype}, shape, values)
+                                               : trial.uniform(shape, 0.02F, 0.4F).to(dtype));
+  if (storage.encoding == Encoding::nvfp4) matrix.nested = trial.place(trial.uniform({2}, 0.7F, 1.3F));
+}
+
 }  // namespace
 
 at::Tensor spread(Trial& trial, at::IntArrayRef shape, float low, float high) {
@@ -45,6 +62,10 @@ Matrix make_matrix(Trial& trial, const Storage& storage, int64_t rows, int64_t c
                 .transposed = storage.transposed,
                 .block_rows = storage.block_rows,
                 .block_cols = storage.block_cols};
+  if (is_grouped(storage.encoding)) {
+    fill_grouped(trial, storage, values, matrix);
+    return matrix;
+  }
   if (storage.encoding != Encoding::nf4) {
     matrix.data = trial.place(float_data(trial, storage, {rows, cols}, values));
     if (storage.encoding == Encoding::scaled) {

@@ -29,6 +29,12 @@ at::Tensor strided_rows(Trial& trial, const RowsSetup& rows) {
   return trial.place(trial.uniform({rows.tokens, rows.width + 8}), rows.dtype).narrow(1, 0, rows.width);
 }
 
+const char* name_of(Activation function) {
+  return std::array{"silu",         "gelu",    "gelu_tanh", "relu",
+                    "relu_squared", "sigmoid", "identity",  "clamped_swiglu"}
+      .at(static_cast<size_t>(function));
+}
+
 Moment make_moment(Trial& trial, int64_t count, bool eight_bit, bool is_signed, bool fresh) {
   const float largest = fresh ? 0.0F : (is_signed ? 0.1F : 0.01F);
   if (!eight_bit) return {trial.place(trial.uniform({count}, is_signed ? -largest : 0, largest))};
@@ -138,10 +144,11 @@ Case rotate_heads_case(const RopeSetup& setup) {
 
 Case activation_case(const RowsSetup& rows, Activation function, bool gated) {
   const std::string name =
-      fmt::format("{}{} {}", std::array{"silu", "gelu", "gelu_tanh", "relu"}[static_cast<size_t>(function)],
-                  word_if(gated, " gated"), describe(rows));
+      fmt::format("{}{} {}", name_of(function), word_if(gated, " gated"), describe(rows));
   return make_case("activation", name, [=](Trial& trial) {
-    const at::Tensor x = trial.place(make_rows(trial, rows, rows.width * (gated ? 2 : 1), 6, 20), rows.dtype);
+    const float bound = function == Activation::clamped_swiglu ? 2 * kSwigluLimit : 6;
+    const at::Tensor x =
+        trial.place(make_rows(trial, rows, rows.width * (gated ? 2 : 1), bound, 20), rows.dtype);
     const at::Tensor d_out = strided_rows(trial, rows);
     const int64_t spare = gated ? 64 : 0;
     Outputs outputs{{"the output", trial.kernels.activation_forward(x, function, gated, spare), kSumTolerance,
@@ -152,6 +159,26 @@ Case activation_case(const RowsSetup& rows, Activation function, bool gated) {
                          kSumTolerance, Scale::row});
     }
     return outputs;
+  });
+}
+
+Case gate_case(const RowsSetup& rows, int64_t heads, Activation function) {
+  const std::string name = fmt::format("{} gate on {} heads of {}", name_of(function), heads, describe(rows));
+  return make_case("activation", name, [=](Trial& trial) {
+    // Each head has both factors, and a gap.
+    const auto pair = [&] {
+      const at::Tensor both =
+          trial.place(trial.uniform({rows.tokens, heads, 2 * rows.width + 8}, -6, 6), rows.dtype);
+      return Gated{both.narrow(2, rows.width, rows.width), both.narrow(2, 0, rows.width)};
+    };
+    const Gated inputs = pair();
+    const Gated gradients = pair();
+    const at::Tensor out = pair().gate;
+    trial.kernels.gate_forward(out, inputs, function);
+    trial.kernels.gate_backward(gradients, gradients.x, inputs, function);
+    return Outputs{{"the output", out, kSumTolerance},
+                   {"the gate's gradient", gradients.gate, kSumTolerance},
+                   {"the other gradient", gradients.x, kSumTolerance}};
   });
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/checks/trial.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -102,6 +103,17 @@ Case make_case(std::string operation, std::string name, std::function<Outputs(Tr
     return {};
   };
   return {std::move(operation), std::move(name), std::move(run), compute};
+}
+
+Segments make_segments(const Trial& trial, const std::vector<int64_t>& lengths) {
+  Segments segments{.offsets = {0}};
+  for (const int64_t length : lengths) {
+    segments.offsets.push_back(segments.offsets.back() + length);
+    segments.longest = std::max(segments.longest, length);
+  }
+  segments.device_offsets = trial.place(
+      at::from_blob(segments.offsets.data(), {std::ssize(segments.offsets)}, at::kLong), at::kInt);
+  return segments;
 }
 
 at::Tensor with_element(at::Tensor values, int64_t index, float value) {

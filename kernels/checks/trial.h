@@ -46,6 +46,8 @@ using Outputs = std::vector<Output>;
 Case make_case(std::string operation, std::string name, std::function<Outputs(Trial&)> body,
                std::optional<Compute> compute = {});
 
+Segments make_segments(const Trial& trial, const std::vector<int64_t>& lengths);
+
 // `values` with one element replaced, counting through the flattened tensor.
 at::Tensor with_element(at::Tensor values, int64_t index, float value);
 

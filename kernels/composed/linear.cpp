@@ -117,6 +117,7 @@ void for_experts(const Linear& linear, const Visit& visit) {
     visit(Linear{.parts = linear.parts_of(expert),
                  .compute = linear.compute,
                  .loras = loras,
+                 .bias = own(linear.bias),
                  .d_weights = own(linear.d_weights)},
           [&](const at::Tensor& rows) { return rows.defined() ? rows.slice(0, begin, end) : rows; });
     begin = end;

@@ -23,13 +23,29 @@ at::Tensor sorted(const at::Tensor& slots, const Routing& routing) {
   return at::empty(rows.sizes(), rows.options()).index_copy_(0, routing.places.flatten().to(at::kLong), rows);
 }
 
+// What the top-k is taken of.
+at::Tensor merits(const at::Tensor& scores, const RoutingSpec& spec) {
+  at::Tensor biased = spec.bias.defined() ? scores + spec.bias : scores;
+  if (spec.kept_groups == spec.groups) return biased;
+  const at::Tensor by_group = biased.unflatten(1, {spec.groups, scores.size(1) / spec.groups});
+  const at::Tensor of_groups = std::get<0>(by_group.topk(2, 2)).sum(2);
+  const at::Tensor dropped = at::ones_like(of_groups, at::kBool)
+                                 .scatter_(1, std::get<1>(of_groups.topk(spec.kept_groups, 1)), false);
+  return by_group.masked_fill(dropped.unsqueeze(2), -INFINITY).flatten(1);
+}
+
+at::Tensor scaled(const at::Tensor& of_slots, const at::Tensor& choices, const RoutingSpec& spec) {
+  const at::Tensor values = spec.scale == 1 ? of_slots : of_slots * spec.scale;
+  if (!spec.scales.defined()) return values;
+  return values * spec.scales.index_select(0, choices.flatten()).view_as(choices);
+}
+
 }  // namespace
 
 Routing Kernels::route(const at::Tensor& logits, const RoutingSpec& spec, const at::Tensor& load) const {
   if (fused.route) return fused.route(logits, spec, load);
   const at::Tensor scores = spec.sigmoid ? logits.sigmoid() : logits.softmax(1);
-  const at::Tensor choices =
-      std::get<1>((spec.bias.defined() ? scores + spec.bias : scores).topk(spec.chosen, 1));
+  const at::Tensor choices = std::get<1>(merits(scores, spec).topk(spec.chosen, 1));
   const at::Tensor chosen = scores.gather(1, choices);
 
   const at::Tensor order = choices.flatten().argsort(/*stable=*/true, 0);
@@ -40,7 +56,8 @@ Routing Kernels::route(const at::Tensor& logits, const RoutingSpec& spec, const 
   if (load.defined()) load.add_(counts);
   return {.scores = scores,
           .choices = choices.to(at::kInt),
-          .weights = spec.renormalise ? chosen / chosen.sum(1, true) : chosen,
+          .weights = scaled(spec.renormalise ? chosen / (chosen.sum(1, true) + kLeastRoutingSum) : chosen,
+                            choices, spec),
           .places = places.view_as(choices).to(at::kInt),
           .ends = counts.cumsum(0).to(at::kInt)};
 }
@@ -64,16 +81,18 @@ RoutingGradients Kernels::combine_backward(const at::Tensor& d_out, const at::Te
   if (fused.combine_backward) return fused.combine_backward(d_out, rows, routing, spec, spare);
   const at::Tensor& scores = routing.scores;
   const at::Tensor choices = routing.choices.to(at::kLong);
-  at::Tensor d_weights = by_token(rows, routing).bmm(d_out.to(at::kFloat).unsqueeze(2)).squeeze(2);
+  const at::Tensor d_weights = by_token(rows, routing).bmm(d_out.to(at::kFloat).unsqueeze(2)).squeeze(2);
+  at::Tensor d_chosen = scaled(d_weights, choices, spec);
   if (spec.renormalise) {
-    d_weights =
-        (d_weights - (d_weights * routing.weights).sum(1, true)) / scores.gather(1, choices).sum(1, true);
+    d_chosen = (d_chosen - (d_weights * routing.weights).sum(1, true)) /
+               (scores.gather(1, choices).sum(1, true) + kLeastRoutingSum);
   }
-  const at::Tensor d_scores = at::zeros_like(scores).scatter_(1, choices, d_weights);
+  const at::Tensor d_scores = at::zeros_like(scores).scatter_(1, choices, d_chosen);
   return {
       .rows = sorted((d_out.unsqueeze(1) * routing.weights.unsqueeze(2)).to(d_out.scalar_type()), routing),
       .logits =
-          scores * (spec.sigmoid ? d_scores * (1 - scores) : d_scores - (d_scores * scores).sum(1, true))};
+          scores * (spec.sigmoid ? d_scores * (1 - scores) : d_scores - (d_scores * scores).sum(1, true)),
+      .weights = d_weights};
 }
 
 }  // namespace upcast::kernels

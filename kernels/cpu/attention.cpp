@@ -11,13 +11,17 @@
 namespace upcast::kernels::cpu {
 namespace {
 
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
 // `stats` is fp32 [2, heads, tokens]: each query's largest score, and its sum of exp(score - largest). Folded
 // into one log-sum-exp, they would lose the sum's digits when scores are large.
 float* stats_of(const at::Tensor& stats, int which, const Place& queries) {
   return floats_of(stats) + (which * stats.size(1) + queries.head) * stats.size(2) + queries.first;
 }
 
-void forward_head(AttentionHead head, const at::Tensor& q, const AttentionResult& result) {
+// `sinks` may be null.
+void forward_head(AttentionHead head, const at::Tensor& q, const float* sinks,
+                  const AttentionResult& result) {
   const View rows = head.new_rows();
   const View q_lanes = head.new_lanes();
   const View out_lanes = head.new_lanes();
@@ -34,8 +38,8 @@ void forward_head(AttentionHead head, const at::Tensor& q, const AttentionResult
     head.prefetch_rows(q_in.at(first + count), std::min(head.panel, head.queries.count - first - count));
     head.prefetch_rows(out.at(first), count);
     // Finite, so that a fully masked block gets the weight exp(-inf), and not exp(-inf + inf).
-    std::fill_n(largest, head.panel, std::numeric_limits<float>::lowest());
-    std::fill_n(sum, head.panel, 0.0F);
+    std::fill_n(largest, head.panel, std::max(sinks ? sinks[head.queries.head] : kLowest, kLowest));
+    std::fill_n(sum, head.panel, sinks ? 1.0F : 0.0F);
 
     const ScoreBlock running{.scores = scores.data, .largest = largest, .sum = sum};
     head.for_each_block(first, count, q_lanes, running,
@@ -117,27 +121,6 @@ void backward_head(AttentionHead& head, const at::Tensor& q, const at::Tensor& d
   }
 }
 
-// Adds up `shares`, fp32 [heads, tokens, dim], over the heads of each key/value head.
-void sum_over_group(const at::Tensor& shares, const at::Tensor& out) {
-  const int64_t tokens = out.size(0);
-  const int64_t dim = out.size(2);
-  const int64_t group = shares.size(0) / out.size(1);
-  float* const data = floats_of(shares);
-  const Rows rows = rows_of(out);
-  for_each_share(out.size(1) * tokens, group * dim, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      const int64_t head = item / tokens;
-      const int64_t token = item % tokens;
-      float* const sum = data + (head * group * tokens + token) * dim;
-      for (int64_t member = 1; member < group; ++member) {
-        const float* const share = sum + member * tokens * dim;
-        for (int64_t i = 0; i < dim; ++i) sum[i] += share[i];
-      }
-      simd().encode(sum, dim, out.scalar_type(), rows.at(token, head * dim).data);
-    }
-  });
-}
-
 int64_t task_count(const Qkv& inputs, const AttentionSpec& spec) {
   return std::max<int64_t>(0, std::ssize(spec.queries->offsets) - 1) * inputs.q.size(1);
 }
@@ -147,8 +130,9 @@ int64_t task_count(const Qkv& inputs, const AttentionSpec& spec) {
 AttentionResult attention_forward(Context& /*context*/, const Qkv& inputs, const AttentionSpec& spec) {
   AttentionResult result{.out = allocate(inputs.q.sizes(), inputs.q.options()),
                          .saved = {allocate({2, inputs.q.size(1), inputs.q.size(0)}, at::kFloat)}};
-  for_each_task(task_count(inputs, spec),
-                [&](int64_t task) { forward_head(AttentionHead(inputs, spec, task), inputs.q, result); });
+  for_each_task(task_count(inputs, spec), [&](int64_t task) {
+    forward_head(AttentionHead(inputs, spec, task), inputs.q, floats_of(spec.sinks), result);
+  });
   return result;
 }
 
@@ -172,6 +156,11 @@ Qkv attention_backward(Context& /*context*/, const at::Tensor& d_bias, const at:
   });
   sum_over_group(d_k, gradients.k);
   sum_over_group(d_v, gradients.v);
+  if (spec.d_sinks.defined()) {
+    const at::Tensor& stats = result.saved[0];
+    reference::add_sink_gradients(spec, spec.sinks.sub(stats[0].t()).exp_().div_(stats[1].t()), d_out,
+                                  result.out);
+  }
   if (!d_bias.defined()) return gradients;
   auto sums = d_bias.accessor<float, 2>();
   for (int64_t index = 0; index < std::ssize(d_biases); ++index) {

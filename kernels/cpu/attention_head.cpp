@@ -119,19 +119,7 @@ Forms AttentionHead::score_forms(View scores, int64_t key_count, View buffer) co
 
 void AttentionHead::multiply(View out, View a, View b, int64_t m, int64_t depth, int64_t n, float alpha,
                              bool accumulate) const {
-  simd_.multiply({.rows = m,
-                  .cols = n,
-                  .depth = words(depth),
-                  .pairs = pairs,
-                  .a = a.data,
-                  .a_row_stride = a.stride * kWordBytes,
-                  .a_depth_stride = a.col_stride * kWordBytes,
-                  .b = b.data,
-                  .b_panel_stride = panel * kWordBytes,
-                  .b_depth_stride = b.stride * kWordBytes,
-                  .alpha = alpha,
-                  .addend = accumulate ? out.rows() : Rows{},
-                  .out = out.rows()});
+  multiply_views(out, a, b, m, words(depth), n, alpha, accumulate, pairs);
 }
 
 void AttentionHead::for_each_block(int64_t first, int64_t count, View q_lanes, ScoreBlock block,

@@ -7,34 +7,11 @@ namespace upcast::kernels::cpu {
 
 inline constexpr int64_t kKeyBlock = 96;
 
-// A matrix of 32-bit words with any strides.
-struct View {
-  float* data = nullptr;
-  int64_t stride = 0;
-  int64_t col_stride = 1;
-
-  View t() const { return {data, col_stride, stride}; }
-  View from(int64_t row) const { return {data + row * stride, stride, col_stride}; }
-  Rows rows() const { return {data, stride}; }
-};
-
 // One matrix in two packings: for GEMMs whose k runs along each row (`across`), and for those whose k runs
 // down each column (`down`). They differ only for bf16 pairs.
 struct Forms {
   View across;
   View down;
-};
-
-// One example's tokens, and one head of them.
-struct Place {
-  Place(const Segments& segments, int64_t example, int64_t head_index)
-      : first(segments.offsets[example]), count(segments.offsets[example + 1] - first), head(head_index) {}
-
-  Rows in(const at::Tensor& tensor) const { return rows_of(tensor).at(first, head * tensor.size(2)); }
-
-  int64_t first;
-  int64_t count;
-  int64_t head;
 };
 
 // Holds the head's keys, values and bias in its thread's scratch, so a thread has one at a time.

@@ -41,7 +41,7 @@ int64_t cache_words() {
 }
 
 void prefetch_row(const Stored& matrix, int64_t row, Range cols) {
-  const int64_t bits = matrix.encoding == Encoding::nf4 ? 4 : 8 * c10::elementSize(matrix.dtype);
+  const int64_t bits = matrix.dtype == at::kByte ? 4 : 8 * c10::elementSize(matrix.dtype);
   const int64_t first = (row * matrix.stride + cols.first) * bits / 8;
   for (int64_t i = 0; i < cols.count * bits / 8 + kCacheLine - 1; i += kCacheLine)
     prefetch(matrix.data, first + i);

@@ -29,6 +29,7 @@ HWY_BEFORE_NAMESPACE();
 #include "kernels/cpu/simd/norm.h"
 #include "kernels/cpu/simd/rope.h"
 #include "kernels/cpu/simd/activation.h"
+#include "kernels/cpu/simd/convolution.h"
 #include "kernels/cpu/simd/cross_entropy.h"
 #include "kernels/cpu/simd/dropout.h"
 #include "kernels/cpu/simd/optimizer.h"
@@ -57,8 +58,10 @@ constexpr Simd make_simd(const char* name, bool pairs = false) {
           .norm_forward = norm_forward,
           .norm_backward = norm_backward,
           .rotate = rotate,
-          .activation_forward = activation_forward,
-          .activation_backward = activation_backward,
+          .gate_forward = gate_forward,
+          .gate_backward = gate_backward,
+          .clamped_swiglu = clamped_swiglu,
+          .convolve = convolve,
           .softmax = softmax,
           .dropout = dropout,
           .sum_of_squares = sum_of_squares,

@@ -39,6 +39,7 @@ struct Stored {
   const void* data = nullptr;
   int64_t stride = 0;
   const void* scales = nullptr;
+  at::ScalarType scale_dtype = at::kFloat;
   const float* nested = nullptr;
   float nested_offset = 0;
   int64_t block_rows = 0;
@@ -134,8 +135,15 @@ struct Simd {
   // RoPE. The rows are the heads of one token. A `sign` of -1 rotates back.
   void (*rotate)(Rows x, Rows out, int64_t heads, int64_t width, const float* cos, const float* sin,
                  int64_t pairs, float sign);
-  void (*activation_forward)(Activation function, bool gated, int64_t width, Rows x, Rows out);
-  void (*activation_backward)(Activation function, bool gated, int64_t width, Rows x, Rows d_out, Rows d_x);
+  // out = f(gate) * x, or f(gate) without `x`.
+  void (*gate_forward)(Activation function, int64_t width, Rows gate, Rows x, Rows out);
+  void (*gate_backward)(Activation function, int64_t width, Rows gate, Rows x, Rows d_out, Rows d_gate,
+                        Rows d_x);
+  // With `d_out`, the backward pass, whose `out` is the gradient of `x`.
+  void (*clamped_swiglu)(int64_t width, Rows x, Rows d_out, Rows out);
+  // out = bias + the sum over i < count of row i * step of `x`, times row -i of `taps`. `bias` may be null.
+  void (*convolve)(int64_t width, Rows x, int64_t step, int64_t count, const float* taps, const float* bias,
+                   Rows out);
   void (*softmax)(Rows logits, int64_t width, int64_t target, float softcap, float* stats);
   void (*dropout)(Rows x, Rows out, int64_t width, uint64_t key, float probability);
 

@@ -30,6 +30,44 @@ float* floats_of(const at::Tensor& tensor) {
   return tensor.data_ptr<float>();
 }
 
+void multiply_views(View out, View a, View b, int64_t m, int64_t words, int64_t n, float alpha,
+                    bool accumulate, bool pairs) {
+  const Simd& isa = simd();
+  isa.multiply({.rows = m,
+                .cols = n,
+                .depth = words,
+                .pairs = pairs,
+                .a = a.data,
+                .a_row_stride = a.stride * kWordBytes,
+                .a_depth_stride = a.col_stride * kWordBytes,
+                .b = b.data,
+                .b_panel_stride = isa.panel_cols * kWordBytes,
+                .b_depth_stride = b.stride * kWordBytes,
+                .alpha = alpha,
+                .addend = accumulate ? out.rows() : Rows{},
+                .out = out.rows()});
+}
+
+void sum_over_group(const at::Tensor& shares, const at::Tensor& out) {
+  const int64_t tokens = out.size(0);
+  const int64_t dim = out.size(2);
+  const int64_t group = shares.size(0) / out.size(1);
+  float* const data = floats_of(shares);
+  const Rows rows = rows_of(out);
+  for_each_share(out.size(1) * tokens, group * dim, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t head = item / tokens;
+      const int64_t token = item % tokens;
+      float* const sum = data + (head * group * tokens + token) * dim;
+      for (int64_t member = 1; member < group; ++member) {
+        const float* const share = sum + member * tokens * dim;
+        for (int64_t i = 0; i < dim; ++i) sum[i] += share[i];
+      }
+      simd().encode(sum, dim, out.scalar_type(), rows.at(token, head * dim).data);
+    }
+  });
+}
+
 Stored stored(const Matrix& matrix) {
   TORCH_CHECK(matrix.spare > 0 || matrix.data.is_contiguous(),
               "A Matrix must be contiguous, not with strides ", matrix.data.strides());
@@ -39,6 +77,7 @@ Stored stored(const Matrix& matrix) {
           .data = matrix.data.const_data_ptr(),
           .stride = matrix.cols + matrix.spare,
           .scales = matrix.scales.defined() ? matrix.scales.const_data_ptr() : nullptr,
+          .scale_dtype = matrix.scales.defined() ? matrix.scales.scalar_type() : at::kFloat,
           .nested = nested,
           .nested_offset = nested ? nested[matrix.nested.numel() - 1] : 0,
           .block_rows = matrix.block_rows,

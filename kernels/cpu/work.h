@@ -20,6 +20,39 @@ Rows rows_of(const at::Tensor& tensor);
 // The data of an fp32 tensor, or null if it is undefined.
 float* floats_of(const at::Tensor& tensor);
 
+// A matrix of 32-bit words with any strides.
+struct View {
+  float* data = nullptr;
+  int64_t stride = 0;
+  int64_t col_stride = 1;
+
+  View t() const { return {data, col_stride, stride}; }
+  View from(int64_t row) const { return {data + row * stride, stride, col_stride}; }
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Rows rows() const { return {data, stride}; }
+};
+
+// A GEMM that fits the cache: out [m, n] = alpha a [m, words] b [words, n], or += with `accumulate`. The rows
+// of b are dense, and padded to whole vectors. `pairs` is as in BlockProduct.
+void multiply_views(View out, View a, View b, int64_t m, int64_t words, int64_t n, float alpha,
+                    bool accumulate, bool pairs = false);
+
+// One example's tokens, and one head of them.
+struct Place {
+  Place(const Segments& segments, int64_t example, int64_t head_index)
+      : first(segments.offsets[example]), count(segments.offsets[example + 1] - first), head(head_index) {}
+
+  Rows in(const at::Tensor& tensor) const { return rows_of(tensor).at(first, head * tensor.size(2)); }
+
+  int64_t first;
+  int64_t count;
+  int64_t head;
+};
+
+// Adds up `shares`, fp32 [heads, tokens, dim], over the heads of each group, into `out`: [tokens, groups,
+// dim].
+void sum_over_group(const at::Tensor& shares, const at::Tensor& out);
+
 Stored stored(const Matrix& matrix);
 Stored stored(const Rows& rows);
 

@@ -24,6 +24,8 @@ Type type_of(at::ScalarType dtype) {
       return Type::e4m3;
     case at::kFloat8_e5m2:
       return Type::e5m2;
+    case at::kFloat8_e8m0fnu:
+      return Type::e8m0;
     default:
       TORCH_CHECK(false, "The CUDA kernels take no ", dtype, " values.");
   }
@@ -77,6 +79,16 @@ Array anywhere(const at::Tensor& tensor) {
 
 Source source(const Matrix& matrix) {
   Source result{.rows = matrix.rows, .cols = matrix.cols, .stride = matrix.cols};
+  if (is_grouped(matrix.encoding)) {
+    TORCH_CHECK(matrix.block_cols % 8 == 0 && matrix.cols % matrix.block_cols == 0, "Groups of ",
+                matrix.block_cols, " do not suit rows of ", matrix.cols, ".");
+    result.codes = static_cast<const uint8_t*>(address(matrix.data, at::kByte));
+    result.nested = floats(matrix.nested);
+    result.block_cols = matrix.block_cols;
+    result.group_scales = array(matrix.scales);
+    result.integer_codes = matrix.encoding == Encoding::int4;
+    return result;
+  }
   if (matrix.encoding == Encoding::nf4) {
     result.codes = static_cast<const uint8_t*>(address(matrix.data, at::kByte));
     result.codebooks = codebooks();

@@ -3,6 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include "kernels/cuda/attention_args.h"
 #include "kernels/cuda/attention_routes.h"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/scaling_args.h"
@@ -119,6 +120,29 @@ std::optional<AttentionResult> forward_by(Route route, Context& context, const Q
   return tiled_forward(in, spec, cores_of(route));
 }
 
+// The log-sum-exps that a route has saved, as [tokens, heads].
+at::Tensor log_sums_of(Route route, const AttentionResult& result) {
+  return route == Route::flash ? result.saved.front().t() : result.saved.front();
+}
+
+void add_sinks(Route route, AttentionResult& result, const at::Tensor& sinks) {
+  const at::Tensor before = result.saved.front().contiguous();
+  result.saved.front() = at::empty(before.sizes(), before.options());
+  const at::Tensor after = log_sums_of(route, result);
+  const at::Tensor& out = result.out;
+  TORCH_CHECK(after.sizes() == out.sizes().slice(0, 2) && sinks.numel() == out.size(1),
+              "Cannot add sinks of ", sinks.sizes(), " to log-sum-exps of ", after.sizes(), ".");
+  launch(SinkArgs{.out = {rows(out), out.stride(0)},
+                  .sinks = floats(sinks),
+                  .log_sums = floats(before),
+                  .new_log_sums = floats(result.saved.front()),
+                  .token_stride = after.stride(0),
+                  .head_stride = after.stride(1),
+                  .tokens = out.size(0),
+                  .heads = static_cast<int>(out.size(1)),
+                  .head_dim = static_cast<int>(out.size(2))});
+}
+
 // cuDNN and our own kernels save the same, and flash its transpose, so the others
 // can finish what cuDNN began.
 Qkv backward_by(Route route, Context& context, const BiasGradient& d_bias, const at::Tensor& d_out,
@@ -169,6 +193,7 @@ AttentionResult attention_forward(Context& context, const Qkv& inputs, const Att
 
   std::optional<AttentionResult> result = forward_by(route, context, in, inner);
   if (!result) return attention_forward(context, inputs, spec);  // refused, so it is not chosen again
+  if (spec.sinks.defined()) add_sinks(route, *result, spec.sinks);
   if (converts) {
     const at::Tensor out = empty_output(inputs.q, dtype, spec);
     convert(out, result->out, *spec.queries, undo);
@@ -184,6 +209,9 @@ Qkv attention_backward(Context& context, const at::Tensor& d_bias, const at::Ten
     return reference::attention_backward(context, d_bias, d_out, inputs, result, spec);
 
   const at::Tensor d_rows = d_out.reshape(inputs.q.sizes());
+  if (spec.d_sinks.defined())
+    reference::add_sink_gradients(spec, spec.sinks.sub(log_sums_of(route, result)).exp_(), d_rows,
+                                  result.out);
   const at::Tensor largest_d = largest_per_example(d_rows, *spec.queries, spec);
   const at::Tensor& largest_v = saved_last(result, kLargestValue);
   const Scaling of_v{.largest = largest_v, .headroom = kBackwardHeadroom};

@@ -35,6 +35,7 @@ struct AttentionProblem {
   float softcap;
   const float* bias;  // [heads, 2 * bias_reach + 1], with j - i = 0 in the middle
   int bias_reach;
+  bool has_sinks;  // in backward, `out` and `log_sums` have been through SinkArgs
   // Needs a 16-bit type that the GPU multiplies, rows on 16-byte boundaries and heads in multiples of 8.
   bool tensor_cores;
   int shared_bytes;  // the most that a block may take: 64 KiB or more
@@ -81,6 +82,20 @@ struct BiasGradientArgs {
   float headroom;
 };
 void launch(const BiasGradientArgs& args);
+
+// Adds sinks to the result of any kernel that has none: rescales `out` in place, and writes `new_log_sums`.
+// With those two, that kernel's backward gives the right gradients.
+struct SinkArgs {
+  Heads out;
+  const float* sinks;
+  const float* log_sums;
+  float* new_log_sums;
+  int64_t token_stride, head_stride;  // of both
+  int64_t tokens;
+  int heads;
+  int head_dim;
+};
+void launch(const SinkArgs& args);
 
 // Where examples lie, as cuDNN takes it. Slots after the last example are empty.
 struct RaggedOffsetsArgs {

@@ -20,16 +20,6 @@ struct HeadRows {
   int head_dim;
 };
 
-// Where the 16-byte piece number `piece` of a row lies. Pieces are permuted so that those of eight
-// consecutive rows fall into different banks, since padding would not fit Turing's shared memory.
-template <int kPieces>
-__device__ __forceinline__ int swizzled(int row, int piece) {
-  constexpr unsigned kGroup = kPieces < 8 ? kPieces : 8;
-  const unsigned turn = static_cast<unsigned>(row) / (8 / kGroup) % kGroup;
-  const auto index = static_cast<unsigned>(piece);
-  return row * kPieces + static_cast<int>(index / kGroup * kGroup + (index % kGroup ^ turn));
-}
-
 // Shares a tile's packs among the block: calls visit(row, col) for this thread's.
 template <int kWidth, typename Visit>
 __device__ __forceinline__ void for_tile_packs(int rows, Visit visit) {
@@ -39,13 +29,6 @@ __device__ __forceinline__ void for_tile_packs(int rows, Visit visit) {
   const auto step = static_cast<int>(blockDim.x / kPacks);
 #pragma unroll 1
   for (auto row = static_cast<int>(threadIdx.x / kPacks); row < rows; row += step) visit(row, col);
-}
-
-// Every tile that was fetched is complete, and no thread is still reading one from before.
-__device__ __forceinline__ void await_tiles() {
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-  __syncthreads();
 }
 
 template <typename Format, int kHeadWidth>

@@ -32,12 +32,12 @@ __device__ __forceinline__ SoftmaxRow summarise(const QueryGradientArgs& args, c
 
 // The gradients of a query's scores sum to zero, but for the rounding of the output that `row` came from.
 // Taking that residue out matters to a bias, whose gradient would gather it from every query. A soft-cap's
-// slopes are in the sum, and then it says nothing.
+// slopes are in the sum, and a sink's gradient is not, and then it says nothing.
 __device__ __forceinline__ void pass_on(const QueryGradientArgs& args, const OwnTile& own, int query,
                                         SoftmaxRow row, float residue) {
   residue = reduce_lanes(residue, Add{}, 4);
   if (query >= own.example.queries || fragment_col(0) != 0) return;
-  if (args.problem.softcap == 0) row.mean_gradient += residue;
+  if (args.problem.softcap == 0 && !args.problem.has_sinks) row.mean_gradient += residue;
   args.rows[int64_t{own.head} * args.problem.queries.tokens + own.example.first_query + query] = row;
 }
 

@@ -26,6 +26,9 @@ at::Tensor empty_output(const at::Tensor& like, at::ScalarType dtype, const Atte
 // What the libraries have in common: no soft-cap, no bias, and heads in multiples of 8.
 bool suits_libraries(const Qkv& inputs, const AttentionSpec& spec);
 
+// What LibTorch's kernels save. Without dropout the generator's state is not read.
+enum Saved { kLogSumExp, kSeed, kOffset, kSavedByLibTorch };
+
 // LibTorch's kernels. Backward takes contiguous `d_out` and `result.out`.
 bool suits_flash(const Qkv& inputs, const AttentionSpec& spec);
 AttentionResult flash_forward(const Qkv& in, const AttentionSpec& spec);

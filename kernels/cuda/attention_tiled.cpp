@@ -66,6 +66,7 @@ AttentionProblem describe(const Qkv& in, const AttentionResult& result, const At
           .softcap = spec.softcap,
           .bias = floats(spec.bias),
           .bias_reach = static_cast<int>(reach),
+          .has_sinks = spec.sinks.defined(),
           .tensor_cores = cores == Cores::tensor,
           // Turing allows 64 KiB, and every later GPU at least 99.
           .shared_bytes = capability() >= 80 ? 96 << 10 : 64 << 10};

@@ -124,16 +124,6 @@ __device__ __forceinline__ Span queries_seeing(const AttentionProblem& problem, 
           smaller(example.queries, smaller(example.keys, first + count) - problem.lowest)};
 }
 
-// Calls visit(n, i) for element i of fragment n.
-template <int kCount, typename Visit>
-__device__ __forceinline__ void for_elements(Visit visit) {
-#pragma unroll
-  for (int n = 0; n < kCount; ++n) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) visit(n, i);
-  }
-}
-
 // Where a warp's scores lie among those of an example. Tokens outside the example are hidden.
 struct Patch {
   int head;  // of the queries

@@ -72,9 +72,42 @@ __device__ __forceinline__ float block_scale(const Source& source, int64_t block
          *source.nested_offset;
 }
 
-// `count` is at least 1. Values past it are zero, unless a scale is not finite.
+__device__ __forceinline__ float group_scale(const Source& source, int64_t group) {
+  const Array& scales = source.group_scales;
+  if (scales.type != Type::e4m3 && scales.type != Type::e8m0) return load_one(scales, group);
+  const uint8_t bits = static_cast<const uint8_t*>(scales.data)[group];
+  if (scales.type == Type::e4m3) return E4m3::decode(bits) * source.nested[0] / source.nested[1];
+  // 2^(bits - 127). The lowest is subnormal, and the highest stands for NaN.
+  return same_bits<float>(bits == 0 ? 0x400000U : bits == 0xFF ? 0x7FC00000U : uint32_t{bits} << 23);
+}
+
+// A whole pack, which lies in one group.
+__device__ __forceinline__ Pack decode_grouped(const Source& source, int64_t first) {
+  const uint8_t* bytes = source.codes + first / 2;
+  uint32_t word = 0;
+  if (reinterpret_cast<uintptr_t>(bytes) % 4 == 0) {
+    word = *reinterpret_cast<const uint32_t*>(bytes);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) word |= uint32_t{bytes[i]} << 8 * i;
+  }
+  const float scale = group_scale(source, first / source.block_cols);
+  Pack pack;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    const uint32_t code = word >> 4 * i & 15U;
+    // E2M1's fields, at the low end of fp16's exponent, read as its value over 2^14.
+    const float e2m1 = Fp16::decode(static_cast<uint16_t>((code & 8U) << 12 | (code & 7U) << 9)) * 0x1p14F;
+    pack[i] = (source.integer_codes ? static_cast<float>(code) - 8.0F : e2m1) * scale;
+  }
+  return pack;
+}
+
+// `col` is a multiple of kPack, and `count` is at least 1. Values past it are zero, unless a scale is not
+// finite.
 __device__ __forceinline__ Pack decode(const Source& source, int64_t row, int64_t col, int count) {
   const int64_t index = row * source.stride + col;
+  if (source.group_scales.data != nullptr) return decode_grouped(source, index);
   const bool nf4 = source.codes != nullptr;
   Pack pack = nf4 ? load_nf4(source, index, count) : load_any(source.values, index, count);
   if (source.block_cols == 0) return pack;

@@ -14,7 +14,7 @@ namespace upcast::kernels::cuda {
 
 CUstream_st* current_stream();
 
-enum class Type { fp32, bf16, fp16, e4m3, e5m2 };
+enum class Type { fp32, bf16, fp16, e4m3, e5m2, e8m0 };
 
 // Values whose type is known at run time. These kernels wait for memory, so a branch that every thread takes
 // alike costs nothing, and one compiled kernel serves all types.
@@ -41,11 +41,11 @@ struct Codebooks {
 
 // A Matrix, or rows of activations.
 struct Source {
-  Array values;                    // null for NF4
-  const uint8_t* codes = nullptr;  // NF4 only
+  Array values;                    // null for 4-bit codes
+  const uint8_t* codes = nullptr;  // those, two a byte
   int64_t rows = 0;
   int64_t cols = 0;
-  int64_t stride = 0;                    // between rows; NF4 has no gaps
+  int64_t stride = 0;                    // between rows; 4-bit codes have no gaps
   const float* scales = nullptr;         // one per block
   const uint8_t* scale_codes = nullptr;  // instead, with double quantisation
   const float* nested = nullptr;
@@ -54,6 +54,8 @@ struct Source {
   int64_t block_cols = 0;
   int64_t scale_stride = 0;
   const Codebooks* codebooks = nullptr;
+  Array group_scales;          // set for the grouped encodings, in place of `scales`
+  bool integer_codes = false;  // int4; otherwise those have E2M1
 };
 
 // A norm's gain, as in NormWeights.

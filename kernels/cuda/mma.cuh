@@ -50,6 +50,16 @@ __device__ __forceinline__ int fragment_col(int i) {
   return lane_index() % 4 * 2 + i % 2;
 }
 
+// Calls visit(n, i) for element i of fragment n.
+template <int kCount, typename Visit>
+__device__ __forceinline__ void for_elements(Visit visit) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) visit(n, i);
+  }
+}
+
 // c += a * b. Format is Fp16, or Bf16 from capability 8.0.
 template <typename Format>
 __device__ __forceinline__ void mma(FragmentC& c, const FragmentA& a, const FragmentB& b) {
@@ -76,6 +86,23 @@ template <typename Format>
 __device__ __forceinline__ FragmentA as_operand(const FragmentC& left, const FragmentC& right) {
   return {{encode_pair<Format>(left[0], left[1]), encode_pair<Format>(left[2], left[3]),
            encode_pair<Format>(right[0], right[1]), encode_pair<Format>(right[2], right[3])}};
+}
+
+// Where the 16-byte piece number `piece` of a row lies. Pieces are permuted so that those of eight
+// consecutive rows fall into different banks, since padding would not fit Turing's shared memory.
+template <int kPieces>
+__device__ __forceinline__ int swizzled(int row, int piece) {
+  constexpr unsigned kGroup = kPieces < 8 ? kPieces : 8;
+  const unsigned turn = static_cast<unsigned>(row) / (8 / kGroup) % kGroup;
+  const auto index = static_cast<unsigned>(piece);
+  return row * kPieces + static_cast<int>(index / kGroup * kGroup + (index % kGroup ^ turn));
+}
+
+// Every tile that was fetched is complete, and no thread is still reading one from before.
+__device__ __forceinline__ void await_tiles() {
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  __syncthreads();
 }
 
 // The loads take a 16 x 16 block of shared memory. `at(i, j)` is the address of the element in its stored row

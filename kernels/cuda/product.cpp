@@ -63,7 +63,7 @@ at::Tensor base_product(Context& context, const at::Tensor& x, const Linear& lin
     add_extras(context, out, extras, linear.ends, /*accumulate=*/!covered);
     multiply(context, out, x, weights, linear.ends, /*accumulate=*/true);
   }
-  return bias.defined() ? out.add_(bias) : out;
+  return with_bias(out, bias, linear.ends);
 }
 
 at::Tensor frozen_product(Context& context, const at::Tensor& x, Parts parts, Direction direction,

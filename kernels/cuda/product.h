@@ -62,6 +62,9 @@ at::Tensor stacked(Context& context, const Linear& linear, at::ScalarType dtype)
 void multiply(Context& context, const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
               const at::Tensor& ends, bool accumulate);
 
+// out += bias, unless that is undefined. With `ends`, it has a row for each expert.
+at::Tensor with_bias(at::Tensor out, const at::Tensor& bias, const at::Tensor& ends);
+
 // a b + bias, in a new tensor of their dtype. It has `spare` columns unless there are experts or a bias.
 at::Tensor product(Context& context, const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends,
                    const at::Tensor& bias, int64_t spare);

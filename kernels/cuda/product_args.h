@@ -78,6 +78,17 @@ struct GroupedArgs {
 };
 void launch(const GroupedArgs& args);
 
+// Adds to each row its expert's bias. The rows are sorted by expert, and those of expert e end at ends[e].
+struct ExpertBiasArgs {
+  Rows values;
+  Rows biases;
+  const int32_t* ends;
+  int experts;
+  int64_t rows;
+  int64_t width;
+};
+void launch(const ExpertBiasArgs& args);
+
 // fp8 blocks have this many rows and columns, and activations a scale for this many values of a row.
 inline constexpr int kScaleBlock = 128;
 

@@ -88,16 +88,30 @@ void multiply(Context& context, const at::Tensor& out, const at::Tensor& a, cons
   dense_product(out, a, b.dim() == 3 ? b[0] : b, 1, accumulate);
 }
 
+at::Tensor with_bias(at::Tensor out, const at::Tensor& bias, const at::Tensor& ends) {
+  if (!bias.defined()) return out;
+  if (!ends.defined()) return out.add_(bias);
+  TORCH_CHECK(bias.sizes() == at::IntArrayRef({ends.numel(), out.size(1)}), "The experts' biases are ",
+              bias.sizes(), ".");
+  launch(ExpertBiasArgs{.values = activation_rows(out),
+                        .biases = activation_rows(bias),
+                        .ends = static_cast<const int32_t*>(address(ends, at::kInt)),
+                        .experts = static_cast<int>(ends.numel()),
+                        .rows = out.size(0),
+                        .width = out.size(1)});
+  return out;
+}
+
 at::Tensor product(Context& context, const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends,
                    const at::Tensor& bias, int64_t spare) {
-  if (bias.defined()) return at::addmm(bias, a, b[0]);
+  if (bias.defined() && !ends.defined()) return at::addmm(bias, a, b[0]);
   if (ends.defined() && library_can_group(a, b)) {
     at::Tensor out = through(context, Shortcut::library_experts, [&] { return at::_grouped_mm(a, b, ends); });
-    if (out.defined()) return out;
+    if (out.defined()) return with_bias(out, bias, ends);
   }
   at::Tensor out = empty_rows(a.size(0), b.size(2), ends.defined() ? 0 : spare, a.options());
   multiply(context, out, a, b, ends, /*accumulate=*/false);
-  return out;
+  return with_bias(out, bias, ends);
 }
 
 // Ours and not LibTorch's, whose grouped result is bf16 and, for an expert without rows, may be garbage.

@@ -36,6 +36,7 @@ __device__ __forceinline__ void widen_part(const StackArgs& args, const StackArg
     advance(source.codes, bytes);
     advance(source.scales, bytes);
     advance(source.scale_codes, bytes);
+    advance(source.group_scales.data, bytes);
     advance(source.nested, bytes);
     advance(source.nested_offset, bytes);
   }

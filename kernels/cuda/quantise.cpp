@@ -40,7 +40,8 @@ void quantise_nf4(const Matrix& out, const at::Tensor& values) {
 }  // namespace
 
 void quantise(const Matrix& out, const at::Tensor& values) {
-  TORCH_CHECK(out.encoding != Encoding::plain && values.sizes() == at::IntArrayRef({out.rows, out.cols}),
+  TORCH_CHECK(out.encoding != Encoding::plain && !is_grouped(out.encoding) &&
+                  values.sizes() == at::IntArrayRef({out.rows, out.cols}),
               "Cannot quantise ", values.sizes(), " values into this ", out.rows, " x ", out.cols,
               " matrix.");
   if (out.encoding == Encoding::nf4) return quantise_nf4(out, values);

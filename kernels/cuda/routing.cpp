@@ -21,14 +21,18 @@ Slots slots_of(const Routing& routing, const RoutingSpec& spec = {}) {
           .experts = static_cast<int>(routing.scores.size(1)),
           .chosen = static_cast<int>(routing.choices.size(1)),
           .sigmoid = spec.sigmoid,
-          .renormalise = spec.renormalise};
+          .renormalise = spec.renormalise,
+          .scale = spec.scale,
+          .scales = array(spec.scales)};
 }
 
 }  // namespace
 
 Routing route(const at::Tensor& logits, const RoutingSpec& spec, const at::Tensor& load) {
-  TORCH_CHECK(spec.chosen <= logits.size(1) && logits.size(0) * spec.chosen <= INT32_MAX, "Cannot choose ",
-              spec.chosen, " experts from logits ", logits.sizes(), ".");
+  TORCH_CHECK(spec.groups <= kMostRoutingGroups &&
+                  spec.chosen <= logits.size(1) / spec.groups * spec.kept_groups &&
+                  logits.size(0) * spec.chosen <= INT32_MAX,
+              "Cannot choose ", spec.chosen, " experts from logits ", logits.sizes(), ".");
   const auto per_slot = [&](at::ScalarType dtype) {
     return at::empty({logits.size(0), spec.chosen}, logits.options().dtype(dtype));
   };
@@ -38,7 +42,11 @@ Routing route(const at::Tensor& logits, const RoutingSpec& spec, const at::Tenso
                   .places = per_slot(at::kInt),
                   .ends = at::empty({logits.size(1)}, logits.options().dtype(at::kInt))};
   const Slots slots = slots_of(routing, spec);
-  launch(ChooseArgs{.slots = slots, .logits = floats(logits), .bias = array(spec.bias)});
+  launch(ChooseArgs{.slots = slots,
+                    .logits = floats(logits),
+                    .bias = array(spec.bias),
+                    .groups = static_cast<int>(spec.groups),
+                    .kept_groups = static_cast<int>(spec.kept_groups)});
   launch(SortSlotsArgs{.slots = slots, .ends = integers(routing.ends), .load = floats(load)});
   return routing;
 }
@@ -64,13 +72,13 @@ at::Tensor combine(const at::Tensor& rows, const Routing& routing, bool weighted
 RoutingGradients combine_backward(const at::Tensor& d_out, const at::Tensor& rows, const Routing& routing,
                                   const RoutingSpec& spec, int64_t spare) {
   RoutingGradients gradients{.rows = empty_rows(rows.size(0), rows.size(1), spare, d_out.options()),
-                             .logits = at::empty(routing.scores.sizes(), routing.scores.options())};
-  const at::Tensor d_weights = at::empty(routing.weights.sizes(), routing.weights.options());
+                             .logits = at::empty(routing.scores.sizes(), routing.scores.options()),
+                             .weights = at::empty(routing.weights.sizes(), routing.weights.options())};
   launch(CombineBackwardArgs{.slots = slots_of(routing, spec),
                              .d_out = activation_rows(d_out),
                              .rows = activation_rows(rows),
                              .d_rows = activation_rows(gradients.rows),
-                             .d_weights = floats(d_weights),
+                             .d_weights = floats(gradients.weights),
                              .d_logits = floats(gradients.logits),
                              .width = rows.size(1)});
   return gradients;

@@ -17,7 +17,36 @@ __device__ __forceinline__ uint64_t rank_of(float score, int expert) {
   return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(expert);
 }
 
-// One warp per token. Lane l has the experts l, l + 32, ..., and reads back only the scores that it wrote.
+__device__ __forceinline__ float merit_of(const ChooseArgs& args, const float* scores, int expert) {
+  return scores[expert] + (args.bias.data != nullptr ? load_one(args.bias, expert) : 0.0F);
+}
+
+// What an expert's weight is multiplied by.
+__device__ __forceinline__ float scale_of(const Slots& slots, int expert) {
+  return slots.scale * (slots.scales.data != nullptr ? load_one(slots.scales, expert) : 1.0F);
+}
+
+// A bit for each group that the token may choose from. The whole warp calls it, and lane g scores group g.
+__device__ __forceinline__ unsigned best_groups(const ChooseArgs& args, const float* scores, int lane) {
+  __syncwarp();  // it reads other lanes' scores
+  const int size = args.slots.experts / args.groups;
+  float best = -INFINITY;
+  float second = -INFINITY;
+  for (int e = lane * size; lane < args.groups && e < (lane + 1) * size; ++e) {
+    const float merit = merit_of(args, scores, e);
+    second = fmaxf(second, fminf(best, merit));
+    best = Max{}(best, merit);
+  }
+  unsigned kept = 0;
+  for (int round = 0; round < args.kept_groups; ++round) {
+    const bool is_open = lane < args.groups && (kept >> lane & 1U) == 0;
+    const uint64_t winner = reduce_lanes(is_open ? rank_of(best + second, lane) : uint64_t{0}, Larger{});
+    kept |= 1U << ~static_cast<uint32_t>(winner);
+  }
+  return kept;
+}
+
+// One warp per token. Lane l has the experts l, l + 32, ...
 __global__ void __launch_bounds__(kThreads) choose(ChooseArgs args) {
   const Slots& slots = args.slots;
   const int64_t token = global_thread() / kWarp;
@@ -38,14 +67,18 @@ __global__ void __launch_bounds__(kThreads) choose(ChooseArgs args) {
     scores[e] = slots.sigmoid ? 1.0F / (1.0F + expf(-logits[e])) : expf(logits[e] - largest) / total;
   }
 
+  const bool by_groups = args.kept_groups < args.groups;
+  const unsigned kept = by_groups ? best_groups(args, scores, lane) : kAllLanes;
+  const int group_size = slots.experts / args.groups;
+
   // Each round takes the best of those that rank below the last choice.
   uint64_t last = 0;
   float chosen_total = 0;
   for (int slot = 0; slot < slots.chosen; ++slot) {
     uint64_t best = 0;
     for (int e = lane; e < slots.experts; e += kWarp) {
-      const uint64_t rank =
-          rank_of(scores[e] + (args.bias.data != nullptr ? load_one(args.bias, e) : 0.0F), e);
+      if (by_groups && (kept >> e / group_size & 1U) == 0) continue;
+      const uint64_t rank = rank_of(merit_of(args, scores, e), e);
       if (slot == 0 || rank < last) best = Larger{}(best, rank);
     }
     last = reduce_lanes(best, Larger{});
@@ -56,8 +89,10 @@ __global__ void __launch_bounds__(kThreads) choose(ChooseArgs args) {
     slots.choices[token * slots.chosen + slot] = expert;
     slots.weights[token * slots.chosen + slot] = score;
   }
-  if (lane != 0 || !slots.renormalise) return;
-  for (int slot = 0; slot < slots.chosen; ++slot) slots.weights[token * slots.chosen + slot] /= chosen_total;
+  if (lane != 0) return;
+  const float divisor = slots.renormalise ? chosen_total + kLeastRoutingSum : 1.0F;
+  for (int64_t slot = token * slots.chosen; slot < (token + 1) * slots.chosen; ++slot)
+    slots.weights[slot] = slots.weights[slot] / divisor * scale_of(slots, slots.choices[slot]);
 }
 
 // A counting sort with one block per expert. Each thread has a run of the slots, so their order is kept.
@@ -145,8 +180,9 @@ __global__ void __launch_bounds__(kRowThreads) combine_backward(CombineBackwardA
     float own = 0;   // the gradient of this expert's score
     float mean = 0;  // that of all the scores, along the scores
     for (int64_t slot = first; slot < end; ++slot) {
+      const float d_share = args.d_weights[slot] * scale_of(slots, slots.choices[slot]);
       const float d_score =
-          slots.renormalise ? (args.d_weights[slot] - along) / chosen_total : args.d_weights[slot];
+          slots.renormalise ? (d_share - along) / (chosen_total + kLeastRoutingSum) : d_share;
       if (slots.choices[slot] == expert) own = d_score;
       mean += d_score * scores[slots.choices[slot]];
     }

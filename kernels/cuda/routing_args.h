@@ -16,6 +16,8 @@ struct Slots {
   int chosen;
   bool sigmoid;
   bool renormalise;
+  float scale;
+  Array scales;
 };
 
 // Writes the scores, choices and weights.
@@ -23,6 +25,8 @@ struct ChooseArgs {
   Slots slots;
   const float* logits;
   Array bias;
+  int groups;  // at most a warp of them
+  int kept_groups;
 };
 void launch(const ChooseArgs& args);
 
@@ -57,7 +61,7 @@ struct CombineBackwardArgs {
   Rows d_out;
   Rows rows;
   Rows d_rows;
-  float* d_weights;  // scratch, [tokens, chosen]
+  float* d_weights;  // [tokens, chosen]
   float* d_logits;
   int64_t width;
 };

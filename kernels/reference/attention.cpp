@@ -1,5 +1,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -67,6 +68,7 @@ std::vector<Chunk> chunks_of(const Qkv& example, const AttentionSpec& spec) {
 struct Weights {
   at::Tensor probabilities;  // [heads, queries, keys]
   at::Tensor cap_slope;      // the same shape; only with a soft-cap
+  at::Tensor of_sinks;       // [heads, queries, 1]; only with sinks
   at::Tensor bias_columns;   // [queries * keys]; only with a bias
 };
 
@@ -92,7 +94,14 @@ Weights weigh(const Qkv& example, const Chunk& chunk, const AttentionSpec& spec)
     const at::Tensor hidden = spec.window > 0 ? (distance > 0) | (distance <= -spec.window) : distance > 0;
     scores.masked_fill_(hidden, -std::numeric_limits<float>::infinity());
   }
-  weights.probabilities = scores.softmax(2);
+  if (!spec.sinks.defined()) {
+    weights.probabilities = scores.softmax(2);
+    return weights;
+  }
+  const at::Tensor all =
+      at::cat({scores, spec.sinks.view({-1, 1, 1}).expand({-1, chunk.query_count, 1})}, 2).softmax(2);
+  weights.probabilities = all.narrow(2, 0, chunk.key_count);
+  weights.of_sinks = all.narrow(2, chunk.key_count, 1);
   return weights;
 }
 
@@ -101,6 +110,11 @@ Weights weigh(const Qkv& example, const Chunk& chunk, const AttentionSpec& spec)
 Qkv empty_like(const Qkv& inputs) {
   const auto like = [](const at::Tensor& x) { return at::empty(x.sizes(), x.options()); };
   return {like(inputs.q), like(inputs.k), like(inputs.v)};
+}
+
+void add_sink_gradients(const AttentionSpec& spec, const at::Tensor& shares, const at::Tensor& d_out,
+                        const at::Tensor& out) {
+  spec.d_sinks.sub_((shares * (d_out.to(at::kFloat) * out).sum(2)).sum(0));
 }
 
 AttentionResult attention_forward(Context& /*context*/, const Qkv& inputs, const AttentionSpec& spec) {
@@ -131,7 +145,9 @@ Qkv attention_backward(Context& /*context*/, const at::Tensor& d_bias, const at:
       chunk.keys(d_v).add_(chunk.grouped(weights.probabilities).mT().bmm(d_rows));
 
       const at::Tensor d_scores = chunk.per_head(d_rows.bmm(chunk.keys(example.v).mT()));
-      d_scores.sub_((d_scores * weights.probabilities).sum(2, true)).mul_(weights.probabilities);
+      const at::Tensor expected = (d_scores * weights.probabilities).sum(2, true);
+      d_scores.sub_(expected).mul_(weights.probabilities);
+      if (spec.d_sinks.defined()) spec.d_sinks.sub_((weights.of_sinks * expected).sum({1, 2}));
       if (d_bias.defined()) d_bias.index_add_(1, weights.bias_columns, d_scores.flatten(1));
       if (spec.softcap > 0) d_scores.mul_(weights.cap_slope);
 

@@ -17,6 +17,7 @@ constexpr std::array<Wording, Context::Shortcuts().size()> kWordings{{
     {"Flash attention", "the next fastest attention"},
     {"Memory-efficient attention", "the next fastest attention"},
     {"Tensor-core attention", "attention on the CUDA cores"},
+    {"The tensor-core recurrence", "the recurrence on the CUDA cores"},
     {"LibTorch's grouped product", "Upcast's own grouped product"},
     {"The tensor-core grouped product", "the grouped product on the CUDA cores"},
     {"The block-scaled fp8 product", "the row-scaled one, which rounds the weights again,"},

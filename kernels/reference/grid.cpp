@@ -42,11 +42,13 @@ FloatType float_type(at::ScalarType dtype) {
 }  // namespace
 
 Grid::Grid(const Format& format) : values_(nf4_codebook().data()) {
-  if (format.encoding == Encoding::nf4) return;
-  const FloatType type = float_type(format.dtype);
+  if (format.encoding == Encoding::int4) values_ = kInt4Codebook.data();
+  if (format.encoding == Encoding::nf4 || format.encoding == Encoding::int4) return;
+  const bool e2m1 = is_grouped(format.encoding);
+  const FloatType type = e2m1 ? FloatType{kE2m1Codebook.data(), 1, 1, 7} : float_type(format.dtype);
   values_ = type.values;
   largest_code_ = type.largest_code;
-  sign_bit_ = at::elementSize(format.dtype) == 1 ? 0x80 : 0x8000;
+  sign_bit_ = e2m1 ? 8 : at::elementSize(format.dtype) == 1 ? 0x80 : 0x8000;
   dropped_bits_ = 23 - type.mantissa_bits;
   exponent_shift_ = static_cast<uint32_t>(127 - type.exponent_bias) << 23;
   smallest_normal_ = std::ldexp(1.0F, 1 - type.exponent_bias);
@@ -55,7 +57,7 @@ Grid::Grid(const Format& format) : values_(nf4_codebook().data()) {
 
 Blocks::Blocks(const Format& format, int64_t rows, int64_t cols)
     : rows_(rows), cols_(cols), block_rows_(format.block_rows), block_cols_(format.block_cols) {
-  if (format.encoding == Encoding::scaled) return;
+  if (format.encoding == Encoding::scaled || is_grouped(format.encoding)) return;
   rows_ = block_rows_ = 1;
   cols_ = rows * cols;
   if (format.encoding == Encoding::plain) block_cols_ = std::max<int64_t>(cols_, 1);

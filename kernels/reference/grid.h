@@ -20,7 +20,7 @@ struct Format {
   int64_t block_cols = 0;
 };
 
-// The values of bf16, fp16, an fp8 type or NF4, before scaling. Rounding saturates.
+// The values of bf16, fp16, an fp8 type or a 4-bit one, before scaling. Rounding saturates.
 class Grid {
  public:
   using Code = uint16_t;
@@ -35,7 +35,7 @@ class Grid {
   float largest() const { return values_[largest_code_]; }
 
   // value(below) <= x <= value(above), for an x in range. One that is not finite gives NaN twice, except in
-  // NF4, where only the block's scale can say so.
+  // 4 bits, where only the block's scale can say so.
   Neighbours around(float x) const {
     if (sign_bit_ == 0) {
       Code below = 0;
@@ -51,7 +51,7 @@ class Grid {
     return {static_cast<Code>(next(inner) | sign_bit_), static_cast<Code>(inner | sign_bit_)};
   }
 
-  // A tie goes to the even code, as in a cast; in NF4 it goes down, as in bitsandbytes.
+  // A tie goes to the even code, as in a cast; in NF4 and int4 it goes down, as in bitsandbytes.
   Code nearest(float x) const {
     const auto [below, above] = around(x);
     const float middle = value(below) / 2 + value(above) / 2;
@@ -63,7 +63,7 @@ class Grid {
 
   const float* values_;
   Code largest_code_ = 15;
-  Code sign_bit_ = 0;  // NF4 has none
+  Code sign_bit_ = 0;  // NF4 and int4 have none
   int dropped_bits_ = 0;
   uint32_t exponent_shift_ = 0;
   float smallest_normal_ = 0;

@@ -31,6 +31,12 @@ at::Tensor decode_nf4(const Matrix& matrix) {
       .view({matrix.rows, matrix.cols});
 }
 
+at::Tensor decode_grouped(const Matrix& matrix) {
+  const at::Tensor codes = at::stack({matrix.data & 15, matrix.data.bitwise_right_shift(4)}, 2).flatten(1);
+  return look_up(matrix.encoding == Encoding::int4 ? kInt4Codebook : kE2m1Codebook, codes) *
+         stretch(group_scales(matrix), 1, matrix.block_cols, matrix.cols);
+}
+
 // round_stochastically() on a tensor.
 at::Tensor round_at_random(const at::Tensor& values, const FloatFormat& format, uint64_t key) {
   const auto longs = values.options().dtype(at::kLong);
@@ -54,7 +60,13 @@ at::Tensor look_up(std::span<const float> codebook, const at::Tensor& codes) {
   return codebook_on(codebook, codes.device()).index_select(0, codes.flatten().to(at::kInt)).view_as(codes);
 }
 
+at::Tensor group_scales(const Matrix& matrix) {
+  const at::Tensor scales = matrix.scales.to(at::kFloat);
+  return matrix.nested.defined() ? scales * matrix.nested[0] / matrix.nested[1] : scales;
+}
+
 at::Tensor decode(const Matrix& matrix) {
+  if (is_grouped(matrix.encoding)) return decode_grouped(matrix);
   if (matrix.encoding == Encoding::nf4) return decode_nf4(matrix);
   at::Tensor values = matrix.data.to(at::kFloat);
   if (matrix.encoding == Encoding::plain) return values;

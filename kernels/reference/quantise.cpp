@@ -41,7 +41,8 @@ void store_nested_scales(const Matrix& matrix, std::span<const float> scales, co
   }
 }
 
-// Quantises `values`, a band of whole rows that starts at the matrix's flat index `first`.
+}  // namespace
+
 void round_band(const Matrix& matrix, int64_t first, const at::Tensor& values,
                 std::span<const float> scales) {
   const Format format = format_of(matrix);
@@ -62,8 +63,6 @@ void round_band(const Matrix& matrix, int64_t first, const at::Tensor& values,
     store_codes(matrix, first + chunk_begin, codes);
   });
 }
-
-}  // namespace
 
 void quantise_rows(const Matrix& matrix, const RowReader& read, const ScaleRule& rule) {
   const Format format = format_of(matrix);
@@ -149,6 +148,9 @@ void store_codes(const Matrix& matrix, int64_t first, std::span<const Grid::Code
     for (size_t n = 0; n < codes.size(); n += 2) {
       out[n / 2] = codes[n] << 4 | (n + 1 < codes.size() ? codes[n + 1] : kZero);
     }
+  } else if (is_grouped(matrix.encoding)) {
+    uint8_t* out = static_cast<uint8_t*>(data) + first / 2;
+    for (size_t n = 0; n < codes.size(); n += 2) out[n / 2] = codes[n] | codes[n + 1] << 4;
   } else if (matrix.data.element_size() == 1) {
     std::ranges::copy(codes, static_cast<uint8_t*>(data) + first);
   } else {
@@ -158,9 +160,10 @@ void store_codes(const Matrix& matrix, int64_t first, std::span<const Grid::Code
 
 void load_codes(const Matrix& matrix, int64_t first, std::span<Grid::Code> codes) {
   const void* data = matrix.data.const_data_ptr();
-  if (matrix.encoding == Encoding::nf4) {
+  if (matrix.encoding == Encoding::nf4 || is_grouped(matrix.encoding)) {
     const uint8_t* in = static_cast<const uint8_t*>(data) + first / 2;
-    for (size_t n = 0; n < codes.size(); ++n) codes[n] = n % 2 == 0 ? in[n / 2] >> 4 : in[n / 2] & 15;
+    const size_t high = matrix.encoding == Encoding::nf4 ? 0 : 1;
+    for (size_t n = 0; n < codes.size(); ++n) codes[n] = n % 2 == high ? in[n / 2] >> 4 : in[n / 2] & 15;
   } else if (matrix.data.element_size() == 1) {
     std::copy_n(static_cast<const uint8_t*>(data) + first, codes.size(), codes.begin());
   } else {

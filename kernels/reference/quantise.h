@@ -2,6 +2,7 @@
 // No result depends on the number of threads.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <span>
@@ -15,7 +16,8 @@ namespace upcast::kernels::reference {
 struct ScaleRule {
   at::ScalarType dtype = at::kFloat;  // fp32, bf16 or fp16
   bool power_of_two = false;
-  std::optional<float> nested_offset;  // unset: the mean of the scales, as bitsandbytes takes
+  std::optional<float> nested_offset;       // unset: the mean of the scales, as bitsandbytes takes
+  std::array<float, 2> of_matrix = {1, 1};  // NVFP4's `nested`
 };
 
 // Gives `count` rows from `first` on: contiguous fp32.
@@ -23,6 +25,10 @@ using RowReader = std::function<at::Tensor(int64_t first, int64_t count)>;
 
 // The Quantise operation for a matrix on the host. It reads a few MB of rows at a time.
 void quantise_rows(const Matrix& matrix, const RowReader& read, const ScaleRule& rule = {});
+
+// Writes the nearest codes for `values`, a band of whole rows that starts at the matrix's flat index `first`.
+// `scales` are those of the band's blocks.
+void round_band(const Matrix& matrix, int64_t first, const at::Tensor& values, std::span<const float> scales);
 
 // The largest magnitude in each block of `values`.
 std::vector<float> block_maxima(const Format& format, const at::Tensor& values);

@@ -18,6 +18,11 @@ RopeForward rope_forward;
 RopeBackward rope_backward;
 ActivationForward activation_forward;
 ActivationBackward activation_backward;
+GateForward gate_forward;
+GateBackward gate_backward;
+Convolve convolve;
+RecurrenceForward recurrence_forward;
+RecurrenceBackward recurrence_backward;
 SoftmaxChunk softmax_chunk;
 Dropout dropout;
 SumOfSquares sum_of_squares;
@@ -29,11 +34,18 @@ AdamW adamw;
 AttentionForward attention_forward;
 AttentionBackward attention_backward;
 
+// Adds to spec.d_sinks. `shares` is [tokens, heads]: each sink's probability.
+void add_sink_gradients(const AttentionSpec& spec, const at::Tensor& shares, const at::Tensor& d_out,
+                        const at::Tensor& out);
+
 // Uninitialised and contiguous, with the shapes and the dtype of `inputs`.
 Qkv empty_like(const Qkv& inputs);
 
 // Dequantises to fp32 [rows, cols], as stored. It is `matrix.data` itself if that is fp32.
 at::Tensor decode(const Matrix& matrix);
+
+// The scales of a matrix with a grouped encoding, in fp32.
+at::Tensor group_scales(const Matrix& matrix);
 
 // row_scale() of each element of `largest` (fp32).
 at::Tensor row_scales(const at::Tensor& largest, RowScaling scaling);

@@ -71,9 +71,9 @@ void Platform::keep_freed_memory() const {
   mallopt(M_TRIM_THRESHOLD, -1);
 }
 
-void Platform::check_attention(const std::set<kernels::AttentionKind>& kinds) const {
-  compare_with_reference(
-      *this, [&] { return kernels::check_attention(*kernels, context, device(), compute, kinds); });
+void Platform::check_mixers(const kernels::MixerKinds& kinds) const {
+  compare_with_reference(*this,
+                         [&] { return kernels::check_mixers(*kernels, context, device(), compute, kinds); });
 }
 
 }  // namespace upcast

@@ -18,8 +18,8 @@ struct Platform {
   at::Device device() const { return info.device; }
   Hardware hardware() const { return {device().type(), compute, job.size(), node_size, info.memory_bytes}; }
 
-  // The same comparison for attention, which has to wait until the model is known.
-  void check_attention(const std::set<kernels::AttentionKind>& kinds) const;
+  // The same comparison for attention and recurrences, which has to wait until the model is known.
+  void check_mixers(const kernels::MixerKinds& kinds) const;
   // For the rest of the process, on a CPU. By default glibc gives each large tensor back to the system, and
   // every update faults its pages in again.
   void keep_freed_memory() const;

@@ -14,8 +14,8 @@ namespace upcast {
 
 class LayerFacts {
  public:
-  // For the start-up check of a GPU's attention kernels.
-  std::set<kernels::AttentionKind> attention_kinds;
+  // For the start-up check of a GPU's attention and recurrence kernels.
+  kernels::MixerKinds mixer_kinds;
 
   // The settings that change the result but not the weights, as text by aspect. Adapters store the hashes, so
   // an aspect's text must never change: use another name instead. Write floats with four digits, since

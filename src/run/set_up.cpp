@@ -292,7 +292,7 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
   const bool has_adapter = fresh_adapter || chosen.exists();
   built.model = declare_model(base.source, config.model.storage, has_adapter ? config.adapter : no_adapter(),
                               built.vocabulary);
-  platform.check_attention(built.model->facts().attention_kinds);
+  platform.check_mixers(built.model->facts().mixer_kinds);
   AdapterSet& set = built.model->adapter();
   Parameters& parameters = set.parameters;
   if (has_adapter) require_parameters(*built.model);

@@ -62,7 +62,7 @@ HWY_INLINE Curve normal_distribution(Vector x) {
   return {hn::IfThenElse(x < zeros(), tail, splat(1) - tail), bell * splat(0.39894228F)};
 }
 
-// Every activation is x times a gate that rises from 0 to 1.
+// Most activations are x times a gate that rises from 0 to 1.
 HWY_INLINE Curve activate(Activation function, Vector x) {
   Curve gate{x, x};
   if (function == Activation::silu) {
@@ -74,8 +74,14 @@ HWY_INLINE Curve activate(Activation function, Vector x) {
     constexpr float kCubic = kLinear * 0.044715F;
     gate = sigmoid(x * hn::MulAdd(x * x, splat(kCubic), splat(kLinear)));
     gate.slope = gate.slope * hn::MulAdd(x * x, splat(3 * kCubic), splat(kLinear));
+  } else if (function == Activation::sigmoid) {
+    return sigmoid(x);
+  } else if (function == Activation::identity) {
+    return {x, splat(1)};
   } else {
-    return {hn::IfThenZeroElse(x <= zeros(), x), hn::IfThenZeroElse(x <= zeros(), splat(1))};
+    const Vector positive = hn::IfThenZeroElse(x <= zeros(), x);
+    if (function == Activation::relu_squared) return {positive * positive, positive + positive};
+    return {positive, hn::IfThenZeroElse(x <= zeros(), splat(1))};
   }
   return {x * gate.value, hn::MulAdd(x, gate.slope, gate.value)};
 }

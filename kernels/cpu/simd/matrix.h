@@ -34,14 +34,16 @@ void decode_scaled(const Stored& matrix, int64_t row, int64_t col, int64_t count
   }
 }
 
-// The values of the vector of codes that starts in the high nibble of `bytes`.
-HWY_INLINE Vector look_up_nf4(const uint8_t* bytes, const float* codebook) {
+// The values of the vector of codes that starts in the high or the low nibble of `bytes`.
+template <bool kHighFirst>
+HWY_INLINE Vector look_up_nibbles(const uint8_t* bytes, const float* codebook) {
   const hn::Repartition<uint64_t, Floats> wide;
   const hn::Rebind<uint32_t, decltype(wide)> narrow;
   const auto both =
       hn::PromoteTo(wide, hn::PromoteTo(narrow, hn::LoadU(hn::Rebind<uint8_t, decltype(wide)>(), bytes)));
-  const auto codes =
-      hn::And(hn::BitCast(kI32, hn::Or(hn::ShiftRight<4>(both), hn::ShiftLeft<32>(both))), hn::Set(kI32, 15));
+  const auto apart = kHighFirst ? hn::Or(hn::ShiftRight<4>(both), hn::ShiftLeft<32>(both))
+                                : hn::Or(both, hn::ShiftLeft<28>(both));
+  const auto codes = hn::And(hn::BitCast(kI32, apart), hn::Set(kI32, 15));
   const auto lanes = hn::IndicesFromVec(kF32, hn::And(codes, hn::Set(kI32, kLanes - 1)));
   Vector values = hn::TableLookupLanes(load(codebook), lanes);
   for (int first = kLanes; first < 16; first += kLanes) {
@@ -64,15 +66,47 @@ void decode_nf4(const Stored& matrix, int64_t index, int64_t count, float* out) 
     const int64_t stop = std::min(end, (block + 1) * matrix.block_cols);
     if (index % 2 != 0) *out++ = one(index++) * absmax;
     for (; index + kLanes <= stop; index += kLanes, out += kLanes) {
-      store(look_up_nf4(bytes + (index >> 1), codebook) * splat(absmax), out);
+      store(look_up_nibbles<true>(bytes + (index >> 1), codebook) * splat(absmax), out);
     }
     while (index < stop) *out++ = one(index++) * absmax;
+  }
+}
+
+HWY_INLINE float group_scale(const Stored& matrix, int64_t group) {
+  switch (matrix.scale_dtype) {
+    case at::kFloat8_e8m0fnu:
+      return static_cast<const c10::Float8_e8m0fnu*>(matrix.scales)[group];
+    case at::kFloat8_e4m3fn:
+      return static_cast<float>(static_cast<const c10::Float8_e4m3fn*>(matrix.scales)[group]) *
+             matrix.nested[0] / matrix.nested[1];
+    case at::kBFloat16:
+      return static_cast<const c10::BFloat16*>(matrix.scales)[group];
+    case at::kHalf:
+      return static_cast<const c10::Half*>(matrix.scales)[group];
+    default:
+      return static_cast<const float*>(matrix.scales)[group];
+  }
+}
+
+// Groups divide the rows, so they also run evenly over the flattened matrix.
+void decode_grouped(const Stored& matrix, int64_t index, int64_t count, float* out) {
+  const float* const codebook = (matrix.encoding == Encoding::int4 ? kInt4Codebook : kE2m1Codebook).data();
+  const auto* bytes = static_cast<const uint8_t*>(matrix.data);
+  const auto one = [&](int64_t i) { return codebook[(bytes[i / 2] >> (i % 2 * 4)) & 15]; };
+  for (int64_t group = index / matrix.block_cols, end = index + count; index < end; ++group) {
+    const float scale = group_scale(matrix, group);
+    const int64_t stop = std::min(end, (group + 1) * matrix.block_cols);
+    if (index % 2 != 0) *out++ = one(index++) * scale;
+    for (; index + kLanes <= stop; index += kLanes, out += kLanes)
+      store(look_up_nibbles<false>(bytes + (index >> 1), codebook) * splat(scale), out);
+    while (index < stop) *out++ = one(index++) * scale;
   }
 }
 
 void decode(const Stored& matrix, int64_t row, int64_t col, int64_t count, float* out) {
   const int64_t index = row * matrix.stride + col;
   if (matrix.encoding == Encoding::nf4) return decode_nf4(matrix, index, count, out);
+  if (is_grouped(matrix.encoding)) return decode_grouped(matrix, index, count, out);
   if (matrix.encoding == Encoding::scaled) return decode_scaled(matrix, row, col, count, out);
   if (matrix.dtype == at::kFloat) {
     std::memcpy(out, static_cast<const float*>(matrix.data) + index, count * sizeof(float));

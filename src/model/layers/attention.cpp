@@ -82,14 +82,14 @@ class HeadTransform {
 
 void note_facts(Builder& builder, const AttentionLayerSpec& spec) {
   LayerFacts& facts = builder.facts;
-  facts.attention_kinds.insert({.heads = spec.heads,
-                                .kv_heads = spec.kv_heads,
-                                .head_dim = spec.head_dim,
-                                .causal = spec.causal,
-                                .cross = spec.cross,
-                                .window = spec.window > 0,
-                                .softcap = spec.softcap > 0,
-                                .bias = spec.position_bias});
+  facts.mixer_kinds.attention.insert({.heads = spec.heads,
+                                      .kv_heads = spec.kv_heads,
+                                      .head_dim = spec.head_dim,
+                                      .causal = spec.causal,
+                                      .cross = spec.cross,
+                                      .window = spec.window > 0,
+                                      .softcap = spec.softcap > 0,
+                                      .bias = spec.position_bias});
   facts.describe_distinct("sizes", fmt::format("{} {} {} {} {}", builder.spec.vocabulary, builder.spec.hidden,
                                                spec.heads, spec.kv_heads, spec.head_dim));
   facts.describe("attention", fmt::format("{:.3e} {} {:.3e}", spec.scale, spec.window, spec.softcap));

@@ -38,7 +38,7 @@ std::vector<std::string> start_up_problems(const Kernels& kernels, Compute compu
   context.on_refusal = [&](const std::string& message) { refusals.push_back(message); };
   std::vector<std::string> problems = check_kernels(kernels, context, at::kCPU, compute);
   const AttentionKind windowed{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = true};
-  std::ranges::copy(check_attention(kernels, context, at::kCPU, compute, {windowed}),
+  std::ranges::copy(check_mixers(kernels, context, at::kCPU, compute, {.attention = {windowed}}),
                     std::back_inserter(problems));
   problems.insert(problems.end(), refusals.begin(), refusals.end());
   return problems;

@@ -99,7 +99,7 @@ class Attention : public testing::Test {
 
   std::vector<std::string> check_at_start_up(Compute compute, bool softcap = false) {
     const AttentionKind kind{.heads = 2, .kv_heads = 1, .head_dim = 16, .window = true, .softcap = softcap};
-    return check_attention(cuda_kernels(), context, at::kCPU, compute, {kind});
+    return check_mixers(cuda_kernels(), context, at::kCPU, compute, {.attention = {kind}});
   }
 
   static int64_t plans() {

@@ -32,8 +32,9 @@ double bytes_in(const c10::IValue& value) {
 
 // The names of the operands of each operator that is a matrix product.
 const std::map<std::string, std::pair<const char*, const char*>> kProducts = {
-    {"mm", {"self", "mat2"}},         {"bmm", {"self", "mat2"}},           {"addmm", {"mat1", "mat2"}},
-    {"_scaled_mm", {"self", "mat2"}}, {"_scaled_mm_v2", {"self", "mat2"}}, {"_grouped_mm", {"self", "mat2"}}};
+    {"mm", {"self", "mat2"}},          {"bmm", {"self", "mat2"}},        {"addmm", {"mat1", "mat2"}},
+    {"baddbmm", {"batch1", "batch2"}}, {"_scaled_mm", {"self", "mat2"}}, {"_scaled_mm_v2", {"self", "mat2"}},
+    {"_grouped_mm", {"self", "mat2"}}};
 
 void count_operator(const c10::FunctionSchema& schema, Values arguments, Values results) {
   const std::string name = schema.name().substr(std::string_view("aten::").size());

@@ -37,6 +37,10 @@ inline Cost cost_of(const BiasGradientArgs& args) {
   return attention_cost(args.problem, 2, 2, 4);
 }
 
+inline Cost cost_of(const SinkArgs& args) {
+  return {"sinks", (2 * bytes_of(args.out.values) * args.head_dim + 8) * args.tokens * args.heads};
+}
+
 inline Cost cost_of(const RaggedOffsetsArgs& args) {
   return {"ragged_offsets", (8.0 * RaggedOffsetsArgs::kStrides + 8) * args.slots};
 }

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "kernels/cuda/activation_args.h"
+#include "kernels/cuda/convolution_args.h"
 #include "kernels/cuda/cross_entropy_args.h"
 #include "kernels/cuda/dropout_args.h"
 #include "kernels/cuda/head_args.h"
@@ -43,7 +44,8 @@ inline double values_in(const Source& source) {
 }
 
 inline double bytes_in(const Source& source) {
-  const double scale = source.scale_codes != nullptr ? 1 : bytes_of(source.scales);
+  const double scale =
+      source.scale_codes != nullptr ? 1 : bytes_of(source.scales) + bytes_of(source.group_scales);
   const int64_t block = std::max<int64_t>(source.block_rows, 1) * std::max<int64_t>(source.block_cols, 1);
   return values_in(source) * ((source.codes != nullptr ? 0.5 : bytes_of(source.values)) + scale / block);
 }
@@ -120,10 +122,23 @@ inline Cost cost_of(const RopeArgs& args) {
   return cost;
 }
 
-inline Cost cost_of(const ActivationArgs& args) {
-  const int wide = args.gated ? 2 : 1;
-  const int values = args.d_out.values.data != nullptr ? 2 * wide + 1 : wide + 1;
-  return {"activation", bytes_of(args.x) * values * args.tokens * args.width};
+inline Cost cost_of(const GateArgs& args) {
+  double each = 0;
+  for (const HeadsOf& heads : {args.gate, args.x, args.d_out, args.out, args.d_x})
+    each += bytes_of(heads.tokens);
+  return {"activation", each * args.tokens * args.heads * args.width};
+}
+
+inline Cost cost_of(const ClampedSwigluArgs& args) {
+  return {"activation", bytes_of(args.x) * (bytes_of(args.d_out) > 0 ? 5 : 3) * args.tokens * args.width};
+}
+
+inline Cost cost_of(const ConvolutionArgs& args) {
+  return {"convolve", 2 * bytes_of(args.x) * args.tokens * args.width};
+}
+
+inline Cost cost_of(const ExpertBiasArgs& args) {
+  return {"expert_bias", 2 * bytes_of(args.values) * args.rows * args.width};
 }
 
 inline Cost cost_of(const DropoutArgs& args) {

@@ -57,7 +57,7 @@ namespace {
 at::Tensor wide_product(const at::Tensor& a, const at::Tensor& b, const Call& call) {
   TORCH_CHECK(a.scalar_type() == b.scalar_type() && a.element_size() == 2);
   TORCH_CHECK(call["out_dtype"].toScalarType() == at::kFloat);
-  return a.to(at::kFloat).mm(b.to(at::kFloat));
+  return a.to(at::kFloat).matmul(b.to(at::kFloat));
 }
 
 Results mm(const Call& call) {
@@ -157,6 +157,7 @@ TORCH_LIBRARY_IMPL(aten, CPU, library) {
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
   using torch::CppFunction;
   library.impl("mm.dtype", CppFunction::makeFromBoxedFunction<boxed<mm>>());
+  library.impl("bmm.dtype", CppFunction::makeFromBoxedFunction<boxed<mm>>());
   library.impl("mm.dtype_out", CppFunction::makeFromBoxedFunction<boxed<mm_out>>());
   library.impl("addmm.dtype_out", CppFunction::makeFromBoxedFunction<boxed<addmm_out>>());
   library.impl("_scaled_mm.out", CppFunction::makeFromBoxedFunction<boxed<scaled_mm_out>>());

@@ -160,6 +160,63 @@ void add_linears(std::vector<Case>& cases, Compute compute) {
   add({.storages = {in_place}, .ranks = {8}, .counts = {0, 0}});
 }
 
+void add_grouped_encodings(std::vector<Case>& cases) {
+  Storage wide_scales = kInt4;
+  wide_scales.dtype = at::kFloat;
+  wide_scales.block_cols = 96;
+  Storage short_groups = kInt4;
+  short_groups.dtype = at::kHalf;
+  short_groups.block_cols = 8;
+  for (const Storage& storage : {kMxfp4, kNvfp4, kInt4, wide_scales, short_groups}) {
+    for (const at::ScalarType out : {at::kFloat, kBf16, at::kHalf}) {
+      for (const Values values : {Values::ordinary, Values::non_finite})
+        cases.push_back(
+            widen_case({.storage = storage, .rows = 90, .cols = 96, .out = out, .values = values}));
+    }
+    cases.push_back(widen_add_round_case({.storage = storage, .rows = 9, .out = kBf16}));
+  }
+  for (const Compute compute : {Compute::fp32, Compute::bf16, Compute::fp16, Compute::fp8}) {
+    for (const Direction direction : {Direction::forward, Direction::backward}) {
+      cases.push_back(product_case({.compute = compute,
+                                    .direction = direction,
+                                    .storages = {kMxfp4, kNvfp4, kInt4},
+                                    .in = 672,
+                                    .outs = {19, 64, 45}}));
+    }
+    if (compute == Compute::fp8) continue;
+    for (const Storage& storage : {kMxfp4, kNvfp4, kInt4}) {
+      cases.push_back(linear_case({.compute = compute,
+                                   .storages = {storage},
+                                   .in = 96,
+                                   .outs = {24, 24},
+                                   .ranks = {8},
+                                   .counts = {0, 9, 0, 1, 40, 0},
+                                   .bias = true}));
+    }
+  }
+}
+
+void add_recurrent(std::vector<Case>& cases, at::ScalarType dtype) {
+  cases.push_back(convolution_case({.dtype = dtype}));
+  cases.push_back(convolution_case({.dtype = dtype, .lengths = {}}));
+  cases.push_back(convolution_case({.dtype = dtype, .lengths = {2}, .channels = 3, .taps = 5}));
+  cases.push_back(
+      convolution_case({.dtype = dtype, .lengths = {70, 3}, .channels = 301, .taps = 3, .bias = true}));
+  for (const bool delta : {false, true}) {
+    const auto add = [&](RecurrenceSetup setup) {
+      setup.dtype = dtype;
+      setup.delta = delta;
+      cases.push_back(recurrence_case(setup));
+    };
+    add({});
+    add({.lengths = {}});
+    add({.lengths = {64, 32, 33, 63, 1}, .key_heads = 2, .heads = 6, .key_dim = 7, .value_dim = 5});
+    add({.lengths = {140}, .heads = 1, .key_dim = 128, .value_dim = 16});
+    add({.lengths = {3, 70}, .heads = 1, .key_dim = 20, .value_dim = 70});
+    add({.values = Values::extreme});
+  }
+}
+
 void add_routing_and_head(std::vector<Case>& cases, at::ScalarType dtype) {
   for (int flags = 0; flags < 4; ++flags) {
     const bool first = (flags & 1) != 0;
@@ -173,6 +230,17 @@ void add_routing_and_head(std::vector<Case>& cases, at::ScalarType dtype) {
   }
   cases.push_back(
       routing_case({.rows = {.dtype = dtype, .tokens = 70, .width = 300}, .experts = 70, .chosen = 8}));
+  for (const bool renormalise : {false, true}) {
+    cases.push_back(routing_case({.rows = {.dtype = dtype, .tokens = 40},
+                                  .experts = renormalise ? 96 : 64,
+                                  .chosen = 6,
+                                  .sigmoid = true,
+                                  .renormalise = renormalise,
+                                  .groups = renormalise ? 8 : 32,
+                                  .kept_groups = 3,
+                                  .scaled = true}));
+  }
+  cases.push_back(routing_case({.rows = {.dtype = dtype}, .scaled = true}));
   cases.push_back(routing_case({.rows = {.dtype = dtype}, .experts = 3, .chosen = 3}));
   cases.push_back(routing_case({.rows = {.dtype = dtype, .values = Values::extreme}, .chosen = 1}));
   cases.push_back(routing_case({.rows = {.dtype = dtype, .values = Values::non_finite}, .sigmoid = true}));
@@ -213,13 +281,17 @@ void add_rows(std::vector<Case>& cases, const RowsSetup& rows) {
                                .x = rows.dtype,
                                .centered = flag && rows.values != Values::extreme,
                                .residual = flag == (rows.values == Values::extreme)}));
-    for (const Activation function :
-         {Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
+    for (const Activation function : {Activation::silu, Activation::gelu, Activation::gelu_tanh,
+                                      Activation::relu, Activation::relu_squared}) {
       cases.push_back(activation_case(rows, function, flag));
     }
     cases.push_back(softmax_case(rows, flag ? 30 : 0));
     cases.push_back(dropout_case(rows, flag ? 0.3F : 0));
   }
+  cases.push_back(activation_case(rows, Activation::clamped_swiglu, /*gated=*/true));
+  if (rows.values != Values::ordinary) return;
+  for (const Activation function : {Activation::silu, Activation::sigmoid, Activation::identity})
+    cases.push_back(gate_case(rows, function == Activation::identity ? 1 : 3, function));
 }
 
 void add_rope(std::vector<Case>& cases, at::ScalarType dtype) {
@@ -250,6 +322,9 @@ void add_attention(std::vector<Case>& cases, at::ScalarType operands) {
   for (const int64_t head_dim : {7, 20, 80, 128, 256}) add({.heads = 2, .head_dim = head_dim});
   for (const int64_t window : {2, 9}) add({.window = window});
   add({.window = 9, .softcap = 1.5F});
+  add({.sinks = true});
+  add({.lengths = {130, 2}, .head_dim = 20, .window = 9, .sinks = true, .values = Values::extreme});
+  add({.heads = 2, .kv_heads = 1, .head_dim = 512});
   add({.causal = false});
   add({.kv_heads = 4, .bias = true});
   add({.lengths = {300, 9}, .head_dim = 16, .causal = false, .softcap = 2, .bias = true});
@@ -280,6 +355,7 @@ std::vector<Case> make_all_cases() {
     add_frozen_products(cases, compute, Direction::backward);
     add_linears(cases, compute);
   }
+  add_grouped_encodings(cases);
   add_dense_products(cases);
   for (const at::ScalarType dtype : kActivationDtypes) {
     for (const auto& [tokens, width] : {std::pair{0, 64}, {3, 5}, {7, 37}, {70, 576}, {4, 5003}}) {
@@ -288,6 +364,7 @@ std::vector<Case> make_all_cases() {
     for (const Values values : kUnusual)
       add_rows(cases, {.dtype = dtype, .tokens = 9, .width = 72, .values = values});
     add_rope(cases, dtype);
+    add_recurrent(cases, dtype);
     add_routing_and_head(cases, dtype);
   }
   for (const at::ScalarType operands : {at::kFloat, kBf16, at::kHalf}) add_attention(cases, operands);

@@ -211,6 +211,22 @@ std::vector<Case> model_sized_cases() {
                                    .counts = {300, 0, 1, 129, 64, 0, 500, 7}}));
     }
   }
+  // Qwen3.5 and Nemotron-H.
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    cases.push_back(convolution_case({.dtype = dtype, .lengths = {700, 3, 300}, .channels = 8192}));
+    cases.push_back(recurrence_case({.dtype = dtype,
+                                     .lengths = {700, 3, 300},
+                                     .key_heads = 4,
+                                     .heads = 8,
+                                     .key_dim = 128,
+                                     .value_dim = 128}));
+    cases.push_back(recurrence_case({.dtype = dtype,
+                                     .lengths = {700, 3, 300},
+                                     .heads = 16,
+                                     .key_dim = 128,
+                                     .value_dim = 64,
+                                     .delta = false}));
+  }
   for (const at::ScalarType operands : {at::kFloat, at::kBFloat16, at::kHalf}) {
     for (const int64_t window : {0, 200}) {
       cases.push_back(attention_case(
@@ -224,6 +240,10 @@ std::vector<Case> model_sized_cases() {
     add({.lengths = {1024, 1024}, .heads = 32, .kv_heads = 8, .head_dim = 128, .spare = 16});
     add({.lengths = std::vector<int64_t>(600, 19), .heads = 9, .kv_heads = 3, .spare = 16});
     add({.lengths = {1500, 70}, .heads = 4, .kv_heads = 1, .head_dim = 256, .window = 512});
+    // gpt-oss, Gemma 4's full layers, and DeepSeek-V3.
+    add({.lengths = {1100, 70}, .heads = 16, .kv_heads = 2, .window = 128, .sinks = true, .spare = 16});
+    add({.lengths = {1100, 70}, .heads = 8, .kv_heads = 1, .head_dim = 512});
+    add({.lengths = {1100, 70}, .heads = 8, .kv_heads = 8, .head_dim = 192});
     // Gemma 2's two sizes of head.
     add({.lengths = {1500, 3, 513},
          .heads = 8,

@@ -10,7 +10,8 @@ namespace upcast::kernels::checks {
 inline const std::vector<std::string> kOperations{
     "widen",         "widen_add_round", "frozen_product", "linear", "experts",    "routing",
     "head",          "dense_product",   "norm",           "rope",   "activation", "attention",
-    "softmax_chunk", "dropout",         "sum_of_squares", "adamw",  "quantise"};
+    "softmax_chunk", "dropout",         "sum_of_squares", "adamw",  "quantise",   "convolution",
+    "recurrence"};
 
 // all_cases(), and those that reach paths which only this backend has.
 const std::vector<Case>& cuda_cases();
