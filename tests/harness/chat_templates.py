@@ -158,6 +158,12 @@ def tokenizer_for(template):
 
 
 def transformers_text(template, messages, **options):
+    if (
+        "content is none" in template
+    ):  # apply_chat_template drops a null, and with it this template's tool calls
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        return render_jinja_template([messages], chat_template=template, **options)[0][0]
     return _tokenizer().auto.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
 
 

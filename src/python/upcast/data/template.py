@@ -1,4 +1,4 @@
-"""Runs a chat template through transformers, under limits, and finds out what the template reads."""
+"""Runs a chat template in transformers' sandbox, under limits, and finds out what the template reads."""
 
 from __future__ import annotations
 
@@ -49,6 +49,14 @@ class _OutOfTime(BaseException):
     """Jinja catches any Exception while it folds constants."""
 
 
+def _compiled(source: str) -> jinja2.Template:
+    """In transformers' sandbox. Its apply_chat_template would drop the functions among the variables, and the
+    null content by which some templates know a tool call."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)
+
+
 class Template:
     """A template with its variables. Templates pass over whatever they were not written for, so each property
     renders a small dialogue to see what becomes of one thing in it."""
@@ -81,12 +89,10 @@ class Template:
             variables["upcast_mark"] = _mark
         try:
             signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
-            text = self.tokenizer.auto.apply_chat_template(
-                messages,
-                chat_template=self._marking if mark else self.source,
+            text = _compiled(self._marking if mark else self.source).render(
+                {"tools": None, "documents": None, **self.tokenizer.auto.special_tokens_map, **variables},
+                messages=messages,
                 add_generation_prompt=prompt,
-                tokenize=False,
-                **variables,
             )
             if len(text) > _MAX_CHARACTERS:
                 raise MemoryError
