@@ -28,6 +28,7 @@ const Kernels& cpu_kernels() {
       .dropout = cpu::dropout,
       .sum_of_squares = cpu::sum_of_squares,
       .adamw = cpu::adamw,
+      .fused = {.look_up = cpu::look_up},
   };
   return cpu::supported_simd().empty() ? reference_kernels() : kBackend;
 }

@@ -26,5 +26,6 @@ SoftmaxChunk softmax_chunk;
 Dropout dropout;
 SumOfSquares sum_of_squares;
 AdamW adamw;
+LookUp look_up;
 
 }  // namespace upcast::kernels::cpu

@@ -83,6 +83,18 @@ int64_t mask_type(const AttentionSpec& spec) {
   return spec.causal ? 1 : 0;  // CausalFromTopLeft, NoCustomMask
 }
 
+// Backward has a block for each head of each example, and for each split of its keys. Splits add their shares
+// of the query's gradient in an order that varies, so only wide heads get them: those are few, and would
+// leave most of a GPU idle. At 512 channels each block has 256 KiB of scratch.
+int64_t key_splits(const Qkv& in, Run run, const Side& keys) {
+  constexpr int64_t kBlocksForAnExample = 256;
+  constexpr int64_t kMostBlocks = 2048;
+  constexpr int64_t kFewestKeys = 128;
+  if (in.q.size(2) <= AttentionProblem::kWidestHead) return 1;
+  const int64_t blocks = std::min(kBlocksForAnExample, kMostBlocks / (run.end - run.first));
+  return std::max<int64_t>(1, std::min(blocks / in.q.size(1), keys.longest / kFewestKeys));
+}
+
 at::Tensor joined(const std::vector<at::Tensor>& of_runs) {
   return of_runs.size() == 1 ? of_runs.front() : at::cat(of_runs);
 }
@@ -129,12 +141,12 @@ Qkv efficient_backward(const at::Tensor& d_out, const Qkv& grouped, const Attent
   for (const Run run : runs_of(grouped, spec)) {
     const Side queries(*spec.queries, run);
     const Side keys(*spec.keys, run);
-    // Splitting the keys would add their shares of the query's gradient in an order that varies.
     auto [q, k, v, bias] = at::_efficient_attention_backward(
         queries.of(d_out, heads), queries.of(grouped.q, heads), keys.of(grouped.k, heads),
         keys.of(grouped.v, heads), /*bias=*/{}, queries.of(result.out, heads), queries.offsets, keys.offsets,
         queries.longest, keys.longest, saved[kLogSumExp], /*dropout_p=*/0.0, saved[kSeed], saved[kOffset],
-        mask_type(spec), /*bias_requires_grad=*/false, spec.scale, /*num_splits_key=*/1, window_of(spec));
+        mask_type(spec), /*bias_requires_grad=*/false, spec.scale, key_splits(grouped, run, keys),
+        window_of(spec));
     saved += kSavedByLibTorch;
     gradients[0].push_back(q.squeeze(0));
     gradients[1].push_back(regroup(k));

@@ -85,6 +85,7 @@ class Chunked {
   void scan(bool backward, const at::Tensor& in, const at::Tensor& out, const at::Tensor& states,
             const at::Tensor& written) const {
     launch(ScanArgs{.chunks = chunks_,
+                    .positions = gates_.positions,
                     .value_dim = static_cast<int>(in.size(2)),
                     .tensor_cores = tensor_cores_,
                     .backward = backward,

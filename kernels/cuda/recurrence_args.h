@@ -63,6 +63,7 @@ void launch(const ChunkWeightsArgs& args);
 // transposed, with a row for each of a head's values.
 struct ScanArgs {
   Chunks chunks;
+  const int64_t* positions;
   int value_dim;
   bool tensor_cores;  // needs bf16, and 96 KiB of shared memory
   bool backward;

@@ -60,6 +60,13 @@ __global__ void __launch_bounds__(kChunk) chunk_weights(ChunkWeightsArgs args) {
   const int64_t column = int64_t{blockIdx.x} * chunks.readers * kChunk + j;
   const Gate gate = gate_of(chunks, args.gates, own, j);
   decays[j] = gate.decay;
+  // The dots come first, since loads cannot be moved past the stores below. They wait where L and the inverse
+  // go.
+#pragma unroll 16
+  for (int i = 0; i < kChunk; ++i) {
+    inverse[i][j] = dots[i * kChunk];
+    lower[i][j] = delta ? dots[(kChunk + i) * kChunk] : 0.0F;
+  }
   __syncthreads();
 
   float from_start = 1;
@@ -70,8 +77,8 @@ __global__ void __launch_bounds__(kChunk) chunk_weights(ChunkWeightsArgs args) {
     } else {
       weight *= decays[i];
     }
-    store_one(chunks.mixers, column + i * kChunk, i >= j ? weight * dots[i * kChunk] : 0.0F);
-    if (delta && i > j) lower[i][j] = weight * dots[(kChunk + i) * kChunk];
+    store_one(chunks.mixers, column + i * kChunk, i >= j ? weight * inverse[i][j] : 0.0F);
+    lower[i][j] *= weight;
   }
   float* factors = chunks.factors + int64_t{blockIdx.x} * kFactors * kChunk + j;
   factors[kFromStart * kChunk] = from_start;
@@ -151,7 +158,8 @@ __global__ void __launch_bounds__(kThreads) chunk_gradients(ChunkGradientArgs ar
   const Chunks& chunks = args.chunks;
   const Own own = own_chunk(chunks);
   const auto j = static_cast<int>(threadIdx.x);
-  const Gate gate = j < kChunk ? gate_of(chunks, args.gates, own, j) : Gate{};
+  const int col = j % kChunk;
+  const Gate gate = gate_of(chunks, args.gates, own, col);
   if (j < kChunk) decays[j] = gate.decay;
   through_states(args, own, of_reads, of_writes);
 
@@ -163,28 +171,35 @@ __global__ void __launch_bounds__(kThreads) chunk_gradients(ChunkGradientArgs ar
   }
   passing = reduce_block(passing, Add{}, 0.0F);  // its barriers also publish the three vectors
 
-  // Thread j goes down column j of M and L, and then back up, summing.
+  // `of_pairs` first holds G, and then each pair's share of its rate's gradient.
+  float decay = 1;
+  for (int i = 0; j < kChunk && i < kChunk; ++i) {
+    if (i > j) decay *= decays[i];
+    of_pairs[i][j] = decay;
+  }
+  __syncthreads();
+  const float* dots = chunks.dots + own.of_keys * chunks.readers * kChunk + col;
+  const int64_t column = int64_t{blockIdx.x} * chunks.readers * kChunk + col;
+  for (int i = j / kChunk; i < kChunk; i += kThreads / kChunk) {
+    float share = 0;
+    for (int row = i; row < chunks.readers; row += kChunk) {
+      const bool counts = row == i ? i >= col : i > col;
+      const float d_mixer = counts ? args.d_mixers[column + row * kChunk] * of_pairs[i][col] : 0.0F;
+      share = fmaf(d_mixer, dots[row * kChunk], share);
+      store_one(args.d_dots, column + row * kChunk, d_mixer * gate.rate);
+    }
+    of_pairs[i][col] = share;
+  }
+  __syncthreads();
+
+  // Thread j goes down column j, and then back up, summing.
   float d_rate = 0;
   if (j < kChunk) {
-    const float* dots = chunks.dots + own.of_keys * chunks.readers * kChunk + j;
-    const int64_t column = int64_t{blockIdx.x} * chunks.readers * kChunk + j;
-    float decay = 1;
-    for (int i = 0; i < kChunk; ++i) {
-      if (i > j) decay *= decays[i];
-      float share = 0;
-      for (int row = i; row < chunks.readers; row += kChunk) {
-        const bool counts = row == i ? i >= j : i > j;
-        const float d_mixer = counts ? args.d_mixers[column + row * kChunk] * decay : 0.0F;
-        store_one(args.d_dots, column + row * kChunk, d_mixer * gate.rate);
-        share = fmaf(d_mixer, dots[row * kChunk], share);
-      }
-      d_rate += share;
-      of_pairs[i][j] = share * gate.rate;
-    }
+    for (int i = 0; i < kChunk; ++i) d_rate += of_pairs[i][j];
     const float of_write = of_writes[j] * decay;
     d_rate += of_write;
     float later = of_write * gate.rate;
-    for (int i = kChunk - 1; i > j; --i) of_pairs[i][j] = later += of_pairs[i][j];
+    for (int i = kChunk - 1; i > j; --i) of_pairs[i][j] = later += of_pairs[i][j] * gate.rate;
   }
   __syncthreads();
 

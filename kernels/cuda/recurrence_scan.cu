@@ -13,6 +13,23 @@ __host__ __device__ int blocks_per_head(const Chunks& chunks) {
   return static_cast<int>(divide_up(chunks.value_width, kScanWarps * kValueMultiple));
 }
 
+// Nothing passes from one example to the next, so the tokens are cut into stretches that are scanned at the
+// same time. Some stretches are empty.
+__host__ __device__ int stretches(const Chunks& chunks) {
+  constexpr int64_t kFewestChunks = 4;
+  constexpr int64_t kMost = 32;
+  const int64_t wanted = divide_up(chunks.count, kFewestChunks);
+  return static_cast<int>(wanted < kMost ? wanted : kMost);
+}
+
+// The chunk in which a stretch's first example starts. What leaves that chunk, in either direction, does not
+// depend on what enters it. So one neighbour computes the chunk, and the other only warms up on it, from
+// zero.
+__device__ __forceinline__ int seam(const ScanArgs& args, int stretch) {
+  const int64_t token = args.chunks.tokens * stretch / stretches(args.chunks);
+  return static_cast<int>((token - args.positions[token]) / kChunk);
+}
+
 // A warp's share of one chunk.
 template <typename Cores>
 struct Share {
@@ -22,6 +39,7 @@ struct Share {
   int head;
   int first_value;
   int64_t chunk;
+  bool warms_up;  // and so writes nothing
 
   __device__ __forceinline__ int64_t of_head() const { return head * args.chunks.count + chunk; }
   __device__ __forceinline__ int64_t of_keys() const {
@@ -55,6 +73,7 @@ struct Share {
   }
 
   __device__ __forceinline__ void write(const ByToken& values) const {
+    if (warms_up) return;
     for_present(args.out, [&](int n, int i, int64_t index) {
       Cores::store_value(args.out.values, index, values[n][i]);
     });
@@ -64,6 +83,7 @@ struct Share {
   template <int kCount>
   __device__ __forceinline__ void keep(const FragmentC (&values)[kCount], Array buffer, int cols,
                                        int first_col = 0) const {
+    if (warms_up) return;
     const int64_t row = of_head() * args.chunks.value_width + first_value + fragment_row(0);
     const int64_t first = row * cols + first_col + fragment_col(0);
     for_elements<kCount>([&](int n, int i) {
@@ -149,20 +169,27 @@ __device__ __forceinline__ void step_backward(const Share<Cores>& share,
 template <typename Cores, bool kBackward>
 __global__ void __launch_bounds__(kScanWarps* kWarp, 1) scan(const __grid_constant__ ScanArgs args) {
   const Chunks& chunks = args.chunks;
-  const auto block = static_cast<int>(blockIdx.x);
+  const auto stretch = static_cast<int>(blockIdx.x % stretches(chunks));
+  const auto block = static_cast<int>(blockIdx.x / stretches(chunks));
   const int head = block / blocks_per_head(chunks);
   const int first_value =
       (block % blocks_per_head(chunks) * kScanWarps + static_cast<int>(threadIdx.x / kWarp)) * kValueMultiple;
-  const auto share = [&](int64_t step) {
-    return Share<Cores>{args, head, first_value, kBackward ? chunks.count - 1 - step : step};
+  const bool is_last = stretch + 1 == stretches(chunks);
+  const int first = seam(args, stretch);
+  const int last = is_last ? static_cast<int>(chunks.count - 1) : seam(args, stretch + 1);
+  const bool warms_up = kBackward ? !is_last : stretch > 0;
+  if (warms_up && first == last) return;
+  const auto share = [&](int step) {
+    return Share<Cores>{args, head, first_value, kBackward ? last - step : first + step,
+                        warms_up && step == 0};
   };
 
   FragmentC state[Cores::kWidth / 8]{};
   share(0).fetch();
 #pragma unroll 1
-  for (int64_t step = 0; step < chunks.count; ++step) {
+  for (int step = 0; step <= last - first; ++step) {
     Cores::await();
-    if (step + 1 < chunks.count) share(step + 1).fetch();
+    if (step < last - first) share(step + 1).fetch();
     if (first_value >= chunks.value_width) continue;  // the whole warp, which still helps to fetch
     if constexpr (kBackward) {
       step_backward(share(step), state);
@@ -175,8 +202,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarp, 1) scan(const __grid_consta
 template <typename Cores>
 void start(const ScanArgs& args) {
   enqueue("recurrence_scan", args.backward ? scan<Cores, true> : scan<Cores, false>,
-          int64_t{args.chunks.heads} * blocks_per_head(args.chunks), kScanWarps * kWarp, args,
-          Cores::kSharedBytes);
+          int64_t{args.chunks.heads} * blocks_per_head(args.chunks) * stretches(args.chunks),
+          kScanWarps * kWarp, args, Cores::kSharedBytes);
 }
 
 template <int kWidth>

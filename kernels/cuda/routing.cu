@@ -95,28 +95,37 @@ __global__ void __launch_bounds__(kThreads) choose(ChooseArgs args) {
     slots.weights[slot] = slots.weights[slot] / divisor * scale_of(slots, slots.choices[slot]);
 }
 
-// A counting sort with one block per expert. Each thread has a run of the slots, so their order is kept.
+// A counting sort with one block per expert. Each warp has a run of the slots, and its lanes take
+// neighbouring ones, so their order is kept.
 __global__ void __launch_bounds__(kThreads) sort_slots(SortSlotsArgs args) {
-  __shared__ int of_thread[kThreads];
+  constexpr int kWarps = kThreads / kWarp;
+  __shared__ int of_warp[kWarps];
   const Slots& slots = args.slots;
   const auto expert = static_cast<int>(blockIdx.x);
+  const auto lane = static_cast<int>(threadIdx.x % kWarp);
+  const auto warp = static_cast<int>(threadIdx.x / kWarp);
   const int64_t all = slots.tokens * slots.chosen;
-  const int64_t run = divide_up(all, kThreads);
-  const int64_t begin = threadIdx.x * run;
+  const int64_t run = divide_up(all, kThreads) * kWarp;
+  const int64_t begin = warp * run;
   const int64_t end = begin + run < all ? begin + run : all;
 
   int before = 0;
   int own = 0;
-  for (int64_t slot = begin; slot < end; ++slot) {
+  for (int64_t slot = begin + lane; slot < end; slot += kWarp) {
     before += slots.choices[slot] < expert ? 1 : 0;
     own += slots.choices[slot] == expert ? 1 : 0;
   }
-  of_thread[threadIdx.x] = own;
-  const int start = reduce_block(before, Add{}, 0);  // its barriers also publish `of_thread`
+  own = reduce_lanes(own, Add{});
+  if (lane == 0) of_warp[warp] = own;
+  const int start = reduce_block(before, Add{}, 0);  // its barriers also publish `of_warp`
   int place = start;
-  for (unsigned thread = 0; thread < threadIdx.x; ++thread) place += of_thread[thread];
-  for (int64_t slot = begin; slot < end; ++slot) {
-    if (slots.choices[slot] == expert) slots.places[slot] = place++;
+  for (int earlier = 0; earlier < warp; ++earlier) place += of_warp[earlier];
+  for (int64_t first = begin; first < end && own > 0; first += kWarp) {
+    const bool is_own = first + lane < end && slots.choices[first + lane] == expert;
+    const unsigned owners = __ballot_sync(kAllLanes, is_own);
+    if (is_own) slots.places[first + lane] = place + __popc(owners & ((1U << lane) - 1));
+    place += __popc(owners);
+    own -= __popc(owners);
   }
   if (threadIdx.x != kThreads - 1) return;
   args.ends[expert] = place;

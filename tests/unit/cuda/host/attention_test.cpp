@@ -131,6 +131,24 @@ TEST_F(Attention, TakesTheFastestKernelThatFits) {
   EXPECT_THAT(route({.operands = kBf16, .head_dim = 264, .softcap = 5}), IsEmpty());
 }
 
+TEST_F(Attention, SinksAndWideHeadsStayOnFusedKernels) {
+  const AttentionSetup sinks{.operands = kBf16, .head_dim = 64, .window = 4, .sinks = true};
+  EXPECT_EQ(route_on(90, sinks), kCudnn);
+  EXPECT_EQ(route_on(80, sinks), kFlash);
+  EXPECT_EQ(route_on(90, {.operands = kBf16, .head_dim = 512}), kEfficient);
+}
+
+// The backward's scratch would pad each of these examples to the longest.
+TEST_F(Attention, WideHeadsTakeAFewCallsForOneLongExampleAmongManyShortOnes) {
+  simt::counts_only() = true;
+  std::vector<int64_t> lengths(200, 2);
+  lengths[100] = 2048;
+  const Batch batch(lengths, 512);
+  const AttentionResult result = forward(batch);
+  EXPECT_THAT(launches().at(kEfficient), testing::AllOf(testing::Gt(1), testing::Lt(5)));
+  EXPECT_EQ(backward(batch, result).k.sizes(), batch.inputs.k.sizes());
+}
+
 // OnHopper.MatchesTheReference has only the first route of each case.
 TEST_F(Attention, FlashMatchesTheReference) {
   start(80);

@@ -93,6 +93,16 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return value;
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  unsigned votes = vote ? 1U << threadIdx.x % 32 : 0;
+  for (int distance = 16; distance > 0; distance /= 2) votes |= __shfl_xor_sync(mask, votes, distance);
+  return votes;
+}
+
+inline int __popc(unsigned bits) {
+  return __builtin_popcount(bits);
+}
+
 template <typename Vector>
 void __stwb(Vector* to, Vector value) {
   *to = value;

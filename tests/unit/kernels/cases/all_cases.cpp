@@ -213,6 +213,9 @@ void add_recurrent(std::vector<Case>& cases, at::ScalarType dtype) {
     add({.lengths = {64, 32, 33, 63, 1}, .key_heads = 2, .heads = 6, .key_dim = 7, .value_dim = 5});
     add({.lengths = {140}, .heads = 1, .key_dim = 128, .value_dim = 16});
     add({.lengths = {3, 70}, .heads = 1, .key_dim = 20, .value_dim = 70});
+    // A GPU scans these in four stretches: with seams inside a chunk and at its start, and some empty.
+    add({.lengths = {150, 170, 2, 510}, .heads = 1});
+    add({.lengths = {128, 192, 236, 220}, .heads = 1});
     add({.values = Values::extreme});
   }
 }
