@@ -100,12 +100,16 @@ def count_update(program: Path, entry: Entry, layers: int, changes: dict | None 
 
 
 def count_entry(program: Path, entry: Entry) -> dict:
-    lines = [count_update(program, entry, layers) for layers in (1, 2)]
-    one, two = map(items_of, lines)
+    """Counts one and two periods of the blocks, and extends that to them all; or all, if none repeats."""
+    shape = entry.work.shape
+    depths = (shape.period, 2 * shape.period) if shape.layers > shape.period else (shape.layers,)
+    lines = [count_update(program, entry, layers) for layers in depths]
+    one, two = items_of(lines[0]), items_of(lines[-1])
     items = {}
     for kind, found in two.items():
-        per_layer = found.plus(one.get(kind, Item()), -1)
-        items[kind] = found.plus(per_layer, entry.work.shape.layers - 2)
+        per_period = found.plus(one.get(kind, Item()), -1)
+        items[kind] = found.plus(per_period, (shape.layers - depths[-1]) // shape.period)
+    launches = lines[-1]["launches"] - (lines[0]["launches"] if len(lines) > 1 else 0)
     total = Item()
     for item in items.values():
         total = total.plus(item)
@@ -115,8 +119,8 @@ def count_entry(program: Path, entry: Entry) -> dict:
         "label": entry.label,
         "operations": {kind: asdict(item) for kind, item in by_time},
         "total": asdict(total),
-        "launches_per_block": lines[1]["launches"] - lines[0]["launches"],
-        "host_waits": lines[1]["host_waits"],
+        "launches_per_block": round(launches / shape.period),
+        "host_waits": lines[-1]["host_waits"],
         "estimated_host_seconds": host_seconds,
         "estimated_tokens_per_second": sum(entry.work.lengths) / max(total.estimated_seconds, host_seconds),
     }
@@ -127,7 +131,7 @@ def share_of_lora(program: Path, entry: Entry) -> float:
     changes = [{}, {"adapter.layers_to_transform": [0]}]
     both, first = (items_of(count_update(program, entry, 2, change)).values() for change in changes)
     added = sum(item.estimated_seconds for item in both) - sum(item.estimated_seconds for item in first)
-    weights = sum(out * in_ for out, in_ in entry.work.shape.projections().values())
+    weights = sum(out * in_ for out, in_ in entry.work.shape.projections(0).values())
     return added / (4 * weights * sum(entry.work.lengths) / FLOPS_PER_SECOND["16-bit"])
 
 

@@ -14,7 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workloads import Shape, Workload, write_model
+from shapes import Shape
+from workloads import Workload, write_model
 
 ROOT = Path(__file__).resolve().parents[1]
 LARGE = Shape("2b", "llama", 32, 2048, 8192, 16, 4, 128, 16384, False)

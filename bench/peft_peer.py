@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import fully_shard
-from workloads import ALPHA, IGNORED, RANK, TARGETS
+from workloads import ALPHA, IGNORED, RANK
 
 Record = dict[str, list[int]]
 
@@ -45,9 +45,10 @@ def load(options: argparse.Namespace, device: torch.device, ranks: int) -> torch
     base = transformers.AutoModelForCausalLM.from_pretrained(
         options.model,
         dtype={"fp32": torch.float32, "bf16": torch.bfloat16}[options.compute],
-        attn_implementation="flash_attention_2" if flash else "sdpa",
+        attn_implementation="flash_attention_2" if flash else None,  # SDPA wherever a model has it
+        experts_implementation=options.experts,
     ).to(device)
-    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=TARGETS)
+    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=options.targets.split(","))
     model = peft.get_peft_model(base, config, autocast_adapter_dtype=False)  # no casts around the adapter
     for block in base.model.layers:
         if options.compiled:
@@ -61,12 +62,13 @@ def load(options: argparse.Namespace, device: torch.device, ranks: int) -> torch
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("--model", "--data", "--result", "--device", "--compute"):
+    for name in ("--model", "--data", "--result", "--device", "--compute", "--targets"):
         parser.add_argument(name, required=True)
     for name in ("--batch-size", "--micro-batch-tokens"):
         parser.add_argument(name, type=int, required=True)
     for name in ("--packed", "--compiled"):
         parser.add_argument(name, action="store_true")
+    parser.add_argument("--experts", help="transformers' experts_implementation, if not its default")
     options = parser.parse_args()
 
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -2,7 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from workloads import LLAMA3_8B, QWEN3_8B, QWEN3_600M, SMOLLM2_135M, Workload
+from shapes import (
+    GEMMA4_E2B,
+    GPT_OSS_20B,
+    LLAMA3_8B,
+    QWEN3_8B,
+    QWEN3_600M,
+    QWEN35_4B,
+    QWEN35_800M,
+    SMOLLM2_135M,
+    Shape,
+)
+from workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -13,6 +24,7 @@ class Entry:
     storage: str = "bf16"  # Upcast's; PEFT holds the base in its compute dtype
     packed: bool = False  # PEFT's padding-free batches; Upcast always packs
     compiled: bool = False
+    experts: str = ""  # PEFT's experts_implementation, if not transformers' default
     ranks: int = 1
     copies: int = 1  # independent runs at the same time, whose speeds add up
     note: str = ""
@@ -24,6 +36,7 @@ class Entry:
             f"Upcast {self.compute} on {self.storage}" if ours else f"PEFT {self.compute}",
             "padding-free" if self.packed else "",
             "compiled" if self.compiled else "",
+            f"{self.experts} experts" if self.experts else "",
             f"{self.ranks} ranks{'' if ours else ' of FSDP2'}" if self.ranks > 1 else "",
             f"{self.copies} independent runs" if self.copies > 1 else "",
             self.note,
@@ -80,12 +93,43 @@ def cpu_rows(compute: str) -> list[Row]:
     ]
 
 
+def gpt_oss(work: Workload, compute: str) -> list[Entry]:
+    published = replace(work, shape=replace(work.shape, name=f"{work.shape.name}-mxfp4", mxfp4=True))
+    return [
+        *against_peft(work, compute),
+        Entry("peft", work, compute, experts="eager"),
+        Entry("upcast", published, compute, "auto", note="MXFP4 experts"),
+    ]
+
+
+def cpu_family_rows(compute: str) -> list[Row]:
+    """At real widths, and as deep as PEFT can train in fp32 within 20 GB."""
+
+    def work(shape: Shape, **sizes: int) -> Workload:
+        return Workload(replace(shape, name=f"{shape.name}-shallow", **sizes), (256,) * 4, peer_tokens=1024)
+
+    rows = [
+        ("qwen3.5", "Qwen3.5-0.8B", against_peft(work(QWEN35_800M), compute)),
+        ("gemma4", "Gemma 4 E2B, 10 layers", against_peft(work(GEMMA4_E2B, layers=10, sharing=5), compute)),
+        ("gpt-oss", "gpt-oss-20b, 2 layers", gpt_oss(work(GPT_OSS_20B, layers=2), compute)),
+    ]
+    return [
+        Row(f"cpu-{compute}-{name}", "cpu", f"{title}, 4 x 256 tokens", entries)
+        for name, title, entries in rows
+    ]
+
+
 def gpu_rows() -> list[Row]:
     llama = Workload(LLAMA3_8B, (4096,) * 2, peer_tokens=4096)
     qwen = Workload(QWEN3_8B, (2048,) * 4, peer_tokens=4096)
     small = Workload(QWEN3_600M, (2048,) * 8, peer_tokens=8192)
     uneven = Workload(QWEN3_600M, tuple(4 * length for length in UNEVEN_LENGTHS), 8192, masked_share=0.5)
     chat = Workload(SMOLLM2_135M, UNEVEN_LENGTHS, 8192, masked_share=0.5)
+    hybrid = Workload(QWEN35_4B, (2048,) * 4, peer_tokens=2048)
+    gemma = Workload(GEMMA4_E2B, (2048,) * 4, peer_tokens=2048)
+    sparse = Workload(
+        replace(GPT_OSS_20B, name="gpt-oss-20b-8-layers", layers=8), (2048,) * 4, peer_tokens=2048
+    )
     fp8 = [Entry("upcast", qwen, "fp8", "fp8_e4m3"), *against_peft(qwen, "bf16")[:2]]
     rows = [
         ("llama", "Llama-3-8B, 2 x 4096 tokens", against_peft(llama, "bf16")),
@@ -99,10 +143,13 @@ def gpu_rows() -> list[Row]:
         ),
         ("chat", "SmolLM2-135M, 16 examples of 32 to 512 tokens, half masked", against_peft(chat, "bf16")),
         ("ranks", "Llama-3-8B, 2 x 4096 tokens, two GPUs", two_ranks(llama, "bf16")),
+        ("qwen3.5", "Qwen3.5-4B, 4 x 2048 tokens", against_peft(hybrid, "bf16")),
+        ("gemma4", "Gemma 4 E2B, 4 x 2048 tokens", against_peft(gemma, "bf16")),
+        ("gpt-oss", "gpt-oss-20b, 8 layers, 4 x 2048 tokens", gpt_oss(sparse, "bf16")),
     ]
     return [Row(f"gpu-{name}", "cuda", title, entries) for name, title, entries in rows]
 
 
 # Every multiple of 32 up to 512, mixed as a shuffled data set would have them.
 UNEVEN_LENGTHS = tuple(32 * (1 + 7 * index % 16) for index in range(16))
-ROWS = [*cpu_rows("fp32"), *cpu_rows("bf16"), *gpu_rows()]
+ROWS = [*cpu_rows("fp32"), *cpu_rows("bf16"), *cpu_family_rows("fp32"), *cpu_family_rows("bf16"), *gpu_rows()]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rows import Entry
-from workloads import ALPHA, RANK, TARGETS, write_model
+from workloads import ALPHA, RANK, write_model
 
 HERE = Path(__file__).resolve().parent
 WARM_UP_STEPS = 2
@@ -111,7 +111,7 @@ def upcast_settings(
         "model.storage": entry.storage,
         "adapter.r": RANK,
         "adapter.lora_alpha": ALPHA,
-        "adapter.target_modules": TARGETS,
+        "adapter.target_modules": entry.work.shape.targets(),
         "precision.compute": entry.compute,
         "data.train": data,
         "data.max_length": max(entry.work.lengths),
@@ -135,6 +135,8 @@ def _peft_command(entry: Entry, device: str, model: Path, data: Path, folder: Pa
         f"--compute={entry.compute}",
         f"--batch-size={len(entry.work.lengths)}",
         f"--micro-batch-tokens={entry.work.peer_tokens}",
+        f"--targets={','.join(entry.work.shape.targets())}",
+        *([f"--experts={entry.experts}"] if entry.experts else []),
         *(["--packed"] if entry.packed else []),
         *(["--compiled"] if entry.compiled else []),
     ]

@@ -119,16 +119,18 @@ LoraGroup add_lora(AdapterSet& adapter, std::span<const PlacedLinear> modules) {
   return group;
 }
 
-LoraFactors add_expert_lora(AdapterSet& adapter, const LinearShape& shape, int64_t experts) {
+LoraFactors add_expert_lora(AdapterSet& adapter, const LinearShape& shape, int64_t experts, bool transposed) {
   const int64_t rank = adapter.targets.rank(shape.target);
   adapter.widest_rank = std::max(adapter.widest_rank, rank);
   const LoraFactors factors{.a = &adapter.parameters.add({.name = shape.module + ".lora_A.weight",
                                                           .shape = {experts, rank, shape.in},
                                                           .initialise = lora_a_initialiser(adapter, rank),
-                                                          .layout = FileLayout::expert_a}),
+                                                          .layout = FileLayout::expert_a,
+                                                          .of_transposed = transposed}),
                             .b = &adapter.parameters.add({.name = shape.module + ".lora_B.weight",
                                                           .shape = {experts, shape.out, rank},
-                                                          .layout = FileLayout::expert_b}),
+                                                          .layout = FileLayout::expert_b,
+                                                          .of_transposed = transposed}),
                             .scale = lora_scale(adapter, shape.target)};
   adapter.loras.push_back({shape.target, factors.a, factors.b});
   return factors;

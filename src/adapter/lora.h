@@ -44,7 +44,7 @@ using PlacedLinear = std::pair<LinearShape, int64_t>;
 
 // Members keep the order of `modules`.
 LoraGroup add_lora(AdapterSet& adapter, std::span<const PlacedLinear> modules);
-LoraFactors add_expert_lora(AdapterSet& adapter, const LinearShape& shape, int64_t experts);
+LoraFactors add_expert_lora(AdapterSet& adapter, const LinearShape& shape, int64_t experts, bool transposed);
 
 uint64_t dropout_key_of(const std::string& module);
 float lora_scale(const AdapterSet& adapter, const std::string& module);

@@ -21,9 +21,10 @@ Initialiser normal_with(double deviation);
 // A parameter's layout in PEFT's file, where that differs from its shape here.
 enum class FileLayout {
   same,
-  growing,   // the same, but a file may hold only the first rows: the vocabulary has grown since
-  expert_a,  // [experts, r, in] here, [experts * r, in] there
-  expert_b,  // [experts, out, r] here, [out, r * experts] there
+  growing,            // the same, but a file may hold only the first rows: the vocabulary has grown since
+  expert_a,           // [experts, r, in] here, [experts * r, in] there
+  expert_b,           // [experts, out, r] here, [out, r * experts] there
+  expert_transposed,  // [experts, out, in] here, [experts, in, out] there
 };
 
 struct Parameter {
@@ -33,6 +34,7 @@ struct Parameter {
   bool decays = true;
   FileLayout layout = FileLayout::same;
   bool may_be_absent = false;  // if an adapter's file lacks it, it keeps its initial values
+  bool of_transposed = false;  // a factor of experts that are [in, out]
 
   // Set by Parameters. The tensors are views into the flat buffers.
   int64_t offset = 0;

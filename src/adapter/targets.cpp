@@ -25,6 +25,20 @@ bool within_saved(const std::string& module, const std::string& pattern) {
   return (module + ".").find(pattern + ".") != std::string::npos;
 }
 
+// A layer declares its router, and then its experts' two parameters. Empty for a model without experts.
+std::string hint_on_experts(const std::vector<std::string>& parameters) {
+  const auto in_layer = [](const std::string& name) {
+    constexpr std::string_view kLayers = "layers.";
+    return name.substr(name.find('.', name.find(kLayers) + kLayers.size()) + 1);
+  };
+  const auto up =
+      std::ranges::find_if(parameters, [](const std::string& name) { return name.ends_with("up_proj"); });
+  if (up == parameters.end() || up == parameters.begin()) return "";
+  return fmt::format(
+      " Experts and routers are adapted through adapter.target_parameters: [{}, {}.down_proj, {}].",
+      in_layer(*up), parent_name(in_layer(*up)), in_layer(*std::prev(up)));
+}
+
 }  // namespace
 
 bool matches_suffix(std::string_view name, std::string_view pattern) {
@@ -34,6 +48,10 @@ bool matches_suffix(std::string_view name, std::string_view pattern) {
 
 std::string leaf_name(const std::string& name) {
   return name.substr(name.rfind('.') + 1);
+}
+
+std::string parent_name(const std::string& name) {
+  return name.substr(0, name.rfind('.'));
 }
 
 // The settings' regular expressions, which share one MatchBudget. Results are cached by name, so the export's
@@ -112,13 +130,31 @@ bool Targets::adapts_module(const std::string& module, bool in_all_linear) {
 
 bool Targets::adapts_parameter(const std::string& parameter) {
   parameters_.push_back(parameter);
-  return listed(parameter, config_.target_parameters) && !saves(parameter.substr(0, parameter.rfind('.')));
+  return listed(parameter, config_.target_parameters) && !saves(parent_name(parameter));
 }
 
 bool Targets::saves(const std::string& module) {
   saveable_.push_back(module);
   return std::ranges::any_of(config_.modules_to_save,
                              [&](const std::string& pattern) { return within_saved(module, pattern); });
+}
+
+bool Targets::saves_loosely(const std::string& module) const {
+  const auto any = [&](const std::string& start) {
+    return std::ranges::any_of(config_.modules_to_save, [&](const std::string& pattern) {
+      return within_saved("." + module, start + pattern);
+    });
+  };
+  return any("") && !any(".");
+}
+
+std::set<std::string> Targets::saved_by(const std::string& pattern) const {
+  std::set<std::string> modules;
+  for (const std::string& module : saveable_) {
+    const size_t at = (module + ".").find(pattern + ".");
+    if (at != std::string::npos) modules.insert(module.substr(0, at + pattern.size()));
+  }
+  return modules;
 }
 
 int64_t Targets::rank(const std::string& name) const {
@@ -149,13 +185,7 @@ std::vector<std::string> Targets::unmatched() const {
       std::string message = fmt::format("adapter.{}: '{}' matches nothing in this model, which has {}.{}",
                                         key, pattern, fmt::join(short_names, ", "),
                                         did_you_mean(pattern, {short_names.begin(), short_names.end()}));
-      if (key == "target_modules" && std::ranges::any_of(parameters_, [](const std::string& name) {
-            return name.ends_with(".gate_up_proj");
-          })) {
-        message +=
-            " Experts and routers are adapted through adapter.target_parameters: [mlp.experts.gate_up_proj, "
-            "mlp.experts.down_proj, mlp.gate.weight].";
-      }
+      if (key == "target_modules") message += hint_on_experts(parameters_);
       messages.push_back(std::move(message));
     }
   };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,12 @@ class Targets {
   bool adapts_parameter(const std::string& parameter);
   // Whether modules_to_save names the module, or one that contains it.
   bool saves(const std::string& module);
+
+  // Whether it does so only by the end of a word, as "norm" names "input_layernorm". PEFT 0.22 no longer
+  // does.
+  bool saves_loosely(const std::string& module) const;
+  // Call it once the model is built. The outermost modules that one entry of modules_to_save names.
+  std::set<std::string> saved_by(const std::string& pattern) const;
 
   int64_t rank(const std::string& name) const;
   double alpha(const std::string& name) const;
@@ -42,5 +49,7 @@ class Targets {
 bool matches_suffix(std::string_view name, std::string_view pattern);
 // What follows the last dot.
 std::string leaf_name(const std::string& name);
+// What comes before it.
+std::string parent_name(const std::string& name);
 
 }  // namespace upcast

@@ -22,8 +22,12 @@ std::vector<int64_t> shape_in(const WeightFormat& format, const WeightRequest& r
 // What the files of a model are likely to hold, from its config alone.
 StoredWeight assume_stored(const BaseSource& source, const WeightRequest& request) {
   const at::ScalarType dtype = config_dtype(source.config());
-  const std::vector<WeightFormat>& announced = source.quantisation().formats;
-  const bool quantised = request.role == WeightRole::projection && !announced.empty();
+  const std::string module = request.name.substr(0, request.name.rfind('.'));
+  const std::vector<WeightFormat>& announced = source.likely_quantisation().formats;
+  const bool quantised = request.role == WeightRole::projection && !announced.empty() &&
+                         std::ranges::none_of(source.spellings(module), [&](const std::string& name) {
+                           return skips(source.likely_quantisation(), name);
+                         });
   const WeightFormat format = quantised ? announced.front() : WeightFormat{.dtype = dtype};
   return format.codec().plan(request.name, shape_in(format, request), format, dtype);
 }

@@ -13,7 +13,8 @@ BaseSource::BaseSource(fs::path folder, Json config)
     : folder_(std::move(folder)),
       stored_config_(std::move(config)),
       config_(stored_config_),
-      quantisation_(read_quantisation_config(config_, (folder_ / "config.json").string())) {}
+      quantisation_(read_quantisation_config(config_, (folder_ / "config.json").string())),
+      likely_(quantisation_) {}
 
 BaseSource BaseSource::from_folder(const fs::path& folder) {
   BaseSource source = from_config(folder);
@@ -29,7 +30,10 @@ BaseSource BaseSource::from_saved(const fs::path& folder) {
 }
 
 BaseSource BaseSource::from_config(const fs::path& folder) {
-  return {folder, read_model_config(folder)};
+  BaseSource source(folder, read_model_config(folder));
+  if (source.quantisation_.method.empty() && fs::is_regular_file(folder / kModelOptFile))
+    source.likely_ = read_modelopt_hint(read_json(folder / kModelOptFile));
+  return source;
 }
 
 std::string BaseSource::fingerprint() const {
@@ -60,12 +64,18 @@ std::vector<int64_t> BaseSource::shape(const std::string& name) const {
   return describe(name).shape;
 }
 
+std::vector<std::string> BaseSource::spellings(const std::string& name) const {
+  std::vector<std::string> all = {name};
+  for (const auto& [in_memory, in_files] : renamings_) {
+    if (name.starts_with(in_memory)) all.push_back(std::string(in_files) + name.substr(in_memory.size()));
+  }
+  return all;
+}
+
 std::string BaseSource::resolve(const std::string& name) const {
-  if (!tensors_ || has_weight(*tensors_, name)) return name;
-  for (const std::string_view prefix : {"model.", "transformer."}) {
-    if (name.starts_with(prefix) && has_weight(*tensors_, name.substr(prefix.size()))) {
-      return name.substr(prefix.size());
-    }
+  if (!tensors_) return name;
+  for (const std::string& spelling : spellings(name)) {
+    if (has_weight(*tensors_, spelling)) return spelling;
   }
   return name;
 }
@@ -81,7 +91,8 @@ const TensorSource& BaseSource::tensors() const {
 
 void copy_side_files(const fs::path& model, const fs::path& to, bool with_tokenizer) {
   if (with_tokenizer) copy_tokenizer(model, to);
-  for (const char* name : {"generation_config.json", kModelOptFile}) {
+  for (const char* name : {"generation_config.json", kModelOptFile, "processor_config.json",
+                           "preprocessor_config.json", "video_preprocessor_config.json"}) {
     if (fs::is_regular_file(model / name)) copy_without_private_paths(model / name, to / name);
   }
 }

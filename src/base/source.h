@@ -18,7 +18,16 @@ class SavedBase;
 // Where NVIDIA's ModelOpt describes its quantisation, in place of a quantization_config.
 inline constexpr const char* kModelOptFile = "hf_quant_config.json";
 
-// Callers use transformers' full names. Files may lack the leading "model." or "transformer.". Opening
+// The start of a name in transformers' memory, and what files may have in its place.
+struct Renaming {
+  std::string_view in_memory;
+  std::string_view in_files;
+};
+
+// A model that was saved without its head.
+inline constexpr Renaming kWithoutHead{"model.", ""};
+
+// Callers use transformers' full names, which the files may spell otherwise. Opening
 // refuses a quantization_config that cannot be read. Copies share the open files.
 class BaseSource {
  public:
@@ -33,10 +42,13 @@ class BaseSource {
   // What the model is read from, and a merge writes: the stored config, or what set_config() has made of it.
   const Json& config() const { return config_; }
   void set_config(Json config) { config_ = std::move(config); }
+  void set_renamings(std::vector<Renaming> renamings) { renamings_ = std::move(renamings); }
   const Json& stored_config() const { return stored_config_; }
   // Of the weights that are not quantised. Where the config disagrees with them, they are right.
   at::ScalarType dtype() const;
   const QuantisationConfig& quantisation() const { return quantisation_; }
+  // For sizes while the weights are absent: that config, or else what kModelOptFile says.
+  const QuantisationConfig& likely_quantisation() const { return likely_; }
   bool has_weights() const { return tensors_ != nullptr; }
   // model_fingerprint of the original folder. It reads up to 1 GiB: one rank is enough.
   std::string fingerprint() const;
@@ -49,6 +61,8 @@ class BaseSource {
   // That of the values, however they are packed. InputError if the tensor is absent.
   std::vector<int64_t> shape(const std::string& name) const;
 
+  // `name`, and whatever else the files may call it.
+  std::vector<std::string> spellings(const std::string& name) const;
   // The name in the files, or `name` itself if they do not have it.
   std::string resolve(const std::string& name) const;
   StoredWeight describe(const std::string& name) const;
@@ -61,14 +75,17 @@ class BaseSource {
   fs::path folder_;
   Json stored_config_;
   Json config_;
+  std::vector<Renaming> renamings_ = {kWithoutHead};
   bool as_first_read_ = false;
   QuantisationConfig quantisation_;
+  QuantisationConfig likely_;
   std::shared_ptr<const TensorSource> tensors_;
   std::shared_ptr<const SavedBase> saved_;
 };
 
-// Copies what belongs with a model besides config.json and the weights: the generation config, kModelOptFile
-// and, if asked, the tokenizer's files. Private paths are left out.
+// Copies what belongs with a model besides config.json and the weights: the generation config, kModelOptFile,
+// the settings of a processor for images or sound and, if asked, the tokenizer's files. Private paths are
+// left out.
 void copy_side_files(const fs::path& model, const fs::path& to, bool with_tokenizer);
 
 }  // namespace upcast

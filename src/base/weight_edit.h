@@ -25,7 +25,8 @@ struct WeightEdit {
 struct ModelEdits {
   std::vector<WeightEdit> weights;
   std::vector<std::string> dropped;  // stored tensors to leave out if they exist, such as a tied head's copy
-  Json config_patch = Json::object();  // an RFC 7396 merge patch for config.json
+  std::vector<std::string> other_modules;  // as in ModelSpec
+  Json config_patch = Json::object();      // an RFC 7396 merge patch for config.json
 };
 
 }  // namespace upcast

@@ -12,6 +12,7 @@
 #include "src/cli/commands.h"
 #include "src/config/settings.h"
 #include "src/config/yaml.h"
+#include "src/formats/model_folder.h"
 #include "src/formats/safetensors.h"
 #include "src/model/families/registry.h"
 #include "src/model/layers/experts.h"
@@ -98,7 +99,7 @@ void describe_model(const BaseSource& source) {
   show("model", fmt::format("{}: {} layers of width {}, {} tokens{}", spec.type, fmt::join(layers, " + "),
                             spec.hidden, spec.vocabulary,
                             experts.empty() ? "" : fmt::format(", {} experts", experts.front()->count)));
-  if (const Json quantisation = source.config().value("quantization_config", Json());
+  if (const Json quantisation = setting_or_text_setting(source.config(), "quantization_config");
       quantisation.is_object()) {
     show("quantised by", yaml_text(quantisation.value("quant_method", Json())));
   }

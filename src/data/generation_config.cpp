@@ -28,7 +28,8 @@ GenerationConfig::GenerationConfig(const Config& config, const ModelFolders& fol
     // What generate() reads for a model without a generation config.
     const Json model = read_model_config(folders.model);
     for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}) {
-      if (model.contains(key)) settings_[key] = model.at(key);
+      const Json value = setting_or_text_setting(model, key);
+      if (model.contains(key) || !value.is_null()) settings_[key] = value;
     }
   }
 }

@@ -10,11 +10,13 @@ namespace {
 
 // A Hub repository often holds the weights in several formats, and much else.
 Json hub_patterns(ModelFiles files) {
-  if (files == ModelFiles::kConfigOnly) return Json::array({"config.json", "adapter_config.json"});
+  if (files == ModelFiles::kConfigOnly)
+    return Json::array({"config.json", "adapter_config.json", "hf_quant_config.json"});
   return Json::array({"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
                       "tokenizer.model", "spiece.model", "vocab.json", "merges.txt",
                       "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-                      "additional_chat_templates/*.jinja", "hf_quant_config.json", "adapter_config.json"});
+                      "additional_chat_templates/*.jinja", "hf_quant_config.json", "adapter_config.json",
+                      "*processor_config.json"});
 }
 
 fs::path locate(const char* key, const std::string& name, const std::string& revision, ModelFiles files,

@@ -76,6 +76,7 @@ MemoryModel::MemoryModel(const Model& model, const Config& config, const Hardwar
     for (const AdapterSet& set : model.adapters()) {
       const Footprint own = placed.stage->footprint(pass_of(set));
       kept_ += own.kept;
+      shared_ += own.shared;
       largest_ = {std::max(largest_.kept, own.kept), std::max(largest_.temporary, own.temporary),
                   std::max(largest_.scratch, own.scratch)};
     }
@@ -93,11 +94,13 @@ int64_t MemoryModel::micro_batch(const MemoryPlan& plan) const {
 }
 
 // Per adapter set, each token of a round holds four fp32 vectors of the hidden size, for the residual stream
-// and the readout. With recomputation it also holds each block's input, unless those are offloaded.
+// and the readout, and what layers share. With recomputation it also holds each block's input, unless those
+// are offloaded.
 int64_t MemoryModel::round_bytes_per_token(const MemoryPlan& plan) const {
   const bool inputs_here = plan.recompute && !(plan.offload && hardware_.device != at::kCPU);
   return kFloatBytes * model_.spec().hidden * (4 + (inputs_here ? blocks_ : 0)) *
-         std::ssize(model_.adapters());
+             std::ssize(model_.adapters()) +
+         shared_;
 }
 
 MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {

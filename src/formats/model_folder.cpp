@@ -91,6 +91,12 @@ Json read_model_config(const fs::path& folder) {
   throw InputError("{} is not a Hugging Face model folder: it has no config.json", folder.string());
 }
 
+Json setting_or_text_setting(const Json& config, const std::string& key) {
+  if (config.contains(key) && !config[key].is_null()) return config[key];
+  return config.contains(kTextConfig) && config[kTextConfig].contains(key) ? config[kTextConfig][key]
+                                                                           : Json();
+}
+
 ModelFolder::ModelFolder(fs::path folder) : folder_(std::move(folder)), config_(read_model_config(folder_)) {
   std::map<std::string, size_t> homes;
   // As in transformers, a single file wins over an index.

@@ -13,6 +13,11 @@ namespace upcast {
 // config.json alone, for what needs no weights.
 Json read_model_config(const fs::path& folder);
 
+// The key under which a multimodal model's config has the settings of its text model.
+inline constexpr const char* kTextConfig = "text_config";
+// A setting that such a config may state in either place. Null if it does in neither.
+Json setting_or_text_setting(const Json& config, const std::string& key);
+
 // Opening reads and checks every header, and no weights.
 class ModelFolder final : public TensorSource {
  public:

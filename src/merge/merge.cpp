@@ -162,21 +162,36 @@ class Writer {
   std::vector<TensorReport> reports_;  // by output
 };
 
-BaseLayout layout_to_merge(const BaseLayout& trained, const MergeOptions& options) {
-  return options.settings.base == MergeBase::original ? trained.with_storage(Storage::automatic) : trained;
+// Under another merge.dtype, the source's quantization_config is gone. What it described in modules that took
+// no part in training is declared too, so that the merge widens it.
+BaseLayout layout_to_merge(const BaseLayout& trained, const ModelEdits& edits, const MergeOptions& options) {
+  BaseLayout layout =
+      options.settings.base == MergeBase::original ? trained.with_storage(Storage::automatic) : trained;
+  const BaseSource& source = trained.source();
+  if (options.settings.dtype == Storage::automatic) return layout;
+  for (const std::string& module : edits.other_modules) {
+    for (const std::string& prefix : source.spellings(module + ".")) {
+      for (const StoredWeight& weight : scaled_weights(source.tensors(), source.quantisation(), prefix)) {
+        for (int64_t matrix = 0; matrix < weight.matrices(); ++matrix)
+          layout.add_replaced(
+              {.name = weight.name, .shape = weight.shape, .expert = weight.shape.size() == 3 ? matrix : -1});
+      }
+    }
+  }
+  return layout;
 }
 
 }  // namespace
 
 void check_merge(const BaseLayout& trained, const ModelEdits& edits, const MergeOptions& options) {
-  plan_merge(layout_to_merge(trained, options), edits, options);
+  plan_merge(layout_to_merge(trained, edits, options), edits, options);
 }
 
 MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernels& kernels,
                         const BaseLayout& trained, const ModelEdits& edits, const MergeOptions& options,
                         const fs::path& folder) {
   const dist::Job::LongWork long_work(job, "merging");
-  const BaseLayout layout = layout_to_merge(trained, options);
+  const BaseLayout layout = layout_to_merge(trained, edits, options);
   const MergePlan plan = plan_merge(layout, edits, options);
   std::optional<Writer> writer;
   if (job.rank() == 0) writer.emplace(device, kernels, layout, plan, options, folder);

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "src/base/codecs/codec.h"
+#include "src/formats/model_folder.h"
 #include "src/formats/private_paths.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
@@ -46,17 +47,30 @@ void add_once(Json& list, const std::string& module) {
   if (std::find(list.begin(), list.end(), Json(module)) == list.end()) list.push_back(module);
 }
 
+bool has_tensors_of(const BaseSource& source, const std::string& module) {
+  const std::vector<std::string> prefixes = source.spellings(module + ".");
+  return std::ranges::any_of(source.tensors().tensors(), [&](const TensorInfo& tensor) {
+    return std::ranges::any_of(prefixes,
+                               [&](const std::string& prefix) { return tensor.name.starts_with(prefix); });
+  });
+}
+
+// `config` is the object that holds the quantization_config, or that is to.
 void describe_quantisation(Json& config, const BaseSource& source, Storage storage,
-                           const std::vector<WrittenWeight>& weights) {
-  const auto first = std::ranges::find_if(weights, has_scales);
-  if (first == weights.end()) {
-    config.erase("quantization_config");
-    return;
-  }
+                           const std::vector<WrittenWeight>& weights, const ModelEdits& edits) {
+  // A source's config.json may not announce its scales, or may name another method. ModelOpt may mix fp8 with
+  // NVFP4, and describe both in a file of its own.
+  const auto is_described = [&](const WrittenWeight& weight) {
+    if (!has_scales(weight)) return false;
+    return scheme_of(*weight.stored).method == source.quantisation().method ||
+           (weight.stored->format.codec().traits.keeps_scales && fs::exists(source.folder() / kModelOptFile));
+  };
+  auto first = std::ranges::find_if(weights, is_described);
+  const bool anew = storage != Storage::automatic || first == weights.end();
+  if (anew) first = std::ranges::find_if(weights, has_scales);
+  if (first == weights.end()) config.erase("quantization_config");
+  if (first == weights.end() || (!anew && !config.contains("quantization_config"))) return;
   const StoredWeight& example = *first->stored;
-  // A source's config.json may not announce its scales, as ModelOpt's does not, or may name another method.
-  const bool anew =
-      storage != Storage::automatic || scheme_of(example).method != source.quantisation().method;
   if (anew) config["quantization_config"] = new_config(source, weights, example);
 
   std::set<std::string> wide;
@@ -64,6 +78,9 @@ void describe_quantisation(Json& config, const BaseSource& source, Storage stora
     const bool matters =
         weight.role == WeightRole::projection || weight.widened || (anew && weight.stored->shape.size() == 2);
     if (matters && !has_scales(weight)) wide.insert(module_of(weight.name));
+  }
+  for (const std::string& module : edits.other_modules) {
+    if (storage != Storage::automatic && has_tensors_of(source, module)) wide.insert(module);
   }
   // The head is skipped by default only where there is no list.
   const bool narrow_head = std::ranges::any_of(weights, [](const WrittenWeight& weight) {
@@ -89,6 +106,9 @@ void describe_dtype(Json& config, const BaseSource& source, Storage storage) {
     config["dtype"] = name;
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (config.contains(key)) config[key] = name;
+    for (Json& part : config) {  // of a multimodal model
+      if (converted && part.contains("model_type") && part.contains(key)) part[key] = name;
+    }
   }
 }
 
@@ -123,15 +143,29 @@ void describe_tokens(Json& config, const BaseSource& source, const MergeOptions&
 
 }  // namespace
 
-Json merged_config(const BaseSource& source, const Json& patch, const MergeOptions& options,
+Json merged_config(const BaseSource& source, const ModelEdits& edits, const MergeOptions& options,
                    const std::vector<WrittenWeight>& weights) {
   Json config = without_private_paths(source.config());
-  config.merge_patch(patch);
   // They point to files that a merge does not have. It is the model of transformers' own class that trained.
   for (const char* key : {"auto_map", "custom_pipelines", "configuration_files", "transformers_weights"})
     config.erase(key);
-  describe_tokens(config, source, options);
-  describe_quantisation(config, source, options.settings.dtype, weights);
+  Json* text = config.contains(kTextConfig) ? &config[kTextConfig] : &config;
+  text->erase("auto_map");
+  text->merge_patch(edits.config_patch);
+  describe_tokens(*text, source, options);
+  if (text != &config) {
+    // A wrapper has its own say on tying, and may repeat other settings.
+    for (const auto& change : edits.config_patch.items()) {
+      if (change.key() == "tie_word_embeddings" || config.contains(change.key()))
+        config[change.key()] = change.value();
+    }
+    if (config.contains("eos_token_id") || config.contains("pad_token_id"))
+      describe_tokens(config, source, options);
+  }
+  const bool in_text = text != &config && config[kTextConfig].contains("quantization_config");
+  if (in_text) describe_quantisation(config[kTextConfig], source, options.settings.dtype, weights, edits);
+  if (!in_text || config.contains("quantization_config"))
+    describe_quantisation(config, source, options.settings.dtype, weights, edits);
   describe_dtype(config, source, options.settings.dtype);
   return config;
 }

@@ -15,7 +15,7 @@ struct WrittenWeight {
 };
 
 // `weights` are all of the model's, copied or written anew. Throws InputError if no config describes them.
-Json merged_config(const BaseSource& source, const Json& patch, const MergeOptions& options,
+Json merged_config(const BaseSource& source, const ModelEdits& edits, const MergeOptions& options,
                    const std::vector<WrittenWeight>& weights);
 
 }  // namespace upcast

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "src/base/codecs/codec.h"
+#include "src/formats/model_folder.h"
 #include "src/formats/private_paths.h"
 #include "src/merge/merged_config.h"
 #include "src/merge/readable.h"
@@ -20,6 +21,11 @@ namespace {
 
 std::string module_of(const std::string& name) {
   return name.substr(0, name.rfind('.'));
+}
+
+// Under the quantization_config that a merge gives such files, transformers takes a lone scale only as [1].
+void give_a_dimension(TensorInfo& tensor) {
+  if (tensor.shape.empty() && tensor.name.ends_with("_scale")) tensor.shape = {1};
 }
 
 class Planner {
@@ -51,13 +57,24 @@ class Planner {
     for (const TensorInfo& info : source_->tensors().tensors()) {
       if (!left_out_.contains(info.name)) plan_.copies.push_back(info);
     }
-    plan_.config = merged_config(*source_, edits.config_patch, *options_, written());
-    if (storage_ != Storage::automatic || !plan_.config.contains("quantization_config"))
+    plan_.config = merged_config(*source_, edits, *options_, written());
+    if (storage_ != Storage::automatic || std::ranges::none_of(written(), [](const WrittenWeight& weight) {
+          return weight.stored->format.has_scales();
+        }))
       plan_.stale_files = {kModelOptFile};
+    if (announced_anew()) {
+      for (StoredWeight& output : plan_.outputs) give_a_dimension(output.scales);
+      std::ranges::for_each(plan_.copies, give_a_dimension);
+    }
     return std::move(plan_);
   }
 
  private:
+  bool announced_anew() const {
+    const Json written = setting_or_text_setting(plan_.config, "quantization_config");
+    return written.is_object() && written.at("quant_method") != source_->quantisation().method;
+  }
+
   const Weight& weight(int index) const { return layout_->weights()[index]; }
 
   void leave_out(const std::string& name) {

@@ -132,23 +132,47 @@ Undecided pivot(Undecided a, Undecided b, double chance) {
   return a;
 }
 
+// Values at the ends of the grid cannot follow the delta outwards. Returns by what share of it the others
+// must go further, so that the matrix as a whole keeps all of it.
+float make_up_for_clamping(const RoundingTask& task, const Blocks& blocks, const std::vector<float>& scales) {
+  constexpr double kMost = 0.5;
+  const Grid grid(task.format);
+  const float least = grid.value(grid.nearest(-2 * grid.largest()));
+  const float* values = task.values.const_data_ptr<float>();
+  const float* delta = task.delta.const_data_ptr<float>();
+  double lost = 0;
+  double free = 0;
+  blocks.for_runs_between(0, task.values.numel(), [&](int64_t block, int64_t begin, int64_t end) {
+    const auto [low, high] = std::minmax({least * scales[block], grid.largest() * scales[block]});
+    for (int64_t n = begin; n < end; ++n) {
+      const double beyond = values[n] - std::clamp(values[n], low, high);
+      lost += beyond * delta[n];
+      free += beyond == 0 ? delta[n] * delta[n] : 0;
+    }
+  });
+  return free > 0 ? static_cast<float>(std::clamp(lost / free, 0.0, kMost)) : 0;
+}
+
 void round_without_bias(const RoundingTask& task, const kernels::Matrix& matrix, bool feedback) {
   const Grid grid(task.format);
   const Blocks blocks(task.format, matrix.rows, matrix.cols);
   const std::vector<float> scales = block_scales(matrix);
   const float* values = task.values.const_data_ptr<float>();
   const float* delta = task.delta.const_data_ptr<float>();
+  const float further =
+      feedback && task.format.codec().traits.keeps_scales ? make_up_for_clamping(task, blocks, scales) : 0;
   for_chunks(task.values.numel(), [&](int64_t chunk, int64_t first, int64_t last) {
     std::vector<Grid::Code> codes(last - first);
     Undecided open;
     blocks.for_runs_between(first, last, [&](int64_t block, int64_t begin, int64_t end) {
       const float scale = scales[block];
       for (int64_t n = begin; n < end; ++n) {
-        const auto [below, above] = grid.around(scale == 0 ? 0 : values[n] / scale);
+        const float wanted = values[n] + further * delta[n];
+        const auto [below, above] = grid.around(scale == 0 ? 0 : wanted / scale);
         // From the values as a reader decodes them, so that one which has not moved stays for certain.
         const float low = grid.value(below) * scale;
         const float gap = grid.value(above) * scale - low;
-        const double up = gap == 0 ? 0 : (values[n] - low) / gap;
+        const double up = gap == 0 ? 0 : (wanted - low) / gap;
         const double worth = static_cast<double>(gap) * delta[n];
         const double chance = kernels::random_unit(task.key, n);
         Grid::Code* code = &codes[n - first];

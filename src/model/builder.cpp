@@ -23,9 +23,11 @@ ModuleWeight Builder::trainable(WeightRequest request, bool decays, const KeyOfC
   for (AdapterSet& set : sets) {
     std::string key = key_of(set);
     if (key.empty()) continue;
-    // PEFT trains the biases of adapted modules, but leaves them out of its file.
-    const bool may_be_absent =
-        key.ends_with(".base_layer.bias") || (key.ends_with(".bias") && set.config.type == AdapterType::oft);
+    // PEFT trains the biases of adapted modules, but leaves them out of its file. Its newer releases also
+    // save fewer modules for the same modules_to_save.
+    const bool may_be_absent = key.ends_with(".base_layer.bias") ||
+                               (key.ends_with(".bias") && set.config.type == AdapterType::oft) ||
+                               set.targets.saves_loosely(parent_name(key));
     weight.copies.put(set, &set.parameters.add({.name = std::move(key),
                                                 .shape = request.part_shape(),
                                                 .initialise = copy_of(request),
@@ -53,6 +55,19 @@ ModuleWeight Builder::bias(const std::string& module, int64_t size, const PerSet
                         (adapted[set] && policy == TrainedBias::adapted_only);
     return trains ? module + (adapted[set] ? ".base_layer.bias" : ".bias") : "";
   });
+}
+
+ModuleWeight Builder::parameter(const std::string& name, std::vector<int64_t> shape) {
+  // As in transformers' Trainer, whatever has "bias" in its name does not decay.
+  return trainable({.name = name, .shape = std::move(shape)}, /*decays=*/!name.ends_with("bias"),
+                   [&](AdapterSet& set) { return set.targets.saves(parent_name(name)) ? name : ""; });
+}
+
+ModuleWeight Builder::buffer(const std::string& name, const WeightRequest& request) {
+  for (AdapterSet& set : sets) {
+    if (set.targets.saves(parent_name(name))) set.saved_buffers[name] = request;
+  }
+  return frozen(request);
 }
 
 }  // namespace upcast

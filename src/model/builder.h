@@ -28,6 +28,11 @@ struct Builder {
   // Trained by the sets whose modules_to_save or adapter.bias say so.
   ModuleWeight bias(const std::string& module, int64_t size, const PerSet<bool>& adapted = {});
 
+  // A parameter that is not called weight or bias, by its full name. Trained with the module that holds it.
+  ModuleWeight parameter(const std::string& name, std::vector<int64_t> shape);
+  // A tensor that never trains. PEFT stores it with a copy of the module that holds it, under `name`.
+  ModuleWeight buffer(const std::string& name, const WeightRequest& request);
+
   // Adds a weight to the unit. One that every set replaces with a copy is not loaded.
   WeightId add(WeightRequest request, const PerSet<const Parameter*>& copies);
   // Starts a parameter as a copy of a base weight.

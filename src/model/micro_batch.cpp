@@ -27,8 +27,31 @@ struct Packer::Columns {
 };
 
 Packer::Packer(const ModelSpec& spec, at::Device device) : spec_(&spec), device_(device) {
-  for (const RopeSpec& rope : spec.ropes)
-    frequencies_.push_back(to_device(device, at::tensor(rope.frequencies)));
+  for (const RopeSpec& rope : spec.ropes) {
+    std::vector<float> both = rope.frequencies;
+    both.insert(both.end(), rope.long_frequencies.begin(), rope.long_frequencies.end());
+    frequencies_.push_back(to_device(device, at::tensor(both)).view({-1, std::ssize(rope.frequencies)}));
+  }
+}
+
+// transformers takes the long frequencies for a whole batch once its longest example needs them. Here each
+// example decides for itself, so that the result does not depend on what it is packed with.
+kernels::Rotation Packer::rotation(size_t rope, const Columns& columns, const at::Tensor& positions) const {
+  const RopeSpec& spec = spec_->ropes[rope];
+  at::Tensor frequencies = frequencies_[rope];
+  if (!spec.long_frequencies.empty()) {
+    std::vector<int64_t> is_long;
+    for (size_t next = 1; next < columns.offsets.size(); ++next)
+      is_long.resize(columns.offsets[next],
+                     columns.offsets[next] - columns.offsets[next - 1] > spec.trained_length);
+    frequencies = frequencies.index_select(0, to_device(device_, is_long));
+  }
+  const at::Tensor place = positions.to(at::kFloat).unsqueeze(1);
+  const at::Tensor angles = place * frequencies;
+  kernels::Rotation turn{angles.cos() * spec.magnitude, angles.sin() * spec.magnitude};
+  if (spec.growth == 0) return turn;
+  const at::Tensor grown = (place / spec.trained_length).floor().log1p() * spec.growth + 1;
+  return {turn.cos * grown, turn.sin * grown};
 }
 
 Tokens Packer::finish(const Columns& columns) const {
@@ -37,11 +60,8 @@ Tokens Packer::finish(const Columns& columns) const {
                 .segments = {columns.offsets, to_device(device_, at::tensor(columns.offsets).to(at::kInt)),
                              *std::ranges::max_element(columns.positions) + 1},
                 .rows = {to_device(device_, columns.keys), at::tensor(columns.examples)}};
-  for (size_t rope = 0; rope < frequencies_.size(); ++rope) {
-    const at::Tensor angles = tokens.positions.to(at::kFloat).outer(frequencies_[rope]);
-    const float magnitude = spec_->ropes[rope].magnitude;
-    tokens.rotations.push_back({angles.cos() * magnitude, angles.sin() * magnitude});
-  }
+  for (size_t rope = 0; rope < frequencies_.size(); ++rope)
+    tokens.rotations.push_back(rotation(rope, columns, tokens.positions));
   return tokens;
 }
 

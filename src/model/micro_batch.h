@@ -46,10 +46,11 @@ class Packer {
  private:
   struct Columns;
   Tokens finish(const Columns& columns) const;
+  kernels::Rotation rotation(size_t rope, const Columns& columns, const at::Tensor& positions) const;
 
   const ModelSpec* spec_;
   at::Device device_;
-  std::vector<at::Tensor> frequencies_;
+  std::vector<at::Tensor> frequencies_;  // for each RoPE: [1, pairs], or [2, pairs] with its long ones
 };
 
 }  // namespace upcast

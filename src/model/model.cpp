@@ -3,6 +3,7 @@
 #include "src/model/families/contradictions.h"
 #include "src/model/families/registry.h"
 #include "src/model/layers/block.h"
+#include "src/model/layers/per_layer_inputs.h"
 #include "src/model/layers/stack_ends.h"
 #include "src/support/error.h"
 
@@ -65,6 +66,7 @@ void Model::add_stack(const StackSpec& stack) {
          .backward_reads_weights = !stack.project_in.empty(),
          .training = training},
         [&] { return make_stack_input(builder_, stack, tokens); });
+  if (stack.per_layer_inputs) add_per_layer_inputs(stack);
 
   for (const BlockSpec& block : stack.blocks) {
     place({.name = block.name,
@@ -80,6 +82,17 @@ void Model::add_stack(const StackSpec& stack) {
         [&] {
           return in_encoder ? make_encoder_output(builder_, stack) : make_decoder_output(builder_, stack);
         });
+}
+
+void Model::add_per_layer_inputs(const StackSpec& stack) {
+  const PerLayerInputsSpec& spec = stack.per_layer_inputs.value();
+  const int64_t tokens = tables_.front().embedding(stack).source.row_count;
+  for (const WeightRequest& slice : per_layer_slices(builder_, stack, tokens)) {
+    place({.name = spec.table, .unit = layout_.add_unit(spec.table), .backward_reads_weights = false},
+          [&] { return make_per_layer_lookup(builder_, slice); });
+  }
+  place({.name = spec.projection, .unit = layout_.add_unit(spec.projection)},
+        [&] { return make_per_layer_inputs(builder_, stack); });
 }
 
 at::ScalarType Model::trainable_dtype(const AdapterSet& set) const {
@@ -103,7 +116,7 @@ ModelEdits Model::edits(const AdapterSet& set) const {
   // Only a run that began in checkpoint version 1 gets this far with either fault, and its merge must not
   // inherit them.
   refuse_mixed_windows(spec_, layout_.source().config());
-  ModelEdits edits{.dropped = stray_tensors(spec_, layout_)};
+  ModelEdits edits{.dropped = stray_tensors(spec_, layout_), .other_modules = spec_.other_modules};
   tables(set).add_edits(edits);
   // A bias may both train and gain an adapter's bias. That makes one edit.
   std::map<WeightId, size_t> replaced;

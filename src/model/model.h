@@ -42,6 +42,7 @@ class Model {
 
  private:
   void add_stack(const StackSpec& stack);
+  void add_per_layer_inputs(const StackSpec& stack);
   void place(PlacedStage placement, const std::function<std::unique_ptr<Stage>()>& make);
 
   BaseLayout layout_;

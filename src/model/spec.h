@@ -60,6 +60,17 @@ struct SublayerSpec {
 struct BlockSpec {
   std::string name;
   std::vector<SublayerSpec> sublayers;
+  std::string output_scale;  // a stored number that multiplies the block's whole result. Empty: none
+};
+
+// Gemma 4 gives each block an input of its own: a part of the token's row in a second table, plus a
+// normalised projection of its embedding.
+struct PerLayerInputsSpec {
+  std::string table;
+  std::string projection;
+  NormSpec norm;
+  int64_t vocabulary = 0;
+  int64_t width = 0;  // for each block
 };
 
 // An encoder or a decoder. A module without a name is left out.
@@ -68,14 +79,19 @@ struct StackSpec {
   std::string project_in;
   std::string positions;      // a learned table, added to the embeddings
   std::string relative_bias;  // T5's table of attention biases
+  std::optional<PerLayerInputsSpec> per_layer_inputs;
   std::vector<BlockSpec> blocks;
   std::optional<NormSpec> final_norm;
   std::string project_out;
 };
 
 struct RopeSpec {
-  std::vector<float> frequencies;  // one per pair of rotary channels
-  float magnitude = 1;             // YaRN scales cos and sin
+  std::vector<float> frequencies;       // one per pair of rotary channels
+  float magnitude = 1;                  // YaRN scales cos and sin
+  int64_t trained_length = 0;           // for the next two
+  std::vector<float> long_frequencies;  // LongRoPE: those of an example that is longer than that
+  // Multiplies the magnitude by 1 + growth * ln(1 + floor(position / trained_length)).
+  float growth = 0;
 };
 
 struct ModelSpec {
@@ -106,6 +122,12 @@ struct ModelSpec {
   int64_t decoder_pad_token = 0;  // stands for an ignored label in the decoder's input
   // transformers gives this config's sliding window to every layer, whatever layer_types says.
   bool window_is_shared = false;
+
+  // The text model lies within one that also takes images or sound, whose class transformers must load.
+  bool multimodal = false;
+  // Modules that the files may hold, and that take no part in training on text: those for images and sound,
+  // and those that predict several tokens at once. A merge copies them.
+  std::vector<std::string> other_modules;
 
   std::optional<StackSpec> encoder;
   StackSpec decoder;

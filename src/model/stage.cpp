@@ -31,6 +31,13 @@ StagePass StagePass::without_fp8() const {
   return with_compute(compute == kernels::Compute::fp8 ? kernels::Compute::bf16 : compute);
 }
 
+StagePass StagePass::untaped() const {
+  StagePass pass = *this;
+  pass.tape = nullptr;
+  pass.probe = nullptr;
+  return pass;
+}
+
 void StagePass::probe_forward(const std::string& name, const char* operation,
                               const at::Tensor& result) const {
   if (probe)

@@ -43,6 +43,8 @@ struct StagePass : Pass {
   StagePass with_compute(kernels::Compute other) const;
   // fp8 is for frozen projections only: heads and trainable copies compute in bf16.
   StagePass without_fp8() const;
+  // For a value that is computed again: nothing is recorded, and nothing is probed.
+  StagePass untaped() const;
 
   // Without a probe these do nothing.
   void probe_forward(const std::string& name, const char* operation, const at::Tensor& result) const;
@@ -56,8 +58,8 @@ class Stage {
   // Leaves its input's tensors as they are, because recomputation runs it again on them.
   virtual Activations forward(const StagePass& pass, Activations input) const = 0;
   virtual Activations backward(const StagePass& pass, Activations gradient) const = 0;
-  // It reads no tensor of `pass`. Only blocks state one: the memory plan has an allowance for the ends of a
-  // stack, which keep a row or two of the residual stream per token.
+  // It reads no tensor of `pass`. The ends of a stack state none: the memory plan has an allowance for
+  // them, since they keep a row or two of the residual stream per token.
   virtual Footprint footprint(const StagePass& /*pass*/) const { return {}; }
 };
 

@@ -8,7 +8,10 @@
 
 #include "src/adapter/targets.h"
 #include "src/base/projection_facts.h"
+#include "src/formats/model_folder.h"
 #include "src/model/layers/attention.h"
+#include "src/model/layers/experts.h"
+#include "src/model/layers/feed_forward.h"
 #include "src/peft/adapter_card.h"
 
 namespace upcast {
@@ -23,7 +26,7 @@ for file in Path(base_path).glob("model*.safetensors"):
 std::vector<std::string> name_endings(const Weight& weight) {
   const std::string& name = weight.request.name;
   if (!is_expert(weight.request)) return {"." + leaf_name(name.substr(0, name.rfind('.'))) + ".weight"};
-  return {".experts.gate_up_proj", ".experts.down_proj"};
+  return {".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj"};
 }
 
 class CodeWriter {
@@ -40,13 +43,18 @@ class CodeWriter {
     if (caps_scores()) arguments += ", attn_implementation=\"eager\"";
     if (layers != nullptr && !stored_scales) {
       loading_.code += layers->config;
+      if (const Json wide = modules_left_wide(); wide.size() > 1)
+        loading_.code += fmt::format("{} = {}\n", layers->skip, python_literal(wide));
       arguments += fmt::format(", {}", layers->argument);
     }
     loading_.reads_files = stored_scales && layers == nullptr;
     if (loading_.reads_files) decode_files();
     const int64_t rows = tables.head().source.row_count;
     Json config = layout_->source().config();
-    if (loading_.reads_files) config.erase("quantization_config");
+    if (loading_.reads_files) {
+      config.erase("quantization_config");
+      if (spec_->multimodal) config[kTextConfig].erase("quantization_config");
+    }
     // If the config says tied but the files hold a different head, resize_token_embeddings() would tie them,
     // so untie the config. T5 needs no such change, because its head is then saved in the adapter.
     if (spec_->tied && !spec_->encoder && tables.head().source.name != tables.all().front().source.name)
@@ -74,6 +82,20 @@ class CodeWriter {
   bool becomes_quantised_layer(const Weight& weight) const {
     return weight.request.role == WeightRole::projection && !is_expert(weight.request) &&
            !(spec_->encoder && weight.request.name.ends_with(".wo.weight"));
+  }
+
+  // The Linear modules that transformers would quantise, and that training does not. It spares the head only
+  // where it is given no list.
+  Json modules_left_wide() const {
+    std::set<std::string> modules = {spec_->head};
+    if (spec_->multimodal) modules.insert(spec_->other_modules.begin(), spec_->other_modules.end());
+    for (const ExpertsSpec* layer : spec_->layers<ExpertsSpec>()) {
+      if (layer->router.is_linear) modules.insert(layer->router.module);
+    }
+    for (const FeedForwardSpec* layer : spec_->layers<FeedForwardSpec>()) {
+      if (!layer->frame.output_gate.empty()) modules.insert(leaf_name(layer->frame.output_gate));
+    }
+    return modules;
   }
 
   bool peft_adapts_quantised_layers() const {
@@ -158,11 +180,17 @@ class CodeWriter {
       loading_.code += fmt::format(
           "model_class = transformers.MODEL_FOR_{}_MAPPING[type(config)]\n"
           "base = model_class.from_pretrained(None, config=config, state_dict=weights, {})\n",
-          spec_->encoder ? "SEQ_TO_SEQ_CAUSAL_LM" : "CAUSAL_LM", arguments);
+          spec_->encoder      ? "SEQ_TO_SEQ_CAUSAL_LM"
+          : spec_->multimodal ? "IMAGE_TEXT_TO_TEXT"
+                              : "CAUSAL_LM",
+          arguments);
     } else {
       loading_.code += fmt::format(
           "base = transformers.AutoModelFor{}.from_pretrained(\n    base_path, revision=revision, {}{}\n)\n",
-          spec_->encoder ? "Seq2SeqLM" : "CausalLM", wanted != stored ? "config=config, " : "", arguments);
+          spec_->encoder      ? "Seq2SeqLM"
+          : spec_->multimodal ? "ImageTextToText"
+                              : "CausalLM",
+          wanted != stored ? "config=config, " : "", arguments);
     }
   }
 
@@ -195,15 +223,23 @@ class CodeWriter {
       loading_.fits_bf16 = false;
     if (rounded.empty()) return;
 
-    const bool halves =
-        any([](const Weight& weight) { return is_expert(weight.request) && weight.request.expert < 0; });
+    const bool halves = any([](const Weight& weight) {
+      const WeightRequest& request = weight.request;
+      return request.role == WeightRole::projection && is_expert(request) && request.expert < 0;
+    });
+    // Either all the projections are [in, out], or only the experts.
+    const auto flips = [](const Weight& weight) { return weight.flipped(); };
+    const std::string flipped = !any(flips) ? ""
+                                : spec_->transposed_projections
+                                    ? ".mT"
+                                    : ".transpose(1, 2 if weight.dim() == 3 else 1)";
     loading_.code += fmt::format(
         "quantised = (\"{}\",)\n"
         "for name, weight in base.named_parameters():  # the values that training saw, in {}\n"
         "    if name.endswith(quantised):\n"
         "        for matrix in weight.data.view(-1, weight.shape[-2]{}, weight.shape[-1]){}:\n{}",
-        fmt::join(rounded, "\", \""), format.name(), halves ? " // (1 + (\"gate_up\" in name))" : "",
-        format.flips(spec_->transposed_projections) ? ".mT" : "", format.codec().python_rounding(format));
+        fmt::join(rounded, "\", \""), format.name(), halves ? " // (1 + (\"gate_up\" in name))" : "", flipped,
+        format.codec().python_rounding(format));
   }
 
   const ModelSpec* spec_;

@@ -29,18 +29,29 @@ bool may_mislead_peft(const std::string& layers_pattern) {
   return layers_pattern.find_first_of("(|") != std::string::npos;
 }
 
-// In a mixture-of-experts model, PEFT's LoRA takes an MLP module's name in target_modules
-// to mean the experts.
-bool taken_for_experts(const AdapterConfig& config, const std::string& module) {
-  return config.type == AdapterType::lora && module.find(".mlp.") != std::string::npos;
+// A router that is no torch.nn.Linear, which PEFT reaches only through target_parameters.
+bool is_bare_router(const ModelSpec& spec, const std::string& module) {
+  return std::ranges::any_of(spec.layers<ExpertsSpec>(), [&](const ExpertsSpec* layer) {
+    return !layer->router.is_linear && module == layer->module + "." + layer->router.module;
+  });
 }
 
-// Moves routers and dense MLP layers to target_parameters, the only way for PEFT to reach them in such a
-// model. The tensors' keys stay the same.
-void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
+// In many mixture-of-experts models, PEFT's LoRA takes the name of an MLP's module in target_modules to mean
+// the experts. From 0.22 on it takes a full name at its word.
+bool may_be_taken_for_experts(const ModelSpec& spec, const AdapterConfig& config, const std::string& module) {
+  const auto experts = spec.layers<ExpertsSpec>();
+  return config.type == AdapterType::lora && !spec.multimodal && !experts.empty() &&
+         experts.front()->module.ends_with(".mlp") && module.find(".mlp.") != std::string::npos &&
+         module.ends_with("_proj");
+}
+
+// Moves routers to target_parameters, and with plain LoRA also the MLPs that an older PEFT would misread. The
+// tensors' keys stay the same.
+void retarget_as_parameters(const ModelSpec& spec, AdapterConfig& config, const Targets& targets,
                             std::vector<std::string>& modules) {
+  if (config.type != AdapterType::lora || config.use_dora || config.lora_bias) return;
   std::erase_if(modules, [&](const std::string& module) {
-    if (!taken_for_experts(config, module)) return false;
+    if (!is_bare_router(spec, module) && !may_be_taken_for_experts(spec, config, module)) return false;
     const std::string parameter = module + ".weight";
     config.target_parameters.push_back(parameter);
     if (targets.rank(module) != targets.rank(parameter)) {
@@ -52,6 +63,42 @@ void retarget_as_parameters(AdapterConfig& config, const Targets& targets,
     config.lora_dropout = 0;  // PEFT refuses it beside target_parameters
     return true;
   });
+}
+
+// Gives full names to the entries of modules_to_save that PEFT would read otherwise: those that end a word,
+// and those that may also fit a module for images or sound.
+void spell_out_saved(const ModelSpec& spec, AdapterConfig& config, const Targets& targets) {
+  std::vector<std::string> names;
+  for (const std::string& pattern : config.modules_to_save) {
+    const std::set<std::string> modules = targets.saved_by(pattern);
+    const bool misleads = std::ranges::any_of(modules, [&](const std::string& module) {
+      return !matches_suffix(module, pattern) ||
+             (spec.multimodal && module != spec.table && module != spec.head);
+    });
+    if (misleads) {
+      names.insert(names.end(), modules.begin(), modules.end());
+    } else {
+      names.push_back(pattern);
+    }
+  }
+  config.modules_to_save = names;
+}
+
+// PEFT's all-linear, and short names, also give LoRA to a multimodal model's other modules. Training on text
+// leaves their B at zero.
+bool is_idle_lora(const ModelSpec& spec, const StartingTensors& tensors, const std::string& key) {
+  if (std::ranges::none_of(spec.other_modules,
+                           [&](const std::string& module) { return key.starts_with(module + "."); }))
+    return false;
+  const size_t factor = key.find(".lora_");
+  const auto b = tensors.all().find(key.substr(0, factor) + ".lora_B.weight");
+  if (b != tensors.all().end() && !b->second.any().item<bool>()) return true;
+  if (factor == std::string::npos) return false;
+  throw InputError(
+      "the adapter in {} has trained {}, a module for images or sound. Upcast trains on text alone, and "
+      "would "
+      "lose that part. Merge the adapter with PEFT, and use the result as model.path",
+      tensors.folder().string(), key.substr(0, factor));
 }
 
 bool peft_can_hold_rows(const Model& model, const AdapterSet& set) {
@@ -115,11 +162,11 @@ std::string without_wrappers(std::string key) {
 
 void check_exportable(const Model& model, const AdapterSet& set) {
   const AdapterConfig& config = set.config;
-  if (model.spec().layers<ExpertsSpec>().empty() || !(config.use_dora || config.lora_bias)) return;
+  if (!config.use_dora && !config.lora_bias) return;
   for (const std::string& module : set.targets.adapted_modules()) {
-    if (!taken_for_experts(config, module)) continue;
+    if (!is_bare_router(model.spec(), module)) continue;
     throw InputError(
-        "PEFT cannot load adapter.{} on {}, a router or dense layer of an expert model. Leave such layers "
+        "PEFT cannot load adapter.{} on {}, which is a router. Leave routers "
         "out of adapter.target_modules, or use plain LoRA",
         config.use_dora ? "use_dora" : "lora_bias", module);
   }
@@ -159,14 +206,18 @@ PeftExport peft_export(const Model& model, const AdapterSet& set) {
   }
 
   Json trained = adapter_settings(config);
-  if (has_experts) retarget_as_parameters(config, set.targets, modules);
-  if (config.target_modules.all_linear || !whole.empty() || has_experts ||
+  const bool rewritten = has_experts || spec.multimodal;
+  retarget_as_parameters(spec, config, set.targets, modules);
+  if (config.target_modules.all_linear || !whole.empty() || rewritten ||
       std::ranges::any_of(config.layers_pattern, may_mislead_peft)) {
-    spell_out_targets(config, modules, /*full_names=*/!config.target_modules.all_linear);
+    const bool ambiguous = spec.multimodal || std::ranges::any_of(modules, [&](const std::string& module) {
+                             return may_be_taken_for_experts(spec, config, module);
+                           });
+    spell_out_targets(config, modules, /*full_names=*/ambiguous || !config.target_modules.all_linear);
   }
-  // A mixture-of-experts model's targets were rewritten only for PEFT's sake, and select the same tensors, so
-  // `trained` keeps the original ones.
-  if (!has_experts || !whole.empty()) trained = adapter_settings(config);
+  // What was rewritten only for PEFT's sake selects the same tensors, so `trained` keeps the original.
+  if (!rewritten || !whole.empty()) trained = adapter_settings(config);
+  spell_out_saved(spec, config, set.targets);
   fold_scales(set, contents);
   if (const Json written = adapter_settings(config); written != trained || !contents.folding.is_null()) {
     contents.folding.update({{"trained", trained}, {"written", written}});
@@ -183,7 +234,8 @@ void check_unused(const Model& model, const AdapterSet& set, const StartingTenso
   const BaseLayout on_disk(layout.source(), Storage::automatic);
   for (const auto& [key, stored] : tensors.others(set.parameters)) {
     // With bias: all, PEFT saves a saved module's bias a second time, under a key that it never reads.
-    if (key.find(".modules_to_save.") != std::string::npos) continue;
+    if (key.find(".modules_to_save.") != std::string::npos || is_idle_lora(model.spec(), tensors, key))
+      continue;
     WeightRequest request{.name = without_wrappers(key), .shape = stored.sizes().vec()};
     if (const auto buffer = set.saved_buffers.find(key); buffer != set.saved_buffers.end())
       request = buffer->second;

@@ -22,7 +22,7 @@ constexpr const char* kFoldingKey = "folding";  // in the record
 constexpr const char* kRemaindersFile = "fold_remainders.upcast";
 // The PEFT release whose formats are written. PEFT chooses how to read experts and OFT
 // weights by this version.
-constexpr const char* kPeftVersion = "0.20.0";
+constexpr const char* kPeftVersion = "0.22.0";
 
 std::string peft_type_name(AdapterType type) {
   std::string name(choice_name(type));

@@ -12,7 +12,7 @@ at::Tensor in_file_layout(const Parameter& parameter) {
   const at::Tensor& value = parameter.value;
   if (parameter.layout == FileLayout::expert_a) return value.flatten(0, 1);
   if (parameter.layout == FileLayout::expert_b) return value.permute({1, 2, 0}).flatten(1);
-  return value.contiguous();
+  return (parameter.layout == FileLayout::expert_transposed ? value.mT() : value).contiguous();
 }
 
 }  // namespace
@@ -59,25 +59,31 @@ const at::Tensor& StartingTensors::require(const std::string& name, at::IntArray
   return found->second;
 }
 
-// The older layout holds the factors of the transposed delta, so its A is our B transposed, and its B our A.
+// The older layout takes all experts to be [in, out]. Of others it holds the factors of the transposed delta,
+// so its A is our B transposed, and its B our A.
 at::Tensor StartingTensors::expert_factor(const Parameter& parameter) const {
   const bool is_a = parameter.layout == FileLayout::expert_a;
+  const bool swapped = transposed_experts_ && !parameter.of_transposed;
   const int64_t experts = parameter.shape[0];
   const int64_t rank = parameter.shape[is_a ? 1 : 2];
   const int64_t width = parameter.shape[is_a ? 2 : 1];
   const std::string module = parameter.name.substr(0, parameter.name.rfind(".lora_"));
   const at::Tensor factor =
-      is_a != transposed_experts_
+      is_a != swapped
           ? require(module + ".lora_A.weight", {experts * rank, width}).view({experts, rank, width})
           : require(module + ".lora_B.weight", {width, rank * experts})
                 .view({width, rank, experts})
                 .permute({2, 0, 1});
-  return transposed_experts_ ? factor.mT() : factor;
+  return swapped ? factor.mT() : factor;
 }
 
 at::Tensor StartingTensors::values(const Parameter& parameter, uint64_t seed) const {
   if (parameter.layout == FileLayout::expert_a || parameter.layout == FileLayout::expert_b) {
     return expert_factor(parameter).to(at::kFloat).contiguous();
+  }
+  if (parameter.layout == FileLayout::expert_transposed) {
+    const std::vector<int64_t>& shape = parameter.shape;
+    return require(parameter.name, {shape[0], shape[2], shape[1]}).mT().to(at::kFloat).contiguous();
   }
   if (parameter.may_be_absent && !tensors_.contains(parameter.name)) return starting_values(parameter, seed);
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from harness.examples import make_examples
+from harness.families import DISTINCT
 from harness.launch import PROGRAM, ROOT, read_jsonl
 from harness.requirements import unavailable
 
@@ -12,7 +13,8 @@ sys.path.append(str(ROOT / "bench"))
 
 import ledger
 from rows import Entry
-from workloads import LLAMA3_8B, QWEN3_600M, Workload
+from shapes import LLAMA3_8B, QWEN3_600M
+from workloads import Workload
 
 SIMULATED = PROGRAM.parent / "tests/simulated/upcast"
 
@@ -58,7 +60,14 @@ def test_lora_adds_under_8_percent_to_llamas_frozen_products():
 
 
 @pytest.mark.parametrize(
-    ("family", "compute"), [("gemma2", "bf16"), ("t5", "fp16"), ("gpt2", "fp32"), ("minimax_m2", "fp8")]
+    ("family", "compute"),
+    [
+        ("gemma2", "bf16"),
+        ("t5", "fp16"),
+        ("gpt2", "fp32"),
+        ("minimax_m2", "fp8"),
+        *((family, "bf16") for family in DISTINCT),
+    ],
 )
 def test_launches_do_not_grow_with_the_examples(make_job, family, compute):
     records = make_examples(24, seq2seq=family == "t5")
@@ -75,6 +84,15 @@ def test_launches_do_not_grow_with_the_experts(make_job, tiny_model, compute, st
     few, many = (count(make_job(tiny_model("qwen3_moe", num_experts=n), settings)) for n in (5, 70))
     assert many["launches"] == few["launches"]
     assert many["host_waits"] == few["host_waits"] == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "key"), [("gpt_oss", "num_local_experts"), ("nemotron_h", "n_routed_experts")]
+)
+def test_nor_do_they_with_biases_or_groups(make_job, tiny_model, family, key):
+    settings = {"precision.compute": "bf16"}
+    few, many = (count(make_job(tiny_model(family, **{key: n}), settings)) for n in (8, 72))
+    assert many["launches"] == few["launches"]
 
 
 def test_a_weight_is_widened_once_a_visit_however_many_micro_batches_pass(make_job):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harness import compare, reference
+from harness.families import DISTINCT
 from harness.launch import PROGRAM
 
 
@@ -47,3 +48,11 @@ def test_a_dense_update_waits_for_the_device_once(make_job, family, settings):
     job = make_job(family, settings | {"train.micro_batch_tokens": 16}, adapter={"lora_dropout": 0.1})
     short, long = (job.variant(f"{steps}-steps", {"train.max_steps": steps}) for steps in (2, 7))
     assert host_waits(long.run(ranks=None)) - host_waits(short.run(ranks=None)) == 7 - 2
+
+
+@pytest.mark.parametrize("family", [*DISTINCT, "phi3", "ministral3"])
+def test_recent_layers_keep_their_tensors_on_the_device(make_job, family):
+    settings = {"train.max_steps": 2, "train.recompute": True, "train.offload_activations": True}
+    job = make_job(family, settings | {"data.eval": None})
+    assert host_waits(job.run(ranks=None)) > 0
+    compare.assert_same_metrics(job, reference.train(job))

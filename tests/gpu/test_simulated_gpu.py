@@ -6,6 +6,7 @@ import sys
 import h5py
 import pytest
 from harness import compare, reference
+from harness.families import DISTINCT, without_choices
 from harness.launch import PROGRAM, ROOT
 from harness.requirements import unavailable
 
@@ -60,6 +61,20 @@ def test_other_families_and_adapters_match_peft(make_job, monkeypatch, family, a
     job = make_job(family, adapter=adapter)
     assert ANNOUNCEMENT in job.run(ranks=None).stderr
     compare.assert_parity(job, reference.train(job))
+
+
+@pytest.mark.parametrize("family", DISTINCT)
+def test_recent_layers_follow_peft_in_each_compute_type(make_job, tiny_model, monkeypatch, family):
+    monkeypatch.setattr("harness.launch.PROGRAM", SIMULATED / "upcast")
+    settings = {"train.max_steps": 2, "data.eval": None, "optimizer.eps": 1e-6}
+    job = make_job(tiny_model(family, **without_choices(family)), settings)
+    expected = reference.train(job)
+    assert ANNOUNCEMENT in job.run(ranks=None).stderr
+    compare.assert_parity(job, expected)
+    for compute in compare.NARROW_TOLERANCES:
+        narrow = job.variant(compute, {"precision.compute": compute})
+        assert "takes over" not in narrow.run(ranks=None).stderr
+        compare.assert_follows(narrow, expected, compute)
 
 
 def test_a_wrong_library_is_replaced_and_the_run_says_so(make_job, monkeypatch):

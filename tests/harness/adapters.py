@@ -20,16 +20,40 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
+def every_target(model):
+    """The full names of the text model's linear layers that PEFT can adapt, and the experts' parameters."""
+    text = "model.language_model." if hasattr(model.config, "text_config") else "model."
+    modules = [
+        name
+        for name, module in model.named_modules()
+        if name.startswith(text) and isinstance(module, torch.nn.Linear) and "mixer.out_proj" not in name
+    ]
+    names = [name for name, value in model.named_parameters() if value.ndim == 3 and ".experts." in name]
+    return modules, sorted({re.sub(r".*\.\d+\.", "", name) for name in names})
+
+
 def attach(model, type="lora", **fields):
-    """A new PEFT model. It targets every linear layer; on an expert model, attention and the experts."""
+    """A new PEFT model. It targets every linear layer of the text model, and with LoRA the experts."""
     config_class, defaults = _TYPES[type]
-    if not hasattr(model.config, "num_local_experts"):
-        targets = {"target_modules": "all-linear"}
-    else:
-        targets = {"target_modules": ATTENTION} | ({"target_parameters": EXPERTS} if type == "lora" else {})
+    modules, experts = every_target(model)
+    if (
+        set(ATTENTION) == {name.rpartition(".")[2] for name in modules}
+        or model.config.model_type == "qwen3_moe"
+    ):
+        modules = ATTENTION
+    elif not experts and not hasattr(model.config, "text_config"):
+        modules = "all-linear"
+    targets = {"target_modules": modules} | (
+        {"target_parameters": experts} if experts and type == "lora" else {}
+    )
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     config = config_class(task_type=task, **copy.deepcopy(defaults | targets | fields))
-    return peft.get_peft_model(model, config)
+    names = config.target_modules
+    model = peft.get_peft_model(model, config)
+    if experts and names == set(modules):
+        # PEFT shortens a long list to names such as gate_proj, and then loads those as the experts'.
+        model.peft_config["default"].target_modules = names
+    return model
 
 
 def make_adapter(folder, model_folder, seed=0, rows=None, **fields):

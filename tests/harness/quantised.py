@@ -14,11 +14,14 @@ from harness.requirements import require_module
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 STATE = ".quant_state.bitsandbytes__nf4"
+# Routers, convolutions, biases, and the modules for images and sound.
+_WIDE = r"\.(gate|router|router\.proj|shared_expert_gate|conv|conv1d)\.weight|_bias|vision|visual|audio"
 
 
 def is_projection(name, tensor):
-    in_block = re.search(r"(^|\.)(layers|h|block)\.\d+\.", name)
-    return in_block and tensor.ndim > 1 and not name.endswith((".gate.weight", "attention_bias.weight"))
+    in_block = re.search(r"(^|\.)(layers|h|blocks?)\.\d+\.", name)
+    is_matrix = tensor.ndim > 1 and not re.search(_WIDE, name)
+    return (in_block and is_matrix) or name.endswith("per_layer_model_projection.weight")
 
 
 def _spread(scales, shape, block):
@@ -121,7 +124,7 @@ LAYOUTS = {
 }
 
 
-def _save(folder, tensors, config):
+def save_model(folder, tensors, config):
     Path(folder).mkdir(parents=True)
     contiguous = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     save_file(contiguous, Path(folder, "model.safetensors"), {"format": "pt"})
@@ -142,7 +145,9 @@ def write_quantised(source, folder, layout):
             tensors |= layout.encode(name, tensor.T if turned else tensor)
         else:
             tensors[name] = tensor
-    return _save(folder, tensors, config | ({"quantization_config": layout.config} if layout.config else {}))
+    return save_model(
+        folder, tensors, config | ({"quantization_config": layout.config} if layout.config else {})
+    )
 
 
 def _decode_nf4(tensors, name):
@@ -185,7 +190,7 @@ def decode(folder):
 
 def write_decoded(source, folder):
     config = {key: value for key, value in read_config(source).items() if key != "quantization_config"}
-    return _save(folder, {name: tensor.float() for name, tensor in decode(source).items()}, config)
+    return save_model(folder, {name: tensor.float() for name, tensor in decode(source).items()}, config)
 
 
 def write_as_loaded(source, folder, storage):
@@ -196,5 +201,6 @@ def write_as_loaded(source, folder, storage):
     config, tensors = read_config(source), read_tensors(source)
     for name, tensor in tensors.items():
         if is_projection(name, tensor):
-            tensors[name] = Nf4().round_trip(tensor.T).T if _is_turned(config) else Nf4().round_trip(tensor)
-    return _save(folder, {name: tensor.float() for name, tensor in tensors.items()}, config)
+            turned = _is_turned(config) or (config["model_type"] == "gpt_oss" and tensor.ndim == 3)
+            tensors[name] = Nf4().round_trip(tensor.mT).mT if turned else Nf4().round_trip(tensor)
+    return save_model(folder, {name: tensor.float() for name, tensor in tensors.items()}, config)

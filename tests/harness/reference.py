@@ -47,6 +47,9 @@ def trainable(model):
 
 def forward(model, records):
     """Logits [tokens, vocabulary] and targets [tokens] at the supervised positions of a padded batch."""
+    if len(records) > 1 and "longrope" in str(getattr(model.config, "rope_parameters", "")):
+        # The longest example of a batch would choose the frequencies for all of them.
+        return tuple(map(torch.cat, zip(*(forward(model, [record]) for record in records), strict=True)))
 
     def padded(rows, value):
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)

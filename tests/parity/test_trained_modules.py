@@ -19,7 +19,7 @@ CASES = {
     "tables_untied_model": ("llama", {"modules_to_save": TABLES}),
     "tables_trained_apart": ("opt", {"modules_to_save": TABLES}),
     "tables_kept_tied": ("gemma", {"modules_to_save": TABLES, "ensure_weight_tying": True}),
-    "head_of_a_tied_model": ("qwen3", {"modules_to_save": ["lm_head", "norm"]}),
+    "head_of_a_tied_model": ("qwen3", {"modules_to_save": ["lm_head", "model.norm", "input_layernorm"]}),
     "whole_block": ("gemma3", {"target_modules": QV, "modules_to_save": ["layers.1"]}),
     "gpt2_modules": (
         "gpt2",

@@ -14,6 +14,17 @@ STAND_INS = {
     "flan-t5": "flan_t5",
     "gemma-2": "gemma2",
     "MiniMax-M2": "minimax_m2",
+    "gemma-3": "gemma3_multimodal",
+    "Mistral-Small": "mistral3",
+    "Qwen3.5-27B": "qwen3_5",
+    "Qwen3.5-122B": "qwen3_5_moe",
+    "Qwen3-Next": "qwen3_next",
+    "gemma-4": "gemma4_moe",
+    "gpt-oss": "gpt_oss",
+    "DeepSeek": "deepseek_v3",
+    "Kimi": "kimi_k25",
+    "GLM-4": "glm4_moe",
+    "Nemotron": "nemotron_h",
 }
 
 

@@ -30,6 +30,7 @@ struct ConfigKind {
 // Python for a format that transformers keeps in quantised layers which PEFT can adapt.
 struct PythonLayers {
   std::string_view config;    // makes the object that quantises while loading
+  std::string_view skip;      // the name of that object's list of modules to leave alone
   std::string_view argument;  // hands it to from_pretrained
   std::string_view finish;    // makes the layers of `base` compute in `dtype`
 };
@@ -43,6 +44,9 @@ struct CodecTraits {
   // Tensors that are stale once a weight leaves the format: ".x" follows its module's name, "_x" its own.
   std::vector<std::string_view> calibration;
   std::optional<PythonLayers> layers;
+  std::string_view data_suffix;  // what the tensor of codes may have after the weight's name
+  // A merge would rather clamp a value than raise a scale, which rounds its whole block anew.
+  bool keeps_scales = false;
 };
 
 // The tensors of a kernels::Matrix. Its sizes and its view into a unit follow from them (packed_matrix.h).

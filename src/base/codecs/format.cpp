@@ -39,8 +39,12 @@ WeightFormat WeightFormat::named(std::string_view name) {
 }
 
 WeightFormat WeightFormat::of(const kernels::Matrix& matrix) {
-  return {matrix.encoding, matrix.data.scalar_type(), matrix.block_rows, matrix.block_cols,
-          matrix.nested.defined()};
+  return {matrix.encoding,
+          matrix.data.scalar_type(),
+          matrix.block_rows,
+          matrix.block_cols,
+          matrix.nested.defined(),
+          matrix.encoding == kernels::Encoding::int4 ? matrix.scales.scalar_type() : at::kFloat};
 }
 
 const Codec& WeightFormat::codec() const {

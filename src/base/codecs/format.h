@@ -27,7 +27,8 @@ struct WeightFormat {
   at::ScalarType dtype = at::kFloat;  // of the data: uint8 for 4-bit codes
   int64_t block_rows = 0;
   int64_t block_cols = 0;
-  bool nested = false;  // the scales have scales of their own
+  bool nested = false;                      // the scales have scales of their own
+  at::ScalarType scale_dtype = at::kFloat;  // where the encoding leaves it open
 
   // The format of that name() with its usual blocks. Every Storage but `auto` names one.
   static WeightFormat named(std::string_view name);

@@ -175,7 +175,8 @@ class Nf4Codec final : public ScaledCodec {
                      .in_files = "NF4 with {}.quant_state.bitsandbytes__nf4",
                      .always_out_by_in = true,
                      .configs = {{kMethod}},
-                     .layers = PythonLayers{kNf4OnLoad, "quantization_config=nf4", kNf4Layers}}) {}
+                     .layers = PythonLayers{kNf4OnLoad, "nf4.llm_int8_skip_modules",
+                                            "quantization_config=nf4", kNf4Layers}}) {}
 
   MatrixTensors in_memory(const WeightFormat& format, int64_t rows, int64_t cols) const override {
     const int64_t blocks = divide_up(rows * cols, format.block_cols);

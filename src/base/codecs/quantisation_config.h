@@ -16,10 +16,19 @@ struct QuantisationConfig {
   // block side of 0 spans the matrix.
   std::vector<WeightFormat> formats;
   bool power_of_two_scales = false;  // ue8m0
+  // The modules that it leaves unquantised, as it lists them: names, globs, or "re:" and a regular
+  // expression.
+  std::vector<std::string> skipped;
 };
 
 // Throws InputError, naming the key, for anything that no codec reads.
 QuantisationConfig read_quantisation_config(const Json& model_config, std::string_view location);
+
+// The same from the contents of ModelOpt's own file, as far as that names an algorithm which a codec knows.
+QuantisationConfig read_modelopt_hint(const Json& file);
+
+// Whether one of config.skipped fits `module`, or a module that contains it.
+bool skips(const QuantisationConfig& config, const std::string& module);
 
 // `dtype` or `torch_dtype`, with bf16 for an 8-bit type. Without either key, a quantised model is bf16 and
 // any other fp32.

@@ -7,8 +7,8 @@ namespace upcast {
 
 // Each class is defined in the format's own file.
 constexpr std::array kScaledCodecs = {
-    &codec_instance<class Fp8Codec>,
-    &codec_instance<class Nf4Codec>,
+    &codec_instance<class Fp8Codec>,  &codec_instance<class Nf4Codec>,   &codec_instance<class Mxfp4Codec>,
+    &codec_instance<class Int4Codec>, &codec_instance<class Nvfp4Codec>,
 };
 
 const std::vector<const ScaledCodec*>& scaled_codecs() {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "src/base/codecs/implementation.h"
 
@@ -37,6 +38,26 @@ StoredWeight describe_weight(const TensorSource& tensors, const QuantisationConf
   known.back().insert(0, "or ");
   refuse_tensor(tensors, name, "is {}, but a weight must be {}.", dtype_name(tensors.info(name).dtype),
                 fmt::join(known, ", "));
+}
+
+// By name, the codes of a weight come before its scales, which may look like a weight of their own.
+std::vector<StoredWeight> scaled_weights(const TensorSource& tensors, const QuantisationConfig& config,
+                                         const std::string& prefix) {
+  std::vector<StoredWeight> found;
+  std::set<std::string> parts;
+  for (const TensorInfo& tensor : tensors.tensors()) {
+    if (!tensor.name.starts_with(prefix)) continue;
+    for (const Codec* codec : scaled_codecs()) {
+      const std::string_view suffix = codec->traits.data_suffix;
+      const std::string name =
+          tensor.name.substr(0, tensor.name.size() - (tensor.name.ends_with(suffix) ? suffix.size() : 0));
+      if (parts.contains(tensor.name) || !codec->holds(tensors, name)) continue;
+      StoredWeight weight = describe_weight(tensors, config, name);
+      for (const TensorInfo& part : weight.tensors()) parts.insert(part.name);
+      if (weight.format.has_scales()) found.push_back(std::move(weight));
+    }
+  }
+  return found;
 }
 
 kernels::Matrix read_scales(const TensorSource& tensors, const StoredWeight& weight, int64_t index) {

@@ -36,6 +36,10 @@ bool has_weight(const TensorSource& tensors, const std::string& name);
 StoredWeight describe_weight(const TensorSource& tensors, const QuantisationConfig& config,
                              const std::string& name);
 
+// The weights with scales whose names start with `prefix`.
+std::vector<StoredWeight> scaled_weights(const TensorSource& tensors, const QuantisationConfig& config,
+                                         const std::string& prefix);
+
 // Matrix `index` of the weight on the host: all but its data, or whole.
 kernels::Matrix read_scales(const TensorSource& tensors, const StoredWeight& weight, int64_t index);
 kernels::Matrix read_matrix(const TensorSource& tensors, const StoredWeight& weight, int64_t index);

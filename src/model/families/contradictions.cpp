@@ -20,8 +20,8 @@ bool slides(const AttentionLayerSpec* layer) {
 // with what this family computes anyway.
 void check_stated_values(const ModelSpec& spec, const HfConfig& config) {
   const auto layers = spec.layers<AttentionLayerSpec>();
-  if (layers.empty()) return;
-  const AttentionLayerSpec& attention = *layers.front();
+  const AttentionLayerSpec none;
+  const AttentionLayerSpec& attention = layers.empty() ? none : *layers.front();
   const auto require = [&](const char* key, float value) {
     if (!config.has(key) || static_cast<float>(config.number(key)) == value) return;
     config.refuse(key, fmt::format("a {} model in transformers has {} there. Remove the key if that is right",
@@ -29,8 +29,10 @@ void check_stated_values(const ModelSpec& spec, const HfConfig& config) {
   };
   require("attn_logit_softcapping", attention.softcap);
   require("final_logit_softcapping", spec.logit_softcap);
-  require("head_dim", static_cast<float>(attention.head_dim));
-  require("num_key_value_heads", static_cast<float>(attention.kv_heads));
+  if (!layers.empty() && !family_of(config).reads_per_layer_config) {
+    require("head_dim", static_cast<float>(attention.head_dim));
+    require("num_key_value_heads", static_cast<float>(attention.kv_heads));
+  }
   require("rotary_dim", spec.ropes.empty() ? 0 : static_cast<float>(2 * spec.ropes[0].frequencies.size()));
 
   const auto require_flag = [&](const char* key, bool value) {
@@ -38,8 +40,11 @@ void check_stated_values(const ModelSpec& spec, const HfConfig& config) {
     config.refuse(key,
                   fmt::format("a {} model in transformers is always as if it were {}", spec.type, value));
   };
-  require_flag("use_qk_norm", attention.query_norm.has_value());
-  if (const auto* experts = spec.decoder.blocks.back().sublayers.back().branches.front().as<ExpertsSpec>()) {
+  if (!layers.empty()) {
+    require_flag("use_qk_norm", attention.query_norm.has_value());
+    require_flag("attn_output_gate", attention.output_gate);
+  }
+  for (const ExpertsSpec* experts : spec.layers<ExpertsSpec>()) {
     require_flag("norm_topk_prob", experts->router.renormalise);
     require_flag("use_routing_bias", !experts->router.choice_bias.empty());
   }
@@ -51,13 +56,15 @@ void check_ropes(const ModelSpec& spec, const HfConfig& config) {
     const HfConfig rope(values);
     if (rope.text("rope_type", rope.text("type", "default")) == "default" && rope.number("factor", 1) != 1)
       config.refuse(key, "its factor needs a rope_type of linear, llama3 or yarn");
+    if (rope.number("llama_4_scaling_beta", 0) != 0 && spec.ropes.back().growth == 0)
+      config.refuse(key, "transformers ignores llama_4_scaling_beta in this family");
   };
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
     if (!config.has(key) || config.json()[key].empty()) continue;
     if (spec.ropes.empty()) config.refuse(key, "this family has no RoPE");
     check(key, config.json()[key]);
   }
-  if (spec.ropes.size() < 2) return;
+  if (!family_of(config).has_rope_by_layer_type) return;
   if (config.number("partial_rotary_factor", 1) != 1)
     config.refuse("partial_rotary_factor", "this family turns whole heads");
   if (!config.has("rope_parameters")) return;
@@ -111,8 +118,8 @@ void check_files(const BaseSource& source, const HfConfig& config) {
 
 void refuse_contradictions(const ModelSpec& spec, const BaseSource& source) {
   if (source.as_first_read()) return;
-  const HfConfig config(source.config());
-  check_files(source, config);
+  check_files(source, HfConfig(source.config()));
+  const HfConfig config(text_settings(source.config()));
   check_stated_values(spec, config);
   check_ropes(spec, config);
   check_windows(spec, config);
@@ -120,7 +127,7 @@ void refuse_contradictions(const ModelSpec& spec, const BaseSource& source) {
 }
 
 void refuse_mixed_windows(const ModelSpec& spec, const Json& stated) {
-  const HfConfig config(stated);
+  const HfConfig config(text_settings(stated));
   if (!spec.window_is_shared || std::ranges::all_of(spec.layers<AttentionLayerSpec>(), slides)) return;
   config.refuse(config.has("layer_types") ? "layer_types" : "sliding_window",
                 "in this family transformers gives `sliding_window` to every layer");
@@ -135,17 +142,19 @@ std::vector<std::string> stray_tensors(const ModelSpec& spec, const BaseLayout& 
   std::vector<std::string> layer_lists;  // such as "model.layers.", as the files spell it
   for (const StackSpec* stack : spec.stacks()) {
     const std::string& name = stack->blocks.front().name;
-    layer_lists.push_back(name.substr(0, name.size() - 1));
-    if (name.starts_with("model.") || name.starts_with("transformer."))
-      layer_lists.push_back(layer_lists.back().substr(name.find('.') + 1));
+    std::ranges::move(source.spellings(name.substr(0, name.size() - 1)), std::back_inserter(layer_lists));
   }
+  std::vector<std::string> others;
+  for (const std::string& module : spec.other_modules)
+    std::ranges::move(source.spellings(module + "."), std::back_inserter(others));
 
   std::vector<std::string> stray;
   for (const TensorInfo& tensor : source.tensors().tensors()) {
     const std::string& name = tensor.name;
     const std::string weight = name.substr(0, name.rfind('.')) + ".weight";
+    const auto holds_it = [&](const std::string& start) { return name.starts_with(start); };
     const bool in_layers =
-        std::ranges::any_of(layer_lists, [&](const std::string& list) { return name.starts_with(list); });
+        std::ranges::any_of(layer_lists, holds_it) && std::ranges::none_of(others, holds_it);
     // GPT-2 stores its causal mask as a ".bias", and some T5 files hold a cross-attention bias
     // that is never read.
     const bool learned = name == weight || (name.ends_with(".bias") && source.contains(weight));

@@ -24,9 +24,7 @@ ModelSpec gemma_like(const HfConfig& config, LlamaDefaults defaults,
 void read_later_layer(const HfConfig& config, LlamaLayer& layer) {
   layer.read_attention_bias(config);
   layer.attention.scale = static_cast<float>(1 / std::sqrt(config.number("query_pre_attn_scalar", 256)));
-  layer.after_attention = layer.norm("post_attention_layernorm");
-  layer.before_mlp = layer.norm("pre_feedforward_layernorm");
-  layer.after_mlp = layer.norm("post_feedforward_layernorm");
+  layer.add_norms_after_branches(/*keep_those_before=*/true);
 }
 
 ModelSpec read_gemma(const HfConfig& config) {
@@ -44,25 +42,23 @@ ModelSpec read_gemma2(const HfConfig& config) {
   return spec;
 }
 
-// Full and sliding layers each have their own RoPE, in that order, and rope_scaling is the full ones'.
+// Full and sliding layers each have their own RoPE, in that order.
 std::vector<RopeSpec> read_gemma3_ropes(const HfConfig& config, int64_t head_dim) {
-  const auto rope_of = [&](const char* layer_type, const char* theta_key, double theta, bool scaled) {
-    Json rope = Json::object();
-    const auto take = [&](const Json& more) {
-      if (more.is_object()) rope.update(more);
-    };
-    take(value_of(value_of(config.json(), "rope_parameters"), layer_type));
-    if (scaled) take(value_of(config.json(), "rope_scaling"));
-    rope.emplace("rope_theta", config.number(theta_key, theta));
-    return make_rope(config, rope, head_dim, /*may_be_partial=*/false);
+  const auto rope_of = [&](const char* layer_type, double theta) {
+    return make_rope(config, rope_of_layer_type(config, layer_type, theta), head_dim,
+                     /*may_be_partial=*/false);
   };
-  return {rope_of("full_attention", "rope_theta", 1e6, true),
-          rope_of("sliding_attention", "rope_local_base_freq", 1e4, false)};
+  return {rope_of("full_attention", config.number("rope_theta", 1e6)),
+          rope_of("sliding_attention", config.number("rope_local_base_freq", 1e4))};
 }
 
 // It has no attention soft-cap: transformers ignores that setting, so the model is served without it.
 ModelSpec read_gemma3(const HfConfig& config) {
-  const LlamaDefaults defaults{.kv_heads = 4, .activation_key = "hidden_activation", .own_ropes = true};
+  const LlamaDefaults defaults{.vocabulary = 262208,
+                               .heads = 8,
+                               .kv_heads = 4,
+                               .activation_key = "hidden_activation",
+                               .own_ropes = true};
   ModelSpec spec = gemma_like(config, defaults, [&](LlamaLayer& layer) {
     read_later_layer(config, layer);
     layer.add_query_key_norms();
@@ -115,14 +111,24 @@ Family gemma2() {
           .refuse_contradictions = require_window};
 }
 
+Family gemma3() {
+  return {.type = "gemma3",
+          .models = "Gemma 3 4B, 12B and 27B",
+          .architecture = "Gemma3ForConditionalGeneration",
+          .wrapper = Wrapper{.text_types = {"gemma3_text"},
+                             .towers = {"model.vision_tower", "model.multi_modal_projector"}},
+          .renamings = nested_language_model()};
+}
+
 Family gemma3_text() {
   return {.type = "gemma3_text",
-          .models = "Gemma 3 270M and 1B. The larger ones are multimodal (`gemma3`), and are refused",
+          .models = "Gemma 3 270M and 1B",
           .architecture = "Gemma3ForCausalLM",
           .read = read_gemma3,
           .positions = 131072,
           .positions_count_scaling = true,
           .has_windows = true,
+          .has_rope_by_layer_type = true,
           .settle = settle_gemma3,
           .synonyms = {{"hidden_activation", "hidden_act"}}};
 }

@@ -106,6 +106,7 @@ Family gpt2() {
           .models = "GPT-2 and DistilGPT2",
           .architecture = "GPT2LMHeadModel",
           .read = read_gpt2,
+          .renamings = {{"transformer.", ""}},
           .synonyms = {{"n_embd", "hidden_size", true},
                        {"n_positions", "max_position_embeddings", true},
                        {"n_head", "num_attention_heads", true},

@@ -1,10 +1,15 @@
 #include "src/model/families/hf_config.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
 #include "src/support/error.h"
 
 namespace upcast {
 
-HfConfig::HfConfig(Json values) : values_(std::move(values)) {}
+HfConfig::HfConfig(Json values, std::string decoder)
+    : values_(std::move(values)), decoder_(std::move(decoder)) {}
 
 bool HfConfig::has(const std::string& key) const {
   return values_.contains(key) && !values_[key].is_null();
@@ -47,7 +52,7 @@ std::string HfConfig::text(const std::string& key, const std::optional<std::stri
 kernels::Activation HfConfig::activation(const std::string& key, const std::string& fallback) const {
   const auto function = activation_named(text(key, fallback));
   if (!function)
-    refuse(key, "the supported activations are silu, gelu, gelu_new, gelu_pytorch_tanh and relu");
+    refuse(key, "the supported activations are silu, gelu, gelu_new, gelu_pytorch_tanh, relu and relu2");
   return *function;
 }
 
@@ -56,6 +61,19 @@ int64_t HfConfig::layer_count(const std::string& key, int64_t fallback) const {
   const int64_t layers = size(key, fallback);
   if (layers > kMostLayers) refuse(key, fmt::format("the limit is {}", kMostLayers));
   return layers;
+}
+
+Json HfConfig::of_layer(const std::string& key, int64_t layer, const std::vector<Json>& known) const {
+  if (!has(key)) return {};
+  const Json& entries = values_[key];
+  if (!entries.is_array() || std::ssize(entries) != size("num_hidden_layers"))
+    refuse(key, "it must have one entry per layer");
+  if (std::ranges::find(known, entries[layer]) != known.end()) return entries[layer];
+  std::vector<std::string> names;
+  names.reserve(known.size());
+  for (const Json& entry : known)
+    names.push_back(entry.is_string() ? entry.get<std::string>() : entry.dump());
+  refuse(key, fmt::format("the supported types are {}", fmt::join(names, " and ")));
 }
 
 std::optional<int64_t> HfConfig::padding_row(std::optional<int64_t> if_absent) const {
@@ -78,6 +96,11 @@ void HfConfig::refuse_if_true(const std::string& key) const {
   if (flag(key, false)) refuse(key, "it changes what the model computes");
 }
 
+void HfConfig::require(const std::string& key, const Json& value) const {
+  if (has(key) && values_[key] != value)
+    refuse(key, fmt::format("it must be {}", value.is_string() ? value.get<std::string>() : value.dump()));
+}
+
 std::optional<kernels::Activation> activation_named(std::string_view name) {
   if (name == "silu" || name == "swish") return kernels::Activation::silu;
   if (name == "gelu") return kernels::Activation::gelu;
@@ -85,6 +108,7 @@ std::optional<kernels::Activation> activation_named(std::string_view name) {
     return kernels::Activation::gelu_tanh;
   }
   if (name == "relu") return kernels::Activation::relu;
+  if (name == "relu2") return kernels::Activation::relu_squared;
   return std::nullopt;
 }
 

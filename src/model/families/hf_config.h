@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "kernels/activation.h"
 #include "src/support/json.h"
@@ -11,9 +12,11 @@ namespace upcast {
 
 class HfConfig {
  public:
-  explicit HfConfig(Json values);
+  // `decoder` is the module that holds the embedding and the layers.
+  explicit HfConfig(Json values, std::string decoder = "model");
 
   const Json& json() const { return values_; }
+  std::string module(std::string_view name) const { return decoder_ + "." + std::string(name); }
   bool has(const std::string& key) const;  // present and not null
 
   // `fallback` serves for a setting that is absent or null. Without one, the setting is required.
@@ -24,6 +27,8 @@ class HfConfig {
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
   kernels::Activation activation(const std::string& key, const std::string& fallback) const;
   int64_t layer_count(const std::string& key, int64_t fallback) const;
+  // A layer's entry in a list that has one for each, which must be among `known`. Null without the list.
+  Json of_layer(const std::string& key, int64_t layer, const std::vector<Json>& known) const;
   // pad_token_id as a row of the embedding. Null switches it off.
   std::optional<int64_t> padding_row(std::optional<int64_t> if_absent) const;
 
@@ -32,6 +37,9 @@ class HfConfig {
 
   [[noreturn]] void refuse(const std::string& key, std::string_view reason) const;
   void refuse_if_true(const std::string& key) const;
+  // For a setting that only a model's own code reads: refuses any value but the one that transformers
+  // assumes.
+  void require(const std::string& key, const Json& value) const;
 
  private:
   template <class T>
@@ -39,6 +47,7 @@ class HfConfig {
          std::string_view kind) const;
 
   Json values_;
+  std::string decoder_;
 };
 
 // The function that transformers knows by `name`, if it is one of ours.

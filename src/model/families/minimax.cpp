@@ -7,8 +7,7 @@ namespace upcast::families {
 namespace {
 
 ModelSpec read(const HfConfig& config) {
-  if (config.text("scoring_func", "sigmoid") != "sigmoid")
-    config.refuse("scoring_func", "it must be sigmoid");
+  config.require("scoring_func", "sigmoid");
   if (config.integer("shared_intermediate_size", 0) != 0)
     config.refuse("shared_intermediate_size", "there is no shared expert");
   const LlamaDefaults defaults{.kv_heads = 8, .head_dim = 128, .theta = 5e6, .partial_rotation = true};

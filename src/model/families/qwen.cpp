@@ -28,16 +28,12 @@ ModelSpec read_qwen3(const HfConfig& config) {
 }
 
 ModelSpec read_qwen3_moe(const HfConfig& config) {
-  const Json dense = value_of(config.json(), "mlp_only_layers");
   ModelSpec spec = llama_like(config, {.kv_heads = 4}, [&](LlamaLayer& layer) {
     layer.read_attention_bias(config);
     layer.add_query_key_norms();
     layer.read_window(config, window_of(config));
-    const bool is_sparse = (layer.index + 1) % config.size("decoder_sparse_step", 1) == 0 &&
-                           std::find(dense.begin(), dense.end(), layer.index) == dense.end();
-    if (is_sparse)
-      layer.read_experts(config, "moe_intermediate_size").router.renormalise =
-          config.flag("norm_topk_prob", false);
+    if (layer.is_sparse(config))
+      layer.read_experts(config).router.renormalise = config.flag("norm_topk_prob", false);
   });
   spec.window_is_shared =
       config.flag("use_sliding_window", false) && config.nullable("sliding_window", 1) != 0;

@@ -15,7 +15,10 @@ const Family& family_of(const HfConfig& config);
 // `config` with the spellings of each value made to agree. Nothing is refused here, not even an unknown
 // family.
 Json settled_config(Json config);
+// With that config, and with its family's names for the files' tensors.
 BaseSource with_settled_config(BaseSource source);
+// The text model's settings: `config` itself, or those within a wrapper's.
+Json text_settings(const Json& config);
 
 // Refuses, by name, a family or a setting that changes the maths and is not supported.
 ModelSpec read_model_spec(const Json& config);

@@ -1,8 +1,12 @@
 #include "src/model/families/rope.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+
+#include "src/model/families/spellings.h"
 
 namespace upcast {
 namespace {
@@ -48,14 +52,44 @@ void apply_yarn(const HfConfig& rope, double trained_length, double length, Rope
         static_cast<float>(spec.frequencies[pair] * (1 - stretched + stretched / factor));
   }
 
-  const auto sharpening = [&](double weight) {
-    return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
-  };
+  const auto sharpening = [&](double weight) { return yarn_sharpening(factor, weight); };
   const double weight = rope.number("mscale", 0);
   const double all_dim = rope.number("mscale_all_dim", 0);
   const double implied =
       weight != 0 && all_dim != 0 ? sharpening(weight) / sharpening(all_dim) : sharpening(1);
   spec.magnitude = static_cast<float>(rope.number("attention_factor", implied));
+}
+
+// LongRoPE has a divisor for each frequency: one set for examples up to the trained length, and one beyond.
+void apply_longrope(const HfConfig& rope, double trained_length, double length, RopeSpec& spec) {
+  const auto divided = [&, plain = spec.frequencies](const char* key) {
+    const Json divisors = value_of(rope.json(), key);
+    const auto is_divisor = [](const Json& divisor) { return divisor.is_number() && divisor > 0; };
+    if (!divisors.is_array() || divisors.size() != plain.size() ||
+        !std::all_of(divisors.begin(), divisors.end(), is_divisor)) {
+      rope.refuse(key, fmt::format("it must be a list of {} positive numbers", plain.size()));
+    }
+    std::vector<float> frequencies = plain;
+    for (size_t pair = 0; pair < plain.size(); ++pair) frequencies[pair] /= divisors[pair].get<float>();
+    return frequencies;
+  };
+  if (trained_length < 2) rope.refuse(kTrainedLength, "it must be at least 2");
+  spec.frequencies = divided("short_factor");
+  spec.long_frequencies = divided("long_factor");
+  spec.trained_length = static_cast<int64_t>(trained_length);
+  const double factor = std::max(rope.number("factor", length / trained_length), 1.0);
+  spec.magnitude = static_cast<float>(
+      rope.number("attention_factor", std::sqrt(1 + std::log(factor) / std::log(trained_length))));
+}
+
+// Unlike partial RoPE, it has the frequencies and the pairs of a whole head, and stops the slower ones.
+void apply_proportional(const HfConfig& rope, RopeSpec& spec) {
+  const double share = rope.number(kRotaryShare, 1);
+  if (share < 0 || share > 1) rope.refuse(kRotaryShare, "it must lie between 0 and 1");
+  const auto turning = static_cast<size_t>(share * static_cast<double>(spec.frequencies.size()));
+  for (size_t pair = 0; pair < spec.frequencies.size(); ++pair)
+    spec.frequencies[pair] =
+        pair < turning ? spec.frequencies[pair] / static_cast<float>(rope.number("factor", 1)) : 0;
 }
 
 int64_t rotary_channels(const HfConfig& config, const HfConfig& rope, int64_t head_dim, bool may_be_partial) {
@@ -67,7 +101,7 @@ int64_t rotary_channels(const HfConfig& config, const HfConfig& rope, int64_t he
 
 }  // namespace
 
-Json rope_parameters(const HfConfig& config, double default_theta) {
+Json rope_parameters(const HfConfig& config, double default_theta, double default_share) {
   Json parameters = Json::object();
   for (const char* key : {"rope_parameters", "rope_scaling"}) {  // the later one wins
     if (!config.has(key)) continue;
@@ -75,13 +109,16 @@ Json rope_parameters(const HfConfig& config, double default_theta) {
     if (!config.json()[key].empty()) parameters = config.json()[key];
   }
   parameters.emplace("rope_theta", config.number("rope_theta", default_theta));
-  parameters.emplace("partial_rotary_factor", config.number("partial_rotary_factor", 1));
+  parameters.emplace("partial_rotary_factor", config.number("partial_rotary_factor", default_share));
   return parameters;
 }
 
 RopeSpec make_rope(const HfConfig& config, const Json& parameters, int64_t head_dim, bool may_be_partial) {
   const HfConfig rope(parameters);
-  const int64_t channels = rotary_channels(config, rope, head_dim, may_be_partial);
+  const std::string type_key = rope.has("rope_type") ? "rope_type" : "type";
+  const std::string type = rope.text(type_key, "default");
+  const int64_t channels =
+      type == "proportional" ? head_dim : rotary_channels(config, rope, head_dim, may_be_partial);
   if (channels < 2 || channels % 2 != 0) config.refuse("head_dim", "RoPE needs an even number of channels");
   const auto theta = static_cast<float>(rope.number("rope_theta"));
   if (theta <= 0) rope.refuse("rope_theta", "it must be positive");
@@ -95,8 +132,6 @@ RopeSpec make_rope(const HfConfig& config, const Json& parameters, int64_t head_
                                std::pow(theta, static_cast<float>(channel) / static_cast<float>(channels)));
   }
 
-  const std::string type_key = rope.has("rope_type") ? "rope_type" : "type";
-  const std::string type = rope.text(type_key, "default");
   const auto length = [&] { return config.number("max_position_embeddings"); };
   const auto trained_length = [&] {
     const char* key = "original_max_position_embeddings";
@@ -109,10 +144,31 @@ RopeSpec make_rope(const HfConfig& config, const Json& parameters, int64_t head_
     apply_llama3(rope, trained_length(), spec);
   } else if (type == "yarn") {
     apply_yarn(rope, trained_length(), rope.has("factor") ? 0 : length(), spec);
+  } else if (type == "longrope") {
+    apply_longrope(rope, trained_length(), length(), spec);
+  } else if (type == "proportional") {
+    apply_proportional(rope, spec);
   } else if (type != "default") {
-    rope.refuse(type_key, "the supported kinds of rope_scaling are default, linear, llama3 and yarn");
+    rope.refuse(
+        type_key,
+        "the supported kinds of rope_scaling are default, linear, llama3, yarn, longrope and proportional");
   }
   return spec;
+}
+
+Json rope_of_layer_type(const HfConfig& config, const std::string& layer_type, double theta) {
+  Json rope = Json::object();
+  const auto take = [&](const Json& more) {
+    if (more.is_object()) rope.update(more);
+  };
+  take(value_of(value_of(config.json(), "rope_parameters"), layer_type));
+  if (layer_type == "full_attention") take(value_of(config.json(), "rope_scaling"));
+  rope.emplace("rope_theta", theta);
+  return rope;
+}
+
+double yarn_sharpening(double factor, double mscale) {
+  return factor <= 1 ? 1 : 1 + 0.1 * mscale * std::log(factor);
 }
 
 }  // namespace upcast

@@ -34,6 +34,10 @@ void supply(Json& object, const std::string& key, Json value) {
   if (!value.is_null() && !states(object, key)) object[key] = std::move(value);
 }
 
+void supply_rope(Json& config, const Json& rope) {
+  if (!is_filled(value_of(config, "rope_scaling"))) supply(config, "rope_parameters", rope);
+}
+
 void correct(Json& object, const std::string& key, Json value) {
   if (!value.is_null() && states(object, key)) object[key] = std::move(value);
 }

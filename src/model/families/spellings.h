@@ -33,6 +33,8 @@ bool states(const Json& object, const std::string& key);  // present and not nul
 bool is_filled(const Json& value);                        // an object with members
 // Gives `key` the value, if there is one and `key` has none.
 void supply(Json& object, const std::string& key, Json value);
+// Gives the config its family's default `rope`, unless it states one under either key.
+void supply_rope(Json& config, const Json& rope);
 // Gives `key` the value, if there is one and `key` has another.
 void correct(Json& object, const std::string& key, Json value);
 

@@ -114,16 +114,26 @@ class Sublayer {
 
 class Block : public Stage {
  public:
-  Block(Builder& builder, const BlockSpec& spec) {
+  Block(Builder& builder, const BlockSpec& spec) : scale_name_(spec.output_scale) {
     for (const SublayerSpec& sublayer : spec.sublayers) sublayers_.emplace_back(builder, sublayer);
+    if (!scale_name_.empty()) scale_ = builder.buffer(scale_name_, {scale_name_, {1}});
   }
 
   Activations forward(const StagePass& pass, Activations state) const override {
     for (const Sublayer& sublayer : sublayers_) sublayer.forward(pass, state);
+    if (scale_) {
+      pass.probe_weight(scale_name_, scale_);
+      state.add_branch();
+      state.hidden = state.hidden * pass.vector(scale_);
+    }
     return state;
   }
 
   Activations backward(const StagePass& pass, Activations gradient) const override {
+    if (scale_) {
+      gradient.hidden = gradient.hidden * pass.vector(scale_);
+      gradient.branch.reset();
+    }
     for (const Sublayer& sublayer : std::views::reverse(sublayers_)) sublayer.backward(pass, gradient);
     return gradient;
   }
@@ -136,6 +146,8 @@ class Block : public Stage {
 
  private:
   std::deque<Sublayer> sublayers_;
+  std::string scale_name_;
+  ModuleWeight scale_;
 };
 
 }  // namespace

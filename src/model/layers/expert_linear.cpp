@@ -1,5 +1,7 @@
 #include "src/model/layers/expert_linear.h"
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
 #include <fmt/format.h>
 
 namespace upcast {
@@ -11,8 +13,12 @@ std::vector<WeightRequest> requests_of(const BaseSource& source, const ExpertsSp
   const std::string fused = spec.in_files(source, "experts." + leaf);
   std::vector<WeightRequest> requests;
   for (int64_t expert = 0; expert < spec.count; ++expert) {
-    if (source.contains(fused)) {
-      requests.push_back({fused, {spec.count, out, in}, WeightRole::projection, false, expert});
+    if (spec.transposed || source.contains(fused)) {
+      requests.push_back({.name = fused,
+                          .shape = {spec.count, spec.transposed ? in : out, spec.transposed ? out : in},
+                          .role = WeightRole::projection,
+                          .transposed = spec.transposed,
+                          .expert = expert});
       continue;
     }
     for (const std::string& part : separate) {
@@ -24,39 +30,45 @@ std::vector<WeightRequest> requests_of(const BaseSource& source, const ExpertsSp
   return requests;
 }
 
+// [experts, out, in], from the base.
+Initialiser copy_of(const BaseLayout& base, const std::vector<WeightRequest>& requests) {
+  return [&base, requests](const at::Tensor& values, const at::Generator&) {
+    const at::Tensor by_request = values.view({std::ssize(requests), -1, values.size(2)});
+    for (int64_t i = 0; const WeightRequest& request : requests)
+      by_request[i++].copy_(request.transposed ? base.read(request).t() : base.read(request));
+  };
+}
+
 }  // namespace
 
-ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind) {
-  const bool gate_up = kind == Kind::gate_up;
+ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind, int64_t outer)
+    : transposed_(spec.transposed) {
+  const bool up = kind == Kind::up;
   const std::string module = spec.module + ".experts";
-  const std::string leaf = gate_up ? "gate_up_proj" : "down_proj";
+  const std::string leaf = !up ? "down_proj" : spec.gated ? "gate_up_proj" : "up_proj";
   name_ = module + "." + leaf;
-  const int64_t out = gate_up ? 2 * spec.width : builder.spec.hidden;
-  const int64_t in = gate_up ? builder.spec.hidden : spec.width;
+  std::vector separate{up ? spec.file_up : spec.file_down};
+  if (up && spec.gated) separate.insert(separate.begin(), spec.file_gate);
+  const int64_t out = up ? std::ssize(separate) * spec.width : outer;
+  const int64_t in = up ? outer : spec.width;
   const std::vector<WeightRequest> requests =
-      requests_of(builder.layout.source(), spec, leaf,
-                  gate_up ? std::vector{spec.file_gate, spec.file_up} : std::vector{spec.file_down}, out, in);
+      requests_of(builder.layout.source(), spec, leaf, separate, out, in);
   const int64_t parts = std::ssize(requests) / spec.count;
 
   bool fuses = false;
   for (AdapterSet& set : builder.sets) {
     if (set.targets.saves(module)) {
-      copies_.put(
-          set, &set.parameters.add({.name = name_,
-                                    .shape = {spec.count, out, in},
-                                    .initialise = [base = &builder.layout, requests](const at::Tensor& values,
-                                                                                     const at::Generator&) {
-                                      const at::Tensor by_request =
-                                          values.view({std::ssize(requests), -1, values.size(2)});
-                                      for (size_t i = 0; i < requests.size(); ++i)
-                                        by_request[i].copy_(base->read(requests[i]));
-                                    }}));
+      copies_.put(set, &set.parameters.add(
+                           {.name = name_,
+                            .shape = {spec.count, out, in},
+                            .initialise = copy_of(builder.layout, requests),
+                            .layout = transposed_ ? FileLayout::expert_transposed : FileLayout::same}));
     }
     if (!set.targets.adapts_parameter(name_)) continue;
     // PEFT wraps the module once per targeted parameter, so the first one's keys lie one wrapper further in.
-    const bool inner = gate_up && set.targets.adapts_parameter(module + ".down_proj");
-    lora_.put(set,
-              {{add_expert_lora(set, {module + (inner ? ".base_layer" : ""), name_, in, out}, spec.count)}});
+    const bool inner = up && set.targets.adapts_parameter(module + ".down_proj");
+    lora_.put(set, {{add_expert_lora(set, {module + (inner ? ".base_layer" : ""), name_, in, out}, spec.count,
+                                     transposed_)}});
     fuses |= copies_[set] == nullptr;
   }
 
@@ -64,6 +76,7 @@ ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind)
     weights_.push_back(builder.add(request, copies_));
     if (fuses && weights_.size() % parts == 0) builder.layout.fuse(std::span(weights_).last(parts));
   }
+  if (spec.bias) bias_ = builder.parameter(name_ + "_bias", {spec.count, out});
   for (AdapterSet& set : builder.sets) add_edits(set, parts);
 }
 
@@ -71,7 +84,9 @@ ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind)
 void ExpertLinear::add_edits(AdapterSet& set, int64_t parts) const {
   for (int64_t i = 0; i < std::ssize(weights_); ++i) {
     const WeightId id = weights_[i];
-    const auto its_rows = [=](const at::Tensor& matrix) { return matrix.chunk(parts)[i % parts]; };
+    const auto its_rows = [=, transposed = transposed_](const at::Tensor& matrix) {
+      return transposed ? matrix.t().contiguous() : matrix.chunk(parts)[i % parts];
+    };
     if (const Parameter* copy = copies_[set]) {
       set.edits.emplace_back(
           [=] { return WeightEdit{.weight = id, .replacement = its_rows(copy->value[i / parts])}; });
@@ -97,6 +112,7 @@ kernels::Linear ExpertLinear::base_of(const StagePass& pass, const at::Tensor& e
   }
   return {.parts = weights,
           .compute = pass.without_fp8().compute,
+          .bias = bias_ ? pass.vector(bias_).to(pass.dtype()) : at::Tensor(),
           .ends = ends,
           .d_weights = copy ? copy->gradient : at::Tensor()};
 }
@@ -115,6 +131,7 @@ void ExpertLinear::probe_weights(const StagePass& pass, const at::Tensor& ends) 
 
 at::Tensor ExpertLinear::forward(const StagePass& pass, const at::Tensor& x, const at::Tensor& ends) const {
   if (pass.probe) probe_weights(pass, ends);
+  pass.probe_weight(name_ + "_bias", bias_);
   std::vector<kernels::Matrix> weights;
   at::Tensor y = pass.own(lora_).forward(pass, x, base_of(pass, ends, weights)).out;
   pass.probe_forward(name_, "product", y);
@@ -123,6 +140,11 @@ at::Tensor ExpertLinear::forward(const StagePass& pass, const at::Tensor& x, con
 
 at::Tensor ExpertLinear::backward(const StagePass& pass, const at::Tensor& x, const at::Tensor& ends,
                                   const at::Tensor& dy) const {
+  if (const Parameter* bias = pass.trained(bias_)) {
+    const at::Tensor rows = at::arange(dy.size(0), ends.options());
+    bias->gradient.index_add_(0, at::searchsorted(ends, rows, /*out_int32=*/false, /*right=*/true),
+                              dy.to(at::kFloat));
+  }
   std::vector<kernels::Matrix> weights;
   at::Tensor dx = pass.own(lora_).backward(pass, x, dy, base_of(pass, ends, weights));
   pass.probe_backward(name_, "product", dx);

@@ -1,4 +1,4 @@
-// One of the two grouped GEMMs of an expert layer, with its adapters: gate and up, or down.
+// One of the two grouped GEMMs of an expert layer, with its adapters: up with any gate, or down.
 #pragma once
 
 #include "src/adapter/lora.h"
@@ -8,8 +8,9 @@ namespace upcast {
 
 class ExpertLinear {
  public:
-  enum class Kind { gate_up, down };
-  ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind);
+  enum class Kind { up, down };
+  // `outer` is the width of an expert's input and output.
+  ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind, int64_t outer);
 
   // The rows of `x` are sorted by expert, and `ends` is as kernels::Routing has it.
   at::Tensor forward(const StagePass& pass, const at::Tensor& x, const at::Tensor& ends) const;
@@ -20,9 +21,8 @@ class ExpertLinear {
     return pass.own(copies_) || !pass.own(lora_).members.empty();
   }
   int64_t spare(const StagePass& pass) const { return pass.own(lora_).members.empty() ? 0 : pass.spare; }
-  Footprint footprint(const StagePass& pass) const {
-    return pass.own(lora_).footprint(pass);
-  }  // per row of `x`
+  // Per row of `x`.
+  Footprint footprint(const StagePass& pass) const { return pass.own(lora_).footprint(pass); }
 
  private:
   void add_edits(AdapterSet& set, int64_t parts) const;
@@ -32,9 +32,11 @@ class ExpertLinear {
   void probe_weights(const StagePass& pass, const at::Tensor& ends) const;
 
   std::string name_;
+  bool transposed_;
   std::vector<WeightId> weights_;    // expert by expert; gate and up are apart in per-expert files
   PerSet<const Parameter*> copies_;  // [experts, out, in], under modules_to_save
   PerSet<LoraGroup> lora_;           // of one member, or none
+  ModuleWeight bias_;
 };
 
 }  // namespace upcast

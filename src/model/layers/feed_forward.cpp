@@ -14,12 +14,13 @@ class FeedForward : public Branch {
 
  public:
   FeedForward(Builder& builder, const FeedForwardSpec& spec)
-      : name_(spec.output.substr(0, spec.output.rfind('.'))),
+      : name_(parent_name(spec.output)),
         width_(spec.width),
         function_(spec.activation),
-        gated_(spec.inputs.size() == 2),
-        inputs_(Linear::projections(builder, spec.inputs, builder.spec.hidden,
-                                    std::vector<int64_t>(spec.inputs.size(), spec.width), spec.bias)),
+        gated_(spec.inputs.size() == 2 || spec.fused_gate),
+        inputs_(Linear::projections(
+            builder, spec.inputs, builder.spec.hidden,
+            std::vector<int64_t>(spec.inputs.size(), (spec.fused_gate ? 2 : 1) * spec.width), spec.bias)),
         output_(Linear::projections(builder, {spec.output}, spec.width, {builder.spec.hidden}, spec.bias)) {
     builder.facts.describe_distinct("activation", std::to_string(static_cast<int>(function_)));
   }
@@ -29,7 +30,7 @@ class FeedForward : public Branch {
     const at::Tensor activated = activate(pass, wide);
     pass.probe_forward(name_, "activation", activated);
     at::Tensor y = output_.forward(pass, activated);
-    pass.save(Record{.x = keeps_input(pass) ? x : at::Tensor(),
+    pass.save(Record{.x = inputs_.kept(pass, x),
                      .wide = wide,
                      .activated = keeps_activation(pass) ? activated : at::Tensor()});
     return y;
@@ -77,7 +78,7 @@ class FeedForward : public Branch {
 }  // namespace
 
 std::unique_ptr<Branch> make_branch(Builder& builder, const FeedForwardSpec& spec) {
-  return std::make_unique<FeedForward>(builder, spec);
+  return framed(builder, spec.frame, std::make_unique<FeedForward>(builder, spec));
 }
 
 }  // namespace upcast

@@ -1,7 +1,7 @@
 // The feed-forward layer (MLP), gated or not.
 #pragma once
 
-#include "src/model/layers/branch.h"
+#include "src/model/layers/frame.h"
 
 namespace upcast {
 
@@ -11,6 +11,8 @@ struct FeedForwardSpec {
   int64_t width = 0;
   kernels::Activation activation = kernels::Activation::silu;
   bool bias = false;
+  bool fused_gate = false;  // the single input yields gate and up
+  FrameSpec frame;
 };
 
 std::unique_ptr<Branch> make_branch(Builder& builder, const FeedForwardSpec& spec);

@@ -91,8 +91,23 @@ Linear Linear::projections(Builder& builder, const std::vector<std::string>& mod
   return declare(builder, modules, weights, bias, /*in_all_linear=*/true);
 }
 
-Linear Linear::outside_all_linear(Builder& builder, const std::string& module, const WeightRequest& weight) {
-  return declare(builder, {module}, {weight}, /*bias=*/false, /*in_all_linear=*/false);
+Linear Linear::unquantised(Builder& builder, const std::string& module, const WeightRequest& weight,
+                           bool bias, bool in_all_linear) {
+  return declare(builder, {module}, {weight}, bias, in_all_linear);
+}
+
+Linear Linear::without_adapters(Builder& builder, const std::string& module, int64_t in, int64_t out,
+                                bool bias) {
+  Linear linear = declare(builder, {module}, {{module + ".weight", {out, in}, WeightRole::projection}}, bias,
+                          /*in_all_linear=*/false);
+  for (const AdapterSet& set : builder.sets) {
+    if (linear.adapters_[set].empty()) continue;
+    throw InputError(
+        "the adapter's targets select {}, on which PEFT loads no adapter. Leave {} out of "
+        "adapter.target_modules, as all-linear does",
+        module, leaf_name(module));
+  }
+  return linear;
 }
 
 void Linear::add_edits(AdapterSet& set) const {
@@ -126,6 +141,10 @@ Footprint Linear::footprint(const StagePass& pass, bool has_spare) const {
   Footprint all = has_spare && spare(pass) > 0 ? Footprint() : adapters.lora.footprint(pass);
   for (const auto& [column, adapter] : adapters.others) all += adapter->footprint(pass);
   return all;
+}
+
+Footprint Linear::footprint_with_input(const StagePass& pass, int64_t width) const {
+  return footprint(pass) + Footprint{.kept = needs_input(pass) ? pass.bytes(width + spare(pass)) : 0};
 }
 
 kernels::Matrix Linear::matrix(const StagePass& pass, const Part& part) const {

@@ -24,8 +24,12 @@ class Linear {
   // These two declare the modules' weights, adapters and edits. `widths` has each module's output size.
   static Linear projections(Builder& builder, const std::vector<std::string>& modules, int64_t in,
                             const std::vector<int64_t>& widths, bool bias);
-  // A module that is never quantised, and that `all-linear` does not select, such as a router.
-  static Linear outside_all_linear(Builder& builder, const std::string& module, const WeightRequest& weight);
+  // A module that is never quantised, such as a router. `all-linear` selects only a torch.nn.Linear.
+  static Linear unquantised(Builder& builder, const std::string& module, const WeightRequest& weight,
+                            bool bias, bool in_all_linear);
+  // A projection that `all-linear` leaves out, and on which any other adapter is refused.
+  static Linear without_adapters(Builder& builder, const std::string& module, int64_t in, int64_t out,
+                                 bool bias);
   // For a caller that has declared everything itself.
   Linear(std::vector<Part> parts, PerSet<ProjectionAdapters> adapters);
 
@@ -34,12 +38,17 @@ class Linear {
   // Returns the gradient of `x`, which may be left undefined unless needs_input().
   at::Tensor backward(const StagePass& pass, const at::Tensor& x, const at::Tensor& dy) const;
   bool needs_input(const StagePass& pass) const;
+  at::Tensor kept(const StagePass& pass, const at::Tensor& x) const {
+    return needs_input(pass) ? x : at::Tensor();
+  }
   // How many spare columns it can use beside its input, and beside `dy`.
   int64_t spare(const StagePass& pass) const {
     return pass.own(adapters_).lora.members.empty() ? 0 : pass.dense_spare();
   }
   // Excludes `x`. If `has_spare`, LoRA's activations lie in its spare columns, and are excluded too.
   Footprint footprint(const StagePass& pass, bool has_spare = true) const;
+  // Includes kept(x), for an `x` of `width` columns and spare() more.
+  Footprint footprint_with_input(const StagePass& pass, int64_t width) const;
 
   // What merging the set adds to a part's weight, in the weight's own orientation. Empty unless it is
   // adapted.

@@ -191,7 +191,7 @@ void TokenTables::finish(Builder& builder, std::deque<TokenTables>& of_sets) {
     }
 
     std::vector<TableSlice> slices;
-    const int64_t step = whole || !is_read ? rows : rows_per_slice(builder.spec);
+    const int64_t step = whole || !is_read ? rows : rows_per_slice(builder.spec, builder.spec.table_width);
     for (request.first_row = 0; request.first_row < rows; request.first_row += step) {
       request.row_count = std::min(step, rows - request.first_row);
       const WeightId id = is_read ? builder.layout.add(builder.layout.add_unit(first.module), request)

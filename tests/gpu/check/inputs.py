@@ -17,7 +17,8 @@ sys.path.append(str(BENCH))
 
 from rows import ROWS  # noqa: E402
 from runner import WARM_UP_STEPS  # noqa: E402
-from workloads import Shape, write_model  # noqa: E402
+from shapes import GEMMA4_E2B, GPT_OSS_20B, QWEN35_800M, Shape  # noqa: E402
+from workloads import write_model  # noqa: E402
 
 STEPS = 6
 BATCH = 4
@@ -27,6 +28,7 @@ EXPERTS = 4
 BENCHMARK_STEPS = 3
 # By priority.
 GPU_ROWS = ["gpu-small", "gpu-llama", "gpu-fp8", "gpu-storage", "gpu-chat", "gpu-uneven", "gpu-ranks"]
+GPU_ROWS += ["gpu-qwen3.5", "gpu-gemma4", "gpu-gpt-oss"]
 TOY_ROW = "cpu-fp32-storage"
 
 
@@ -47,7 +49,15 @@ class SmallShape(Shape):
 
 
 SMALL = SmallShape("small", "llama", 2, 128, 256, 4, 2, 64, 509, False)
+# Toys of the benchmark's models, with the real sizes of heads where those decide the kernel.
+TOYS = {
+    "qwen3.5": replace(QWEN35_800M.toy(), head_dim=256),
+    "gemma4": replace(GEMMA4_E2B.toy(), head_dim=256, layers=5, sharing=0),
+    "gpt-oss": replace(GPT_OSS_20B.toy(), experts=4, mxfp4=True),
+}
 FAMILY_SETTINGS = {
+    "gemma4": {"sliding_window": 24},
+    "gpt-oss": {"sliding_window": 24},
     "mistral": {"sliding_window": 24},
     "mixtral": {"num_local_experts": EXPERTS, "num_experts_per_tok": 2},
     "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 64},
@@ -80,6 +90,10 @@ SCENARIOS = [
         "bf16",
         {"adapter.target_parameters": ["gate_up_proj", "down_proj"]},
     ),
+    Scenario("delta net in fp32", "qwen3.5", "fp32"),
+    Scenario("delta net in bf16", "qwen3.5", "bf16"),
+    Scenario("wide heads and per-layer inputs", "gemma4", "fp32"),
+    Scenario("sinks and MXFP4 experts", "gpt-oss", "bf16", {"adapter.target_parameters": ["down_proj"]}),
     Scenario(
         "two ranks",
         "llama",
@@ -93,7 +107,7 @@ SCENARIOS = [
 def small_model(family, parent):
     folder = parent / family
     if not folder.exists():
-        write_model(replace(SMALL, family=family, tied=family == "gemma2"), folder)
+        write_model(TOYS.get(family) or replace(SMALL, family=family, tied=family == "gemma2"), folder)
         config = json.loads((folder / "config.json").read_text()) | FAMILY_SETTINGS.get(family, {})
         (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder

@@ -79,6 +79,15 @@ class EveryScaledFormat : public EveryFormat {
   const ScaledCodec& codec_ = format_.scaled_codec();
 };
 
+// Those that a merge can write for any base. The others are written only as the base had them, which
+// tests/parity/test_four_bit.py checks against their own libraries.
+class EveryOfferedFormat : public EveryFormat {};
+class EveryOfferedScaledFormat : public EveryScaledFormat {};
+
+bool is_offered(const WeightFormat& format) {
+  return !format.codec().traits.keeps_scales;
+}
+
 TEST_P(EveryFormat, IsFoundByItsNameAndByItsMatrix) {
   EXPECT_EQ(format_.name(), GetParam().name);
   EXPECT_TRUE(WeightFormat::named(GetParam().name) == format_);
@@ -103,11 +112,11 @@ TEST_P(EveryFormat, AViewFillsItsSizeWithAlignedTensorsThatDoNotOverlap) {
   EXPECT_THROW(view_matrix(format_, kRows, kCols, bytes, kOffset + 16), c10::Error);
 }
 
-TEST_P(EveryFormat, AMatrixIsReadAsItWasWritten) {
+TEST_P(EveryOfferedFormat, AMatrixIsReadAsItWasWritten) {
   expect_round_trip({kRows, kCols});
 }
 
-TEST_P(EveryFormat, FusedExpertsAreReadAsTheyWereWritten) {
+TEST_P(EveryOfferedFormat, FusedExpertsAreReadAsTheyWereWritten) {
   expect_round_trip({3, kRows, kCols});
 }
 
@@ -148,11 +157,12 @@ TEST_P(EveryScaledFormat, AScaleGrowsOnlyWhereItIsAskedTo) {
   EXPECT_EQ(grown(wanted), before);
   wanted[1] = 20;
   const std::vector<float> after = grown(wanted);
-  EXPECT_GE(after[1] * Grid(format_).largest() * (1 + 1e-6), 20);
+  // A format that would rather clamp rounds its scale to nearest, and NVFP4's has three bits.
+  EXPECT_GE(after[1] * Grid(format_).largest() * (1 + (codec_.traits.keeps_scales ? 1.0 / 16 : 1e-6)), 20);
   EXPECT_EQ(after.back(), before.back());
 }
 
-TEST_P(EveryScaledFormat, ItsConfigIsReadAsItWasWritten) {
+TEST_P(EveryOfferedScaledFormat, ItsConfigIsReadAsItWasWritten) {
   const StoredWeight planned = codec_.plan(kName, {kRows, kCols}, format_, at::kBFloat16);
   const BaseSource source = write(planned, {encode(format_, values_)});
   EXPECT_EQ(source.quantisation().method, codec_.scheme(planned).method);
@@ -178,6 +188,13 @@ INSTANTIATE_TEST_SUITE_P(Codecs, EveryFormat,
 INSTANTIATE_TEST_SUITE_P(Codecs, EveryScaledFormat,
                          ::testing::ValuesIn(formats_where([](const WeightFormat& format) {
                            return format.has_scales();
+                         })),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Codecs, EveryOfferedFormat, ::testing::ValuesIn(formats_where(is_offered)),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Codecs, EveryOfferedScaledFormat,
+                         ::testing::ValuesIn(formats_where([](const WeightFormat& format) {
+                           return format.has_scales() && is_offered(format);
                          })),
                          case_name);
 

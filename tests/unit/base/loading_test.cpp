@@ -152,7 +152,7 @@ TEST(QuantisationConfig, WhatCannotBeReadIsRefusedByName) {
       {R"("quant_method": "bitsandbytes", "load_in_4bit": true)", R"(bnb_4bit_quant_type is "fp4")"},
       {R"("quant_method": "fp8", "weight_block_size": [128, 0])", "weight_block_size is [128,0]"},
       {R"("quant_method": "fp8", "fmt": "e4m3fnuz")", "fmt is"},
-      {R"("quant_method": "compressed-tensors", "format": "pack-quantized")", "format is"},
+      {R"("quant_method": "compressed-tensors", "format": "marlin-24")", "format is"},
       {tensors + R"("config_groups": {"g": {"weights": {"type": "int"}}})", "config_groups.g.weights.type"},
       {tensors + R"("config_groups": {"g": {"weights": {"type": "float", "symmetric": false}}})",
        "symmetric"},

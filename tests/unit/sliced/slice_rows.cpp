@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-int64_t upcast::rows_per_slice(const ModelSpec& /*spec*/) {
+int64_t upcast::rows_per_slice(const ModelSpec& /*spec*/, int64_t /*width*/) {
   const char* rows = std::getenv("UPCAST_TABLE_SLICE_ROWS");
   if (rows == nullptr) throw std::logic_error("this build of upcast needs UPCAST_TABLE_SLICE_ROWS");
   return std::stoll(rows);

@@ -29,7 +29,7 @@ from . import InputError, brief
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 # A run that was prepared without these goes on offline.
-_NOT_FOR_TRAINING = ("adapter_config.json", "hf_quant_config.json")
+_NOT_FOR_TRAINING = ("adapter_config.json", "hf_quant_config.json", "*processor_config.json")
 _DOWNLOADS_AT_ONCE = 8
 _PREPARE = "Run `upcast prepare` where the Hub can be reached, with the same HF_HOME."
 

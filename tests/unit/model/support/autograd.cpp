@@ -13,14 +13,12 @@ namespace upcast::testing {
 namespace {
 
 at::Tensor expert_output(const at::Tensor& x, const kernels::Linear& linear, int64_t expert) {
+  const auto own = [&](const at::Tensor& all) { return linear.ends.defined() ? all[expert] : all; };
   std::vector<at::Tensor> weights;
   for (const kernels::Matrix& part : linear.parts_of(expert))
     weights.push_back(part.transposed ? part.data.t() : part.data);
   at::Tensor y = x.mm(at::cat(weights).t());
   for (const kernels::LowRank& lora : linear.loras) {
-    const auto own = [&](const at::Tensor& factor) {
-      return linear.ends.defined() ? factor[expert] : factor;
-    };
     const at::Tensor dropped =
         linear.dropout == 0
             ? x
@@ -28,7 +26,7 @@ at::Tensor expert_output(const at::Tensor& x, const kernels::Linear& linear, int
     const at::Tensor term = dropped.mm(own(lora.a).t()).mm(own(lora.b).t()) * lora.scale;
     y = y + at::constant_pad_nd(term, {lora.column, y.size(1) - lora.column - term.size(1)});
   }
-  return linear.bias.defined() ? y + linear.bias : y;
+  return linear.bias.defined() ? y + own(linear.bias) : y;
 }
 
 kernels::LinearResult linear_forward(kernels::Context& /*context*/, const at::Tensor& x,

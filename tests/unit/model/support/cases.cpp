@@ -1,7 +1,11 @@
 // Every kind of layer and every type of adapter. Each pair of them gets the checks of layer_checks.h.
 #include "src/model/layers/attention.h"
+#include "src/model/layers/delta_net.h"
 #include "src/model/layers/experts.h"
 #include "src/model/layers/feed_forward.h"
+#include "src/model/layers/gated_convolution.h"
+#include "src/model/layers/latent_attention.h"
+#include "src/model/layers/mamba.h"
 #include "tests/unit/model/support/layer_checks.h"
 
 namespace upcast::testing {
@@ -42,8 +46,69 @@ FeedForwardSpec plain_mlp(Activation activation) {
           .bias = true};
 }
 
-ExpertsSpec experts(const RouterSpec& router) {
-  return {.module = "block.moe", .file_module = "block.moe", .count = 5, .width = 16, .router = router};
+ExpertsSpec experts(const RouterSpec& router, const std::function<void(ExpertsSpec&)>& change = {}) {
+  ExpertsSpec spec{
+      .module = "block.moe", .file_module = "block.moe", .count = 6, .width = 16, .router = router};
+  if (change) change(spec);
+  return spec;
+}
+
+DeltaNetSpec delta_net(bool grouped_inputs) {
+  return {.module = "block.net",
+          .key_heads = 2,
+          .heads = 4,
+          .key_dim = 8,
+          .value_dim = 16,
+          .taps = 4,
+          .eps = 1e-3F,
+          .grouped_inputs = grouped_inputs};
+}
+
+LatentAttentionSpec latent_attention(int64_t query_latent, int64_t value_dim, bool interleaved) {
+  return {.module = "block.attn",
+          .heads = kHeads,
+          .query_latent = query_latent,
+          .key_latent = 16,
+          .plain_dim = 8,
+          .rope_dim = kHeadDim,
+          .value_dim = value_dim,
+          .interleaved = interleaved,
+          .scale = 0.2F,
+          .bias = query_latent > 0};
+}
+
+// Gemma 4's: the second layer takes the first one's keys and values, which come from one projection.
+std::vector<SublayerSpec> sharing_keys() {
+  const AttentionLayerSpec giver = attention([](AttentionLayerSpec& spec) {
+    spec.inputs.pop_back();
+    spec.query_norm = norm("attn.q_norm");
+    spec.key_norm = norm("attn.k_norm");
+    spec.value_norm = {.module = "block.attn.v_norm", .eps = 1e-3F, .affine = false};
+    spec.gives_keys = "keys";
+  });
+  const AttentionLayerSpec taker = attention([](AttentionLayerSpec& spec) {
+    spec.inputs = {"block.later.q"};
+    spec.output = "block.later.o";
+    spec.takes_keys = "keys";
+  });
+  return {{.branches = {giver}, .before = norm("norm_1")}, {.branches = {taker}, .before = norm("norm_2")}};
+}
+
+// Gemma 4's again: one normalisation, with a gain for each reader.
+SublayerSpec framed_branches() {
+  FeedForwardSpec mlp = gated_mlp();
+  mlp.frame = {.input_gain = "block.mlp_norm", .output_norm = norm("norm_1")};
+  const RouterSpec router{.module = "router.proj",
+                          .chosen = 2,
+                          .expert_scales = "router.scales",
+                          .is_linear = true,
+                          .input_gain = "router.scale"};
+  const ExpertsSpec framed = experts(router, [](ExpertsSpec& spec) {
+    spec.input_gain = "block.moe_norm";
+    spec.output_norm = norm("norm_2");
+  });
+  return {.branches = {framed, mlp},
+          .before = NormSpec{.module = "block.norm", .eps = 1e-3F, .affine = false}};
 }
 
 LayerCase pre_norm(std::string name, const BranchSpec& branch) {
@@ -62,8 +127,56 @@ std::vector<LayerCase> layer_cases() {
     spec.input_bias = spec.output_bias = true;
     spec.rope.reset();
   });
+  FeedForwardSpec shared_expert = gated_mlp();
+  shared_expert.frame.output_gate = "block.mlp_gate";
   return {
       pre_norm("attention", attention()),
+      pre_norm("sinks", attention([](AttentionLayerSpec& spec) { spec.sinks = "block.attn.sinks"; })),
+      pre_norm("output_gate", attention([&](AttentionLayerSpec& spec) {
+                 with_norms(spec);
+                 spec.output_gate = true;
+               })),
+      {"shared_keys_that_are_values_too", sharing_keys()},
+      pre_norm("latent_attention", latent_attention(24, 16, /*interleaved=*/true)),
+      pre_norm("latent_attention_with_wide_values", latent_attention(0, 32, /*interleaved=*/false)),
+      pre_norm("delta_net", delta_net(/*grouped_inputs=*/false)),
+      pre_norm("delta_net_with_grouped_inputs", delta_net(/*grouped_inputs=*/true)),
+      pre_norm("mamba", MambaSpec{.module = "block.mixer",
+                                  .heads = 8,
+                                  .head_dim = 8,
+                                  .groups = 2,
+                                  .state_dim = 16,
+                                  .taps = 3,
+                                  .bias = true,
+                                  .convolution_bias = true,
+                                  .eps = 1e-3F,
+                                  .step_limits = {0.3F, 1.5F}}),
+      pre_norm("mamba_with_a_wide_state", MambaSpec{.module = "block.mixer",
+                                                    .heads = 8,
+                                                    .head_dim = 4,
+                                                    .groups = 2,
+                                                    .state_dim = 144,
+                                                    .taps = 2,
+                                                    .eps = 1e-3F}),
+      pre_norm("gated_convolution", GatedConvolutionSpec{"block.conv", 3, /*bias=*/true}),
+      pre_norm("fused_gate",
+               FeedForwardSpec{
+                   .inputs = {"block.mlp.up"}, .output = "block.mlp.down", .width = 48, .fused_gate = true}),
+      pre_norm("transposed_experts_with_biases", experts({.chosen = 2, .bias = true},
+                                                         [](ExpertsSpec& spec) {
+                                                           spec.activation = Activation::clamped_swiglu;
+                                                           spec.transposed = spec.bias = true;
+                                                         })),
+      pre_norm("grouped_latent_experts",
+               experts({.chosen = 2, .sigmoid = true, .groups = 3, .kept_groups = 2, .scale = 2.5F},
+                       [](ExpertsSpec& spec) {
+                         spec.activation = Activation::relu_squared;
+                         spec.gated = false;
+                         spec.latent = 24;
+                         spec.latent_bias = true;
+                       })),
+      pre_norm("gated_shared_expert", shared_expert),
+      {"framed_branches_and_a_scale", {framed_branches()}, false, "block.scale"},
       pre_norm("window_and_softcap", attention([](AttentionLayerSpec& spec) {
                  spec.window = 4;
                  spec.softcap = 2;
@@ -110,8 +223,8 @@ std::vector<LayerCase> layer_cases() {
 }
 
 std::vector<AdapterCase> adapter_cases(const LayerCase& layer) {
-  const std::vector<std::string> of_experts = {"gate_up_proj", "down_proj"};
-  const ModuleSelector every_module{.regex = ".*"};  // routers too
+  const std::vector<std::string> of_experts = {"gate_up_proj", "up_proj", "down_proj"};
+  const ModuleSelector every_module{.regex = "(?!.*mixer.out_proj).*"};  // routers too
   std::vector<AdapterCase> cases = {
       {"none", no_adapter()},
       {"lora", {.lora_alpha = 8, .target_parameters = of_experts}},

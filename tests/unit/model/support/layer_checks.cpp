@@ -32,7 +32,7 @@ class Fixture {
       spec_.ropes[0].frequencies.push_back(1.0F / static_cast<float>(1 + pair));
     sets_.emplace_back(adapter, 0);
     Builder builder{.spec = spec_, .layout = layout_, .sets = sets_, .unit = layout_.add_unit("block")};
-    block_ = make_block(builder, {"block", layer.sublayers});
+    block_ = make_block(builder, {"block", layer.sublayers, layer.output_scale});
     randomise(parameters(), settings_.dtype());
 
     layout_ = layout_.with_spare(settings_.spare, settings_.dtype());

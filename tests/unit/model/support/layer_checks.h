@@ -16,6 +16,7 @@ struct LayerCase {
   std::string name;
   std::vector<SublayerSpec> sublayers;  // its modules' names start with "block."
   bool transposed_projections = false;
+  std::string output_scale;
 };
 
 struct AdapterCase {

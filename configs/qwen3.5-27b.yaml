@@ -1,0 +1,25 @@
+# launch/run configs/qwen3.5-27b.yaml
+#
+# LoRA on every projection of Qwen3.5-27B, those of its Gated DeltaNet layers too, on one GPU of 80 GiB.
+
+model:
+  path: Qwen/Qwen3.5-27B
+
+data:
+  train: data/orders-train.jsonl  # a stand-in: set data.train and data.eval to your own files
+  eval: data/orders-eval.jsonl
+  max_length: 4096
+
+train:
+  global_batch_size: 16
+  eval_every: 100
+
+optimizer:
+  learning_rate: 1e-4
+  warmup_steps: 0.03
+
+checkpoint:
+  every_steps: 50
+
+merge:
+  after_training: true
