@@ -63,6 +63,10 @@ class Shape:
             "max_position_embeddings": 8192,
         }
 
+    def fill(self, name: str) -> float:
+        """The value of every entry of a vector."""
+        return 1
+
     def tensors(self) -> Sizes:
         blocks = {
             f"model.layers.{layer}.{name}": size
@@ -168,6 +172,10 @@ class Qwen35(Shape):
     def toy(self) -> "Shape":
         return Shape.toy(replace(self, key_heads=1, value_heads=2))
 
+    def fill(self, name: str) -> float:
+        """A state then lasts some tens of tokens. Most norms store their gains minus 1."""
+        return -3 if name.endswith("A_log") else int(name.endswith("linear_attn.norm.weight"))
+
     def _convolved(self) -> int:
         return (2 * self.key_heads + self.value_heads) * self.STATE_SIDE
 
@@ -223,6 +231,10 @@ class Gemma4(Shape):
 
     def toy(self) -> "Shape":
         return Shape.toy(replace(self, layers=10, sharing=5))
+
+    def fill(self, name: str) -> float:
+        """Nothing but these gains scales its scores, which would otherwise make training chaotic."""
+        return self.head_dim**-0.5 if name.endswith("k_norm.weight") else 1
 
     def _head_dim(self, layer: int) -> int:
         return self.head_dim * (2 if layer % 5 == 4 else 1)

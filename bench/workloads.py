@@ -78,7 +78,7 @@ def write_model(shape: Shape, folder: Path, zeros: bool = False) -> None:
         file.truncate(file.tell() + end)
         for name, size in () if zeros else shape.tensors().items():
             turn = 2 * rng.randrange(len(pool) // 2)
-            source = _bf16([1.0] * size[0]) if len(size) == 1 else pool[turn:] + pool[:turn]
+            source = _bf16([shape.fill(name)] * size[0]) if len(size) == 1 else pool[turn:] + pool[:turn]
             if name.endswith("_scales"):
                 source = bytes([127 - 7]) * len(pool)
             begin, end = header[name]["data_offsets"]

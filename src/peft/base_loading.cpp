@@ -143,12 +143,15 @@ class CodeWriter {
     loading_.code += kReadFiles;
     for (const ScaledCodec* codec : std::views::reverse(scaled_codecs())) {
       std::vector<const StoredWeight*> stored;
+      bool transposed = false;
       for (const Weight& weight : layout_->weights()) {
-        if (&weight.stored->format.codec() == codec) stored.push_back(weight.stored.get());
+        if (&weight.stored->format.codec() != codec) continue;
+        stored.push_back(weight.stored.get());
+        transposed |= weight.request.transposed;
       }
       if (stored.empty()) continue;
       const PythonDecoder decoder =
-          codec->python_decoder(stored, layout_->source().quantisation(), spec_->transposed_projections);
+          codec->python_decoder(stored, layout_->source().quantisation(), transposed);
       loading_.code += decoder.code;
       if (!decoder.difference.empty()) loading_.difference = decoder.difference;
     }

@@ -146,7 +146,7 @@ _GEMMA4 = _DECODER | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
-_PER_LAYER = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
+_PER_LAYER = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
 _GEMMA4_EXPERTS = {
     "enable_moe_block": True,
     "num_experts": 5,

@@ -144,7 +144,7 @@ class ScaledCodec : public Codec {
   // Whether a base that stores the layer in this format has any reader but Upcast.
   virtual bool has_other_reader(const ProjectionFacts& layer) const = 0;
   // For an adapter's card: Python that replaces, in the dict `weights`, the tensors of `stored` by their
-  // values in `dtype`. `transposed`: the model's projections are [in, out].
+  // values in `dtype`. `transposed`: the model has those weights as [in, out].
   virtual PythonDecoder python_decoder(std::span<const StoredWeight* const> stored,
                                        const QuantisationConfig& config, bool transposed) const = 0;
 };

@@ -13,7 +13,7 @@ constexpr WeightFormat kMxfp4{kernels::Encoding::mxfp4, at::kByte, 1, kGroup};
 constexpr const char* kDecode =
     R"(for name in [name.removesuffix("_blocks") for name in weights if name.endswith("_blocks")]:
     scales = weights.pop(name + "_scales").view(torch.uint8).float().sub(127).exp2()
-    weights[name] = (e2m1[nibbles(weights.pop(name + "_blocks"))] * scales[..., None]).flatten(-2).mT.to(dtype)
+    weights[name] = (e2m1[nibbles(weights.pop(name + "_blocks"))] * scales[..., None]).flatten(-2){}.to(dtype)
 )";
 
 }  // namespace
@@ -62,8 +62,8 @@ class Mxfp4Codec final : public GroupedCodec {
   }
 
   PythonDecoder python_decoder(std::span<const StoredWeight* const> /*stored*/,
-                               const QuantisationConfig& /*config*/, bool /*transposed*/) const override {
-    return {std::string(kPythonCodes) + kDecode};
+                               const QuantisationConfig& /*config*/, bool transposed) const override {
+    return {kPythonCodes + fmt::format(kDecode, transposed ? ".mT" : "")};
   }
 
  private:
