@@ -81,7 +81,7 @@ class Model:
 
 def sizes(shape: Shape, storage: str) -> tuple[float, float]:
     """The bytes of the base, and of one block, which is the largest stage."""
-    block = sum(map(math.prod, shape.projections().values()))
+    block = sum(map(math.prod, shape.projections(0).values()))
     others = sum(map(math.prod, shape.tensors().values())) - shape.layers * block
     return shape.layers * block * BITS[storage] / 8 + 2 * others, block * BITS[storage] / 8
 

@@ -11,7 +11,6 @@ from shapes import (
     QWEN35_4B,
     QWEN35_800M,
     SMOLLM2_135M,
-    Shape,
 )
 from workloads import Workload
 
@@ -103,20 +102,27 @@ def gpt_oss(work: Workload, compute: str) -> list[Entry]:
 
 
 def cpu_family_rows(compute: str) -> list[Row]:
-    """At real widths, and as deep as PEFT can train in fp32 within 20 GB."""
-
-    def work(shape: Shape, **sizes: int) -> Workload:
-        return Workload(replace(shape, name=f"{shape.name}-shallow", **sizes), (256,) * 4, peer_tokens=1024)
-
-    rows = [
-        ("qwen3.5", "Qwen3.5-0.8B", against_peft(work(QWEN35_800M), compute)),
-        ("gemma4", "Gemma 4 E2B, 10 layers", against_peft(work(GEMMA4_E2B, layers=10, sharing=5), compute)),
-        ("gpt-oss", "gpt-oss-20b, 2 layers", gpt_oss(work(GPT_OSS_20B, layers=2), compute)),
+    """At real widths, and shallow enough for PEFT to train them in fp32 within about 20 GB."""
+    models = [
+        ("qwen3.5", "Qwen3.5-0.8B, 8 layers", replace(QWEN35_800M, layers=8), against_peft),
+        ("gemma4", "Gemma 4 E2B, 10 layers", replace(GEMMA4_E2B, layers=10, sharing=5), against_peft),
+        ("gpt-oss", "gpt-oss-20b, 2 layers", replace(GPT_OSS_20B, layers=2), gpt_oss),
     ]
-    return [
-        Row(f"cpu-{compute}-{name}", "cpu", f"{title}, 4 x 256 tokens", entries)
-        for name, title, entries in rows
-    ]
+    rows = []
+    for name, title, whole, entries_of in models:
+        shape = replace(whole, name=f"{whole.name}-shallow")
+        even = entries_of(Workload(shape, (256,) * 2, peer_tokens=512), compute)
+        rows.append(Row(f"cpu-{compute}-{name}", "cpu", f"{title}, 2 x 256 tokens", even))
+        entries = [replace(entry, work=replace(entry.work, masked_share=0.5)) for entry in even]
+        rows.append(
+            Row(
+                f"cpu-{compute}-{name}-masked",
+                "cpu",
+                f"{title}, 2 x 256 tokens, first halves masked",
+                entries,
+            )
+        )
+    return rows
 
 
 def gpu_rows() -> list[Row]:

@@ -47,13 +47,13 @@ def asked_for_weights(server):
 
 # (changes to config.json, settings, part of the message)
 REFUSED = {
-    "phi": ({"model_type": "phi3"}, {}, "the supported families are"),
-    "gemma3_wrapper": ({"model_type": "gemma3", "text_config": {}}, {}, "together with one for images"),
+    "falcon": ({"model_type": "falcon"}, {}, "the supported families are"),
+    "wrapper": ({"model_type": "llava", "text_config": {}}, {}, "it wraps a text model in another"),
     "awq": ({"quantization_config": {"quant_method": "awq"}}, {}, 'quant_method is "awq"'),
     "gptq": ({"quantization_config": {"quant_method": "gptq"}}, {}, 'quant_method is "gptq"'),
     "contradiction": ({"rotary_dim": 4}, {}, "`rotary_dim`: 4"),
     "other_weights": ({"transformers_weights": "other.safetensors"}, {}, "transformers_weights"),
-    "rope": ({"rope_scaling": {"rope_type": "longrope"}}, {}, "the supported kinds of rope_scaling"),
+    "rope": ({"rope_scaling": {"rope_type": "dynamic"}}, {}, "the supported kinds of rope_scaling"),
     "no_context": ({"max_position_embeddings": 0}, {}, "`max_position_embeddings`: 0"),
     "no_target": ({}, {"adapter.target_modules": ["q_prj"]}, "q_prj"),
     "no_layer": ({}, {"adapter.exclude_modules": ".*"}, "nothing to train"),
@@ -93,7 +93,7 @@ def test_a_starting_adapter_is_refused_before_the_download(hub, publish, tmp_pat
     everything = (*COMMANDS, "eval", "merge", "export")
     assert "mlp.gate_proj.lora_B" in refusal(publish(intermediate_size=32), start, everything)
     shutil.rmtree(tmp_path / "home")  # the stand-in for the Hub has one commit for every model
-    assert "phi3" in refusal(publish(model_type="phi3"), start, ("eval", "merge"))
+    assert "falcon" in refusal(publish(model_type="falcon"), start, ("eval", "merge"))
     shutil.rmtree(tmp_path / "home")
     assert "can hold no layer" in refusal(publish(), start | {"merge.dtype": "nf4"}, ["merge"])
     assert not asked_for_weights(hub)

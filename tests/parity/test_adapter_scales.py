@@ -98,7 +98,7 @@ def test_an_edited_adapter_means_what_it_now_says(make_job, tmp_path):
     [
         ("llama", {"use_dora": True, "use_rslora": True}, "DoRA"),
         ("llama", {"type": "loha"}, "other than LoRA"),
-        ("llama", {"modules_to_save": ["norm"]}, "modules_to_save"),
+        ("llama", {"modules_to_save": ["model.norm"]}, "modules_to_save"),
         ("llama", {"trainable_token_indices": [5]}, "token rows"),
         ("minimax_m2", {}, "experts"),
     ],

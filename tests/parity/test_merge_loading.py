@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from harness import compare, quantised, reference
+from harness.families import DISTINCT
 from harness.launch import read_jsonl
 from harness.models import auto_class, edit_tensors, read_config, read_tensors, write_config
 from harness.quantised import LAYOUTS, Fp8, Nf4
@@ -108,6 +109,15 @@ def test_what_would_be_misread_stays_wide(make_job, tiny_model, monkeypatch, cas
         assert_loads_as_on_a_gpu(job.merged, monkeypatch)
     assert wide_projections(job.merged) == wide
     assert ("unquantised, because" in result.stderr) == bool(wide)
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "nf4"])
+@pytest.mark.parametrize("family", DISTINCT)
+def test_a_recent_family_merges_into_a_narrow_type_that_loads(make_job, tiny_model, family, dtype):
+    job = make_job(tiny_model(family, hidden_size=64), {"merge.dtype": dtype, "merge.rounding": "nearest"})
+    job.run("merge", ranks=None)
+    assert any(tensor.element_size() == 1 for tensor in read_tensors(job.merged).values())
+    assert_loads(job)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ HONOURED = {
 }
 REFUSED = {
     "model_type": ("llama", {"model_type": "falcon"}),
-    "hidden_act": ("llama", {"hidden_act": "relu2"}),
-    "longrope": ("llama3_rope", {"rope_scaling": {"rope_type": "longrope", "factor": 2.0}}),
+    "hidden_act": ("llama", {"hidden_act": "mish"}),
+    "short_factor": ("llama3_rope", {"rope_scaling": {"rope_type": "longrope", "factor": 2.0}}),
     "add_cross_attention": ("gpt2", {"add_cross_attention": True}),
     "use_bidirectional_attention": ("gemma3", {"use_bidirectional_attention": True}),
     "layer_types": ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}),
