@@ -30,7 +30,7 @@ class Loading : public WithModelFiles {
     const int block = layout.add_unit("block");
     layout.add(block, {"model.norm.weight", {10}});
     layout.add(block, projection("model.q.weight", {131, 259}));
-    layout.add(block, {"transformer.conv.weight", {24, 72}, WeightRole::projection, true});
+    layout.add(block, {"model.conv.weight", {24, 72}, WeightRole::projection, true});
     for (int expert = 0; expert < 3; ++expert) {
       layout.add(block, {"experts", {3, 40, 48}, WeightRole::projection, false, expert});
     }
