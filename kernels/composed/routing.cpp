@@ -35,7 +35,7 @@ at::Tensor merits(const at::Tensor& scores, const RoutingSpec& spec) {
 }
 
 at::Tensor scaled(const at::Tensor& of_slots, const at::Tensor& choices, const RoutingSpec& spec) {
-  const at::Tensor values = spec.scale == 1 ? of_slots : of_slots * spec.scale;
+  at::Tensor values = spec.scale == 1 ? of_slots : of_slots * spec.scale;
   if (!spec.scales.defined()) return values;
   return values * spec.scales.index_select(0, choices.flatten()).view_as(choices);
 }

@@ -54,7 +54,8 @@ def _compiled(source: str) -> jinja2.Template:
     null content by which some templates know a tool call."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return _compile_jinja_template(source)
+    template: jinja2.Template = _compile_jinja_template(source)
+    return template
 
 
 class Template:
