@@ -53,6 +53,9 @@ def load(options: argparse.Namespace, device: torch.device, ranks: int) -> torch
     for block in base.model.layers:
         if options.compiled:
             block.compile()
+            if device.type == "cpu" and hasattr(block, "linear_attn"):
+                # The C++ that PyTorch 2.11 generates for the delta rule does not compile.
+                block.linear_attn.forward = torch.compiler.disable(block.linear_attn.forward)
         if ranks > 1:
             fully_shard(block)
     if ranks > 1:

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "kernels/cpu/work.h"
 
@@ -273,10 +274,14 @@ void multiply(const Product& product) {
   const int64_t work = product.rows * product.cols * deepest * std::ssize(slices);
   const int64_t threads = std::clamp<int64_t>(work / kLeastWorkPerThread, 1, at::get_num_threads());
   const Grid grid = choose_grid(product, deepest, threads);
+  // Neighbouring columns share cache lines of the result, so tasks that run at the same time lie far apart.
+  int64_t leap = divide_up(grid.col_parts, threads);
+  while (std::gcd(leap, grid.col_parts) != 1) ++leap;
   for_each_task(grid.row_parts * grid.col_parts, [&](int64_t task) {
+    const int64_t col_part = task / grid.row_parts * leap % grid.col_parts;
     run_task(product, slices, pairs,
              part_of(product.rows, isa.tile_rows, grid.row_parts, task % grid.row_parts),
-             part_of(product.cols, isa.panel_cols, grid.col_parts, task / grid.row_parts));
+             part_of(product.cols, isa.panel_cols, grid.col_parts, col_part));
   });
 }
 

@@ -101,3 +101,16 @@ def test_new_copy_of_a_module_starts_as_the_base(make_job):
     assert job.column("loss")[0] == pytest.approx(expected, rel=compare.LOSS_TOLERANCE)
     compare.assert_peft_gives_the_eval_loss(job)
     compare.assert_merged(job)
+
+
+@pytest.mark.parametrize("adapter", [{}, {"modules_to_save": ["lm_head"]}], ids=["frozen", "trained"])
+def test_head_takes_a_large_micro_batch_in_chunks(make_job, tiny_model, adapter):
+    """A slice of 4096 rows has room for the logits of 2048 tokens, and a whole head here for fewer."""
+    records = make_examples(200, shortest=25, ids=range(4, 5000))
+    assert sum(label >= 0 for record in records for label in record.get("labels", [])[1:]) > 2048
+    settings = {"train.global_batch_size": 200, "train.micro_batch_tokens": 8192, "train.max_steps": 2}
+    job = make_job(tiny_model("llama", vocab_size=5000), SETTINGS | settings, adapter, records)
+    job.settings["data.eval"] = job.settings["data.train"]
+    job.run()
+    compare.assert_parity(job, reference.train(job))
+    compare.assert_peft_gives_the_eval_loss(job)

@@ -21,9 +21,10 @@ struct Head {
 
   // How many rows' logits exist at once.
   int64_t chunk_rows(at::DeviceType device) const {
-    constexpr int64_t kFewest = 256;  // below that, the GEMM is bound by reading its weights
+    // Each chunk reads the weights again. A trained head's one slice is the whole vocabulary.
+    const int64_t fewest = trained ? 256 : 512;
     const int64_t logits = int64_t{1} << (device == at::kCPU ? 23 : 27);
-    return std::max(kFewest, logits / slice_rows());
+    return std::max(fewest, logits / slice_rows());
   }
 };
 
