@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-import httpx
 from fsspec.utils import glob_translate
 from huggingface_hub import (
     constants,
@@ -23,6 +22,7 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
+from huggingface_hub.utils import httpx  # whichever package this release of huggingface_hub uses
 
 from . import InputError, brief
 
