@@ -48,14 +48,20 @@ def load(options: argparse.Namespace, device: torch.device, ranks: int) -> torch
         attn_implementation="flash_attention_2" if flash else None,  # SDPA wherever a model has it
         experts_implementation=options.experts,
     ).to(device)
-    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=options.targets.split(","))
+    config = peft.LoraConfig(
+        r=RANK,
+        lora_alpha=ALPHA,
+        target_modules=options.targets.split(","),
+        target_parameters=options.target_parameter,
+    )
     model = peft.get_peft_model(base, config, autocast_adapter_dtype=False)  # no casts around the adapter
     for block in base.model.layers:
-        if options.compiled:
+        if options.compiled and device.type == "cpu" and hasattr(block, "linear_attn"):
+            # The C++ that PyTorch 2.11 generates for the delta rule does not compile.
+            for part in set(block.children()) - {block.linear_attn}:
+                part.compile()
+        elif options.compiled:
             block.compile()
-            if device.type == "cpu" and hasattr(block, "linear_attn"):
-                # The C++ that PyTorch 2.11 generates for the delta rule does not compile.
-                block.linear_attn.forward = torch.compiler.disable(block.linear_attn.forward)
         if ranks > 1:
             fully_shard(block)
     if ranks > 1:
@@ -71,6 +77,7 @@ def main() -> None:
         parser.add_argument(name, type=int, required=True)
     for name in ("--packed", "--compiled"):
         parser.add_argument(name, action="store_true")
+    parser.add_argument("--target-parameter", action="append")
     parser.add_argument("--experts", help="transformers' experts_implementation, if not its default")
     options = parser.parse_args()
 

@@ -103,10 +103,12 @@ def gpt_oss(work: Workload, compute: str) -> list[Entry]:
 
 def cpu_family_rows(compute: str) -> list[Row]:
     """At real widths, and shallow enough for PEFT to train them in fp32 within about 20 GB."""
+    adapted = replace(GPT_OSS_20B, name="gpt-oss-20b-16-experts", layers=2, experts=16, adapt_experts=True)
     models = [
         ("qwen3.5", "Qwen3.5-0.8B, 8 layers", replace(QWEN35_800M, layers=8), against_peft),
         ("gemma4", "Gemma 4 E2B, 10 layers", replace(GEMMA4_E2B, layers=10, sharing=5), against_peft),
         ("gpt-oss", "gpt-oss-20b, 2 layers", replace(GPT_OSS_20B, layers=2), gpt_oss),
+        ("gpt-oss-experts", "gpt-oss-20b, 2 layers of 16 experts with adapters", adapted, gpt_oss),
     ]
     rows = []
     for name, title, whole, entries_of in models:

@@ -34,6 +34,10 @@ class Shape:
         """[out, in] of each linear layer in a block."""
         return self._attention(self.head_dim) | self._mlp(self.intermediate)
 
+    def adapted_experts(self) -> Sizes:
+        """[experts that a token meets, out, in] of each stack of a block that has an adapter."""
+        return {}
+
     def others(self, layer: int) -> Sizes:
         """A block's other tensors, by their whole names."""
         norms = self._norms("input", "post_attention")
@@ -242,10 +246,11 @@ class Gemma4(Shape):
 
 @dataclass(frozen=True)
 class GptOss(Shape):
-    """Every other block slides. The experts stay frozen, as they do under all-linear."""
+    """Every other block slides."""
 
     experts: int
     mxfp4: bool = False
+    adapt_experts: bool = False  # all-linear leaves them frozen
     CHOSEN: ClassVar = 4
     WINDOW: ClassVar = 128
 
@@ -256,6 +261,10 @@ class GptOss(Shape):
     def projections(self, layer: int) -> Sizes:
         return self._attention(self.head_dim)
 
+    def adapted_experts(self) -> Sizes:
+        stacks = {f"mlp.experts.{name}_proj": (self.CHOSEN, *size) for name, size in self._expert().items()}
+        return stacks if self.adapt_experts else {}
+
     def others(self, layer: int) -> Sizes:
         found = super().others(layer) | {
             f"{name}.bias": size[:1] for name, size in self.projections(layer).items()
@@ -265,8 +274,7 @@ class GptOss(Shape):
             "mlp.router.weight": (self.experts, self.hidden),
             "mlp.router.bias": (self.experts,),
         }
-        sides = {"gate_up": (self.hidden, 2 * self.intermediate), "down": (self.intermediate, self.hidden)}
-        for name, (in_, out) in sides.items():
+        for name, (out, in_) in self._expert().items():
             parts: Sizes = (
                 {"_blocks": (out, in_ // 32, 16), "_scales": (out, in_ // 32)}
                 if self.mxfp4
@@ -293,6 +301,9 @@ class GptOss(Shape):
             | own
             | ({"quantization_config": {"quant_method": "mxfp4"}} if self.mxfp4 else {})
         )
+
+    def _expert(self) -> Sizes:
+        return {"gate_up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
 
 
 SMOLLM2_135M = Shape("smollm2-135m", "llama", 30, 576, 1536, 9, 3, 64, 49152, True)

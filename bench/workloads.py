@@ -38,6 +38,8 @@ class Workload:
         shape, layers = self.shape, range(self.shape.layers)
         sizes = [size for layer in layers for size in shape.projections(layer).values()]
         per_token = sum(4 * out * in_ + 6 * RANK * (out + in_) for out, in_ in sizes)
+        stacks = shape.adapted_experts().values()
+        per_token += shape.layers * sum(6 * RANK * met * (out + in_) for met, out, in_ in stacks)
         mixing = sum(shape.mixing_flops(layer, length) for layer in layers for length in self.lengths)
         supervised = sum(length - max(1, int(length * self.masked_share)) for length in self.lengths)
         head = 4 * shape.vocabulary * shape.hidden * supervised
