@@ -22,7 +22,9 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils import httpx  # whichever package this release of huggingface_hub uses
+
+# Its HTTP package differs by release. mypy cannot read the computed __all__ that exports it.
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from . import InputError, brief
 
