@@ -13,6 +13,9 @@ namespace upcast {
 // Called at start-up, so that each message appears once per job: every rank but 0 is silent from then on.
 void set_log_rank(int rank);
 
+// Until it is cleared, every message starts with "[LABEL] ". For the members of a sweep.
+void set_log_label(std::string_view label);
+
 void log_line(std::string_view prefix, std::string_view text);
 
 template <class... Args>
