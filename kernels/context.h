@@ -56,12 +56,13 @@ class Context {
   // A cache for tensors derived from weights, such as dequantised copies, which lasts for one visit to a
   // stage: until end_visit(). `make()` runs only on a miss. If the key holds a tensor's address, return that
   // tensor too, so that the allocator cannot reuse the address while the entry lives.
-  using VisitKey = std::tuple<const void*, const void*, size_t, int>;
+  using VisitKey = std::tuple<const void*, size_t, int>;
   template <typename Make>
   const std::vector<at::Tensor>& for_this_visit(const VisitKey& key, const Make& make) {
     const auto kept = visit_scratch_.find(key);
     return kept != visit_scratch_.end() ? kept->second : visit_scratch_.emplace(key, make()).first->second;
   }
+  void forget(const VisitKey& key) { visit_scratch_.erase(key); }
   // Call it before any weight, frozen or trainable, changes in memory.
   void end_visit() { visit_scratch_.clear(); }
 

@@ -61,9 +61,15 @@ inline bool is_in_fp8_blocks(std::span<const Matrix> parts) {
 // result's columns from `column` on. Both have the activation dtype, and are not rounded further. In a
 // forward product it covers whole parts, and in a backward one every column.
 struct ExtraDepth {
-  at::Tensor a;  // [tokens, depth]
+  at::Tensor a;  // [tokens, depth], or fewer rows, for the tokens from `row` on
   at::Tensor b;  // [depth, columns]; may be a transposed view
   int64_t column = 0;
+  int64_t row = 0;
+
+  // Its part of the result.
+  at::Tensor within(const at::Tensor& out) const {
+    return out.narrow(0, row, a.size(0)).narrow(1, column, b.size(-1));
+  }
 };
 
 // The GEMM with frozen weights. W is `parts` stacked along out, such as Q, K and V; they may differ in

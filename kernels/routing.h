@@ -36,7 +36,8 @@ struct Routing {
 // expert's count of slots is added to it.
 using Route = Routing(const at::Tensor& logits, const RoutingSpec& spec, const at::Tensor& load);
 
-// From a row per token to a row per slot, in sorted order. `spare` is as in AttentionSpec.
+// From a row per token to a row per slot, in sorted order. `spare` is as in AttentionSpec. It reads only
+// `places`, as does an unweighted Combine, so with one slot a token the two permute rows and undo that.
 using Dispatch = at::Tensor(const at::Tensor& x, const Routing& routing, int64_t spare);
 
 // From sorted rows to a row per token, in their dtype: the sum of its slots' rows, each times its weight if

@@ -60,6 +60,7 @@ Operand dense_operand(const at::Tensor& matrix) {
 struct Frozen {
   at::Tensor out;
   at::ScalarType rounding;  // of the weights
+  bool bf16_operands;
   std::span<const ExtraDepth> extras;
 
   // Sets the columns from `first` on to the sum of `terms` and of the extras that cover them.
@@ -82,7 +83,18 @@ struct Frozen {
               .rows = out.size(0),
               .cols = cols,
               .terms = terms,
-              .bf16_operands = out.scalar_type() == at::kBFloat16 && rounding != at::kFloat});
+              .bf16_operands = bf16_operands});
+  }
+
+  // Adds an extra that is for some of the rows.
+  void add(const ExtraDepth& extra) const {
+    const Term term{dense_operand(extra.a), dense_operand(extra.b.t()), extra.a.size(1)};
+    multiply({.out = rows_of(out).at(extra.row, extra.column),
+              .rows = extra.a.size(0),
+              .cols = extra.b.size(1),
+              .terms = {&term, 1},
+              .bf16_operands = bf16_operands,
+              .accumulate = true});
   }
 };
 
@@ -99,17 +111,24 @@ at::Tensor frozen_product(Context& context, const at::Tensor& x, std::span<const
   constexpr std::array kRoundings{at::kFloat, at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn};
   const bool forward = direction == Direction::forward;
   check_rows(x, product_width(parts, forward ? Direction::backward : Direction::forward), compute);
-  at::Tensor out = allocate({x.size(0), product_width(parts, direction)}, x.options());
-  if (x.size(0) == 0) return out;
+  bool by_rows = false;
   for (const ExtraDepth& extra : extras) {
-    TORCH_CHECK(extra.a.size(0) == x.size(0) && extra.a.size(1) == extra.b.size(0), "Cannot add ",
+    TORCH_CHECK(extra.row + extra.a.size(0) <= x.size(0) && extra.a.size(1) == extra.b.size(0), "Cannot add ",
                 extra.a.sizes(), " by ", extra.b.sizes(), " to the product of ", x.size(0), " tokens");
+    by_rows |= extra.a.size(0) < x.size(0);
   }
+  // Extras for some of the rows are added to fp32 sums, which gives the bits of a product of those rows
+  // alone.
+  at::Tensor out = allocate({x.size(0), product_width(parts, direction)},
+                            x.options().dtype(by_rows ? at::kFloat : x.scalar_type()));
+  if (x.size(0) == 0) return out;
 
   const bool blocks =
       compute == Compute::fp8 && is_in_fp8_blocks(parts) && context.takes(Shortcut::fp8_blocks);
   const at::Tensor rounded = round_activations(x, direction, compute, blocks ? kFp8Block : x.size(1));
-  const Frozen product{out, blocks ? at::kFloat : kRoundings.at(static_cast<size_t>(compute)), extras};
+  const at::ScalarType rounding = blocks ? at::kFloat : kRoundings.at(static_cast<size_t>(compute));
+  const Frozen product{out, rounding, x.scalar_type() == at::kBFloat16 && rounding != at::kFloat,
+                       extras.first(by_rows ? 0 : extras.size())};
   // Forward, each part makes its own columns of the result. Backward, each is a term of one sum.
   std::vector<Term> terms;
   int64_t first = 0;
@@ -121,7 +140,9 @@ at::Tensor frozen_product(Context& context, const at::Tensor& x, std::span<const
     first += part.out_features();
   }
   if (!forward) product.sum(0, out.size(1), terms);
-  return out;
+  if (!by_rows) return out;
+  for (const ExtraDepth& extra : extras) product.add(extra);
+  return out.to(x.scalar_type());
 }
 
 void dense_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, float alpha,

@@ -83,15 +83,19 @@ Operands prepare(const Linear& linear) {
   return operands;
 }
 
+// The weights have room for one adapter set's factors, so another set's replace them.
 Operands operands_for_visit(Context& context, const Linear& linear) {
   const at::Tensor& first_a = linear.loras.front().a;
-  const auto key =
-      visit_key(linear.parts, linear.dropout > 0 ? Prepared::factors_for_dropout : Prepared::factors,
-                Direction::forward, first_a.const_data_ptr());
-  const std::vector<at::Tensor>& kept = context.for_this_visit(key, [&] {
+  const auto key = visit_key(linear.parts, Prepared::factors);
+  const auto make = [&] {
     const Operands made = prepare(linear);
-    return std::vector{made.a, made.b, made.weights, linear.parts.front().data, first_a};
-  });
+    const at::Tensor dropout_keys = linear.dropout > 0 ? linear.token_keys : at::Tensor();
+    return std::vector{made.a, made.b, made.weights, first_a, dropout_keys, linear.parts.front().data};
+  };
+  if (const std::vector<at::Tensor>& last = context.for_this_visit(key, make);
+      last[3].const_data_ptr() != first_a.const_data_ptr() || last[4].defined() != (linear.dropout > 0))
+    context.forget(key);
+  const std::vector<at::Tensor>& kept = context.for_this_visit(key, make);
   return {kept[0], kept[1], kept[2]};
 }
 

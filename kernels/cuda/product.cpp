@@ -30,7 +30,7 @@ at::Tensor fp16_product(Context& context, const at::Tensor& x, const Linear& lin
 void add_extras(Context& context, const at::Tensor& out, std::span<const ExtraDepth> extras,
                 const at::Tensor& ends, bool accumulate) {
   for (const ExtraDepth& extra : extras) {
-    multiply(context, out.narrow(1, extra.column, extra.b.size(-1)), extra.a, extra.b, ends, accumulate);
+    multiply(context, extra.within(out), extra.a, extra.b, ends, accumulate);
   }
 }
 
@@ -57,8 +57,8 @@ at::Tensor base_product(Context& context, const at::Tensor& x, const Linear& lin
     const at::Tensor weights = oriented(stacked(context, linear, x.scalar_type()), direction);
     if (extras.empty()) return product(context, x, weights, linear.ends, bias, spare);
     // The extras come first: added to a product that is already rounded, a small one would vanish.
-    const bool covered = extras.size() == 1 && extras.front().b.size(-1) == width;
     out = empty_rows(x.size(0), width, spare, x.options());
+    const bool covered = extras.size() == 1 && extras.front().within(out).sizes() == out.sizes();
     if (!covered) out.zero_();
     add_extras(context, out, extras, linear.ends, /*accumulate=*/!covered);
     multiply(context, out, x, weights, linear.ends, /*accumulate=*/true);

@@ -28,11 +28,10 @@ at::Tensor through(Context& context, Shortcut shortcut, const Call& call) {
 }
 
 // What a context keeps for the length of a visit.
-enum class Prepared { weights, weights_fp16, factors, factors_for_dropout, fp8_rows, fp8_blocks };
+enum class Prepared { weights, weights_fp16, factors, fp8_rows, fp8_blocks };
 
-inline Context::VisitKey visit_key(Parts parts, Prepared what, Direction direction = Direction::forward,
-                                   const void* other = nullptr) {
-  return {parts.front().data.const_data_ptr(), other, parts.size(),
+inline Context::VisitKey visit_key(Parts parts, Prepared what, Direction direction = Direction::forward) {
+  return {parts.front().data.const_data_ptr(), parts.size(),
           2 * static_cast<int>(what) + static_cast<int>(direction)};
 }
 

@@ -58,7 +58,7 @@ at::Tensor frozen_product(Context& context, const at::Tensor& x, std::span<const
   if (compute == Compute::fp8) rows = blocks ? round_fp8_blocks(rows) : round_rows(rows, RowScaling::fp8);
   const at::Tensor sums = rows.mm(rounded_weights(parts, direction, blocks ? Compute::fp32 : compute).t());
   for (const ExtraDepth& extra : extras) {
-    sums.narrow(1, extra.column, extra.b.size(1)).add_(extra.a.to(at::kFloat).mm(extra.b.to(at::kFloat)));
+    extra.within(sums).add_(extra.a.to(at::kFloat).mm(extra.b.to(at::kFloat)));
   }
   return sums.to(x.scalar_type());
 }
