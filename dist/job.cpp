@@ -247,6 +247,10 @@ void Job::set_lockstep(bool on) {
   ++state_->vitals.progress;
 }
 
+void Job::discount_collectives(int count) {
+  state_->vitals.discounted += count;
+}
+
 Job::LongWork::LongWork(Job& job, std::string_view activity) : job_(job) {
   ++job_.state().vitals.long_work;
   job_.set_activity(activity);

@@ -42,6 +42,10 @@ class Job {
   // do the same work.
   void set_lockstep(bool on);
 
+  // The watchdog finds the rank that is behind by counting collectives. This leaves out `count` that this
+  // rank has started, and that ranks of other groups need not make.
+  void discount_collectives(int count);
+
   // While one exists on any rank, the job is not taken for stalled: a download, a wait for a slow disk.
   class LongWork {
    public:

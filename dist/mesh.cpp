@@ -7,8 +7,9 @@
 
 namespace upcast::dist {
 
-MeshShape::MeshShape(int ranks, int shard_size) : ranks_(ranks) {
+MeshShape::MeshShape(int ranks, int shard_size, int expert_size) : ranks_(ranks) {
   factorise(Axis::shard, shard_size, Axis::replica);
+  factorise(Axis::expert, expert_size, Axis::expert_replica);
 }
 
 void MeshShape::factorise(Axis inner, int inner_size, Axis outer) {

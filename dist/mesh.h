@@ -3,6 +3,8 @@
 //                 shard ->
 //     replica     0 1 2 3      Eight ranks, in shard groups of four. Rank 6 has the shard group
 //        v        4 5 6 7      {4, 5, 6, 7}, and the replica group {2, 6}.
+//
+// The expert axes cut the same ranks a second time, into groups of their own size.
 #pragma once
 
 #include <map>
@@ -13,15 +15,17 @@
 namespace upcast::dist {
 
 enum class Axis {
-  shard,    // ranks that hold one copy of the base between them. Innermost, so that they share a host
-  replica,  // ranks that hold the same shard
+  shard,           // ranks that hold one copy of the base between them. Innermost, so that they share a host
+  replica,         // ranks that hold the same shard
+  expert,          // ranks that divide each layer's experts among them. Innermost too
+  expert_replica,  // ranks that hold the same experts
 };
 
 // The arithmetic alone, which needs no job.
 class MeshShape {
  public:
-  // Throws std::invalid_argument unless `shard_size` divides `ranks`.
-  MeshShape(int ranks, int shard_size);
+  // Throws std::invalid_argument unless both sizes divide `ranks`.
+  MeshShape(int ranks, int shard_size, int expert_size = 1);
 
   int ranks() const { return ranks_; }
   int size(Axis axis) const { return axes_.at(axis).size; }

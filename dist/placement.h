@@ -46,6 +46,8 @@ struct Range {
   int64_t first = 0;
   int64_t size = 0;
 
+  int64_t end() const { return first + size; }
+  bool contains(int64_t index) const { return index >= first && index < end(); }
   // The overlap. If there is none, an empty range at the nearer end of `other`.
   Range within(const Range& other) const;
 };
@@ -53,5 +55,15 @@ struct Range {
 // What `rank` holds of `count` values. Owned ranges follow each other in rank order, and are
 // equally long if `ranks` divides `count`.
 Range held_range(StatePlacement placement, int64_t count, int rank, int ranks);
+
+// A rank's place in a group that divides things, such as a layer's experts, into consecutive runs.
+struct Share {
+  int rank = 0;
+  int size = 1;
+
+  // The runs differ by one at most, and the last rank's is among the longest.
+  Range of(int64_t count) const { return held_range(StatePlacement::owned, count, rank, size); }
+  static Share fullest(int size) { return {size - 1, size}; }
+};
 
 }  // namespace upcast::dist

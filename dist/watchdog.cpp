@@ -218,8 +218,8 @@ class Watchdog::Thread {
     Pulse result{.kind = kind,
                  .value = value,
                  .progress = vitals_.progress,
-                 .started = vitals_.tensor_started + vitals_.host_started,
-                 .finished = vitals_.tensor_finished + vitals_.host_finished,
+                 .started = vitals_.tensor_started + vitals_.host_started - vitals_.discounted,
+                 .finished = vitals_.tensor_finished + vitals_.host_finished - vitals_.discounted,
                  .waiting = in_tensor || (in_host && vitals_.lockstep),
                  .long_work = vitals_.long_work > 0,
                  .activity = {}};

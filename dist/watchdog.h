@@ -21,6 +21,7 @@ struct Vitals {
   std::atomic<uint64_t> tensor_finished = 0;
   std::atomic<uint64_t> host_started = 0;
   std::atomic<uint64_t> host_finished = 0;
+  std::atomic<uint64_t> discounted = 0;  // of the tensor collectives
   std::atomic<bool> lockstep = false;
   std::atomic<int> long_work = 0;
 
