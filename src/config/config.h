@@ -244,6 +244,7 @@ struct ShardSize {
 struct ParallelConfig {
   DeviceChoice device = DeviceChoice::automatic;
   ShardSize shard_size;
+  std::optional<int64_t> expert_size;  // unset: auto
   bool shard_optimizer = false;
   KernelChoice kernels = KernelChoice::tuned;
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
@@ -294,6 +295,9 @@ struct Config {
   CheckpointConfig checkpoint;
   MergeConfig merge;
   ExportConfig export_adapter;
+  // Of a sweep: a config for each combination of its values, whose output is a folder in this one's. The
+  // other settings here are then the first member's.
+  std::vector<Config> members;
 
   // The dotted keys that the user set, each with where: "lora.yaml:12" or "command line". Values from a run
   // folder's own config.yaml are not among them.

@@ -458,6 +458,11 @@ Field shard_size(ShardSize& value) {
           word.words};
 }
 
+Field sweep() {
+  return {"a map from keys to lists of values", [] { return Json::object(); },
+          [](const Given&) { return false; }};
+}
+
 Field checkpoint_choice(CheckpointChoice& value) {
   using enum CheckpointChoice::Kind;
   return {"latest, best, a step or a path",

@@ -76,6 +76,7 @@ Field token_indices(TokenIndices& value);
 Field loss_types(std::vector<LossType>& value);
 Field shard_size(ShardSize& value);
 Field checkpoint_choice(CheckpointChoice& value);
+Field sweep();  // only describes the key. Its entries become the members' own values (sweep.h)
 
 // An enum-like field: `get` and `set` exchange an index into `words`.
 Field choice(const std::vector<std::string>& words, const std::function<size_t()>& get,

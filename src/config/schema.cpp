@@ -335,6 +335,9 @@ std::vector<Key> parallel_keys(ParallelConfig& parallel) {
        "A GPU that is present but unusable is an error."},
       {"parallel.shard_size", neutral, shard_size(parallel.shard_size),
        "The ranks that share one copy of the base. auto: a node, or more if needed."},
+      {"parallel.expert_size", neutral, count(parallel.expert_size, "auto"),
+       "The ranks that divide a layer's experts among them, and keep them. 1: experts are gathered like the "
+       "rest. auto: the fastest that fits, within a node where possible."},
       {"parallel.shard_optimizer", neutral, boolean(parallel.shard_optimizer),
        "Split Adam's moments over the ranks too."},
       {"parallel.kernels", neutral, one_of(parallel.kernels),
@@ -411,6 +414,8 @@ std::vector<Key> schema(Config& config) {
       {"cache_dir", neutral, fields::path(config.cache_dir),
        "Where token stores are kept. Default: $UPCAST_CACHE, or else upcast in the user's cache folder; "
        "there only the user can read them."},
+      {"sweep", command, fields::sweep(),
+       "Every combination of the values is one run, in OUTPUT/NAME. They train together, on one base."},
   };
   for (const auto& section :
        {model_keys(config.model), adapter_keys(config.adapter), objective_keys(config.objective),
