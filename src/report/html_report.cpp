@@ -18,44 +18,6 @@ namespace {
 
 constexpr size_t kMostTensorRows = 200;
 
-constexpr std::string_view kHead = R"(<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; --ink: #1c2330; --faint: #5d6778; --rule: #dde1e8; --paper: #fff;
-  --line: #1f63c6; --warning: #fff3d6; }
-@media (prefers-color-scheme: dark) { :root { --ink: #e4e8ef; --faint: #9aa4b5; --rule: #333b49;
-  --paper: #14181f; --line: #6ea8fe; --warning: #43350f; } }
-body { font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--paper); max-width: 72rem;
-  margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
-h2 { margin-top: 2rem; font-size: 1.15rem; border-bottom: 1px solid var(--rule); }
-dl { display: grid; grid-template-columns: repeat(auto-fill, minmax(10rem, 1fr)); gap: .8rem 1.5rem; }
-dt, th, figcaption small { color: var(--faint); font-weight: normal; }
-dd { margin: 0; font-size: 1.15rem; }
-.curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)); gap: 1.5rem; }
-figure { margin: 0; }
-figcaption small { float: right; }
-svg text { fill: var(--faint); font-size: 13px; }
-.grid { stroke: var(--rule); }
-polyline { fill: none; stroke: var(--line); stroke-width: 1.6; stroke-linejoin: round; }
-polygon { fill: var(--line); stroke: var(--line); opacity: .25; }
-circle { fill: var(--line); }
-table { display: block; overflow-x: auto; border-collapse: collapse; white-space: nowrap; }
-th, td { text-align: left; padding: .2rem 1.5rem .2rem 0; border-bottom: 1px solid var(--rule); }
-.warning { background: var(--warning); padding: .5rem .8rem; }
-.sample { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(21rem, 100%), 1fr)); gap: 0 1.5rem;
-  align-items: start; padding: .8rem 0; border-bottom: 1px solid var(--rule); }
-.passage { margin: .4rem 0; padding-left: .6rem; border-left: 3px solid var(--line); }
-.asked .passage { border-color: var(--rule); }
-.passage small, .passage em, .sample summary { color: var(--faint); }
-.passage p { margin: 0; white-space: pre-wrap; max-height: 16rem; overflow-y: auto; }
-summary { cursor: pointer; }
-pre { white-space: pre-wrap; font-size: 13px; }
-</style>
-)";
-
 std::string label(std::string key) {
   std::ranges::replace(key, '_', ' ');
   return escaped(key);
@@ -135,9 +97,7 @@ std::string merge_section(const std::string& folder, const Json& report) {
 }  // namespace
 
 std::string html_report(const fs::path& output, const std::vector<ReportedOutput>& outputs) {
-  const std::string name =
-      escaped((output.has_filename() ? output : output.parent_path()).filename().string());
-  std::string html = fmt::format("{}<title>{} - Upcast</title>\n<h1>{}</h1>\n", kHead, name, name);
+  std::string html = page_start((output.has_filename() ? output : output.parent_path()).filename().string());
 
   const Json summary =
       fs::exists(output / "summary.json") ? read_json(output / "summary.json") : Json::object();
