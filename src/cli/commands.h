@@ -13,7 +13,8 @@ namespace upcast {
 struct Arguments {
   std::string target;  // may be empty
   std::vector<std::string> overrides;
-  std::map<std::string, std::string> options;  // --name VALUE, by name; only `plan` takes any
+  std::map<std::string, std::string> options;  // --name VALUE, by name; only `plan` and `compare` take any
+  std::vector<std::string> folders;            // of `compare`, which has no target and no overrides
 };
 
 int train_command(dist::Job& job, const Arguments& arguments);
@@ -24,6 +25,7 @@ int export_command(dist::Job& job, const Arguments& arguments);
 int prepare_command(dist::Job& job, const Arguments& arguments);
 int plan_command(dist::Job& job, const Arguments& arguments);
 int inspect_command(dist::Job& job, const Arguments& arguments);
+int compare_command(dist::Job& job, const Arguments& arguments);
 int doctor_command(dist::Job& job, const Arguments& arguments);
 int init_command(dist::Job& job, const Arguments& arguments);
 

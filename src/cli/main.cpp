@@ -34,6 +34,7 @@ constexpr std::array kCommands = {
     Command{"prepare", prepare_command, "Fetch the model, build the token store and show what it holds"},
     Command{"plan", plan_command, "Estimate memory and traffic, without the model's weights"},
     Command{"inspect", inspect_command, "Describe and verify a run, checkpoint, adapter or model folder"},
+    Command{"compare", compare_command, "Show what differs between runs, how each did, and which is best"},
     Command{"doctor", doctor_command, "Check each rank's device, libraries and collectives"},
     Command{"init", init_command, "Write a starter config for model.path and data.train"},
 };
@@ -44,6 +45,15 @@ Options of plan, to describe other hardware than this:
   --capability N      Its compute capability, such as 75; 90 by default
   --ranks N           GPUs in all
   --ranks-per-node N  8 by default
+)";
+
+constexpr std::string_view kCompareHelp = R"(Usage: upcast compare RUN_DIR... [--output FILE]
+
+Prints a table of the settings that differ and of how each run did, with the best marked, and writes a page
+with their curves. A folder that holds runs, such as a sweep's output, stands for those runs.
+
+  --output FILE  Where the page goes. Default: compare.html, in the folder that holds the runs if only
+                 that is given, and otherwise in the working directory
 )";
 
 std::string usage() {
@@ -92,6 +102,25 @@ Arguments parse_arguments(const Command& command, std::span<const std::string> w
   return arguments;
 }
 
+// Every word but the option is a folder, whatever its name contains.
+Arguments parse_compare_arguments(std::span<const std::string> words) {
+  constexpr std::string_view kOutput = "--output";
+  Arguments arguments;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string& word = words[i];
+    if (!word.starts_with("-")) {
+      arguments.folders.push_back(word);
+      continue;
+    }
+    const std::string name = word.substr(0, word.find('='));
+    if (name != kOutput) throw InputError("`upcast compare` has no option {}.\n\n{}", name, kCompareHelp);
+    std::string& value = arguments.options["output"];
+    value = word != name ? word.substr(name.size() + 1) : i + 1 < words.size() ? words[++i] : "";
+    if (value.empty()) throw InputError("{} needs a value", name);
+  }
+  return arguments;
+}
+
 int dispatch(dist::Job& job, const std::vector<std::string>& words) {
   const auto say = [&](const std::string& text) {
     if (job.rank() == 0) fmt::print("{}", text);
@@ -103,6 +132,10 @@ int dispatch(dist::Job& job, const std::vector<std::string>& words) {
   if (words[0] == "help" || asks_for_help(words[0])) return say(usage());
 
   const Command& command = find_command(words[0]);
+  if (command.name == "compare") {
+    if (std::ranges::any_of(words, asks_for_help)) return say(std::string(kCompareHelp));
+    return command.run(job, parse_compare_arguments(std::span(words).subspan(1)));
+  }
   if (std::ranges::any_of(words, asks_for_help)) {
     return say(fmt::format(
         "Usage: [mpirun -np N] upcast {} [CONFIG.yaml | RUN_DIR] [key=value ...]\n\n{}.\n{}\n{}",
