@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 
 #include "src/report/comparison.h"
 #include "src/report/markup.h"
@@ -15,7 +16,7 @@ constexpr std::array kColours = {"#2f7de1", "#e8801a", "#2ca05a", "#d9434e", "#9
                                  "#17a9b8", "#d96bb4", "#a5743f", "#a3a821"};
 
 constexpr std::string_view kStyle = R"(body { max-width: 84rem; }
-table { max-height: 70vh; overflow-y: auto; font-variant-numeric: tabular-nums; }
+table { max-height: 24rem; overflow-y: auto; font-variant-numeric: tabular-nums; }
 th, .legend { position: sticky; top: 0; background: var(--paper); }
 a { color: inherit; }
 .note { color: var(--faint); margin: .3rem 0; }
@@ -121,7 +122,7 @@ std::string comparison_page(const Comparison& comparison) {
     html += fmt::format(
         "<h2>Curves</h2>\n<p class=\"note\">Point at a row, a name or a curve to single out its run. A "
         "dashed run "
-        "diverged or failed. A curve of over {} points is drawn as means.</p>\n{}<div "
+        "failed, or its loss blew up. A curve of over {} points is drawn as means.</p>\n{}<div "
         "class=\"curves\">\n{}</div>\n",
         kMostComparedPoints, legend(comparison), figures);
   }

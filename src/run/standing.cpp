@@ -104,7 +104,9 @@ void note_training_loss(Standing& run, const std::vector<ChartPoint>& losses) {
   double sum = 0;
   for (const ChartPoint& point : std::span(losses).last(count)) sum += point.value;
   run.training_loss = sum / static_cast<double>(count);
-  run.has_blown_up = is_far_above(*run.training_loss, losses.front().value);
+  // A batch without a supervised token has the loss 0.
+  const auto first = std::ranges::find_if(losses, [](const ChartPoint& point) { return point.value != 0; });
+  run.has_blown_up = first != losses.end() && is_far_above(*run.training_loss, first->value);
   run.steps = std::max(run.steps, static_cast<int64_t>(losses.back().step));
 }
 

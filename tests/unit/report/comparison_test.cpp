@@ -4,6 +4,9 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include "src/run/compare.h"
+#include "tests/unit/scratch.h"
+
 namespace upcast {
 namespace {
 
@@ -45,6 +48,20 @@ TEST(Comparison, ManyLongRunsMakeASmallPageWithTheBestOnTop) {
   EXPECT_LT(page.size(), 250'000);
   EXPECT_THAT(page, HasSubstr("119 more"));
   EXPECT_EQ(page.rfind("<g class="), page.find(R"(<g class="run r0 best">)"));
+}
+
+TEST(Comparison, ASweepsEndShowsAMemberThatNeverStartedAndKeepsAFileInItsWay) {
+  const ScratchFolder sweep;
+  const fs::path page = sweep.write(kComparisonFile, "mine");
+  const std::vector<fs::path> members = {sweep / "absent", "tests/fixtures/release-00b3dbf/t5-fp16/run"};
+  for (int time = 0; time < 2; ++time) {
+    EXPECT_THAT(compare_runs(members, page),
+                AllOf(HasSubstr("* run     stopped"), HasSubstr("  absent  not started  -"),
+                      Not(HasSubstr("model.path"))));
+  }
+  EXPECT_TRUE(is_comparison_page(page));
+  EXPECT_EQ(contents_of(sweep / "compare-kept.html"), "mine");
+  EXPECT_EQ(std::distance(fs::directory_iterator(sweep.path()), {}), 2);
 }
 
 TEST(Overlay, ThinningKeepsTheStartAndAveragesTheRest) {
