@@ -19,9 +19,14 @@ void MeshShape::factorise(Axis inner, int inner_size, Axis outer) {
   axes_[outer] = {.size = ranks_ / inner_size, .stride = inner_size};
 }
 
+Share MeshShape::share(Axis axis, int rank) const {
+  const auto [size, stride] = axes_.at(axis);
+  return {rank / stride % size, size};
+}
+
 RankList MeshShape::group(Axis axis, int rank) const {
   const auto [size, stride] = axes_.at(axis);
-  const int coordinate = rank / stride % size;
+  const int coordinate = share(axis, rank).rank;
   RankList members(size);
   for (int member = 0; member < size; ++member) members[member] = rank + (member - coordinate) * stride;
   return members;

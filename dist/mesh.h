@@ -11,6 +11,7 @@
 #include <memory>
 
 #include "dist/communicator.h"
+#include "dist/placement.h"
 
 namespace upcast::dist {
 
@@ -31,6 +32,7 @@ class MeshShape {
   int size(Axis axis) const { return axes_.at(axis).size; }
   // The group that `rank` is in, in ascending order.
   RankList group(Axis axis, int rank) const;
+  Share share(Axis axis, int rank) const;  // its place there
 
  private:
   struct Extent {
@@ -53,6 +55,7 @@ class Mesh {
   Mesh(Job& job, at::Device device, Communicator& world, MeshShape shape);
 
   const MeshShape& shape() const { return shape_; }
+  Communicator& world() { return world_; }
   // The first call for an axis makes its communicator, and is collective over the job. A group of all ranks
   // is `world` itself.
   Communicator& group(Axis axis);

@@ -28,6 +28,8 @@ class ShardedBuffers {
   // Collective. Returns the whole of `unit` as uint8, aligned to 64 bytes and valid until the next call, and
   // starts to gather `next`. GatherCache says when a gather is needed.
   at::Tensor acquire(int unit, std::optional<int> next);
+  // Not collective. A unit that is resident, which is valid for as long as this is.
+  at::Tensor resident(int unit) const { return parts_.at(unit).narrow(0, 0, cache_.units()[unit].bytes); }
 
   int64_t allocated_bytes() const;  // what held_bytes() predicts
   int64_t gathered_bytes() const { return cache_.gathered_bytes(); }

@@ -47,7 +47,8 @@ struct ProductSetup {
   std::vector<int64_t> counts;  // makes it a layer of experts with so many rows each, and replaces `tokens`
   int64_t padding = 0;          // between the rows of x
   Values values = Values::ordinary;
-  bool extra = false;  // an ExtraDepth; not with experts
+  bool extra = false;    // an ExtraDepth; not with experts
+  bool by_rows = false;  // the first token has one of its own
 };
 Case product_case(const ProductSetup& setup);
 

@@ -71,10 +71,11 @@ Case product_case(const ProductSetup& setup) {
   const bool experts = !setup.counts.empty();
   const bool forward = setup.direction == Direction::forward;
   const int64_t tokens = experts ? std::reduce(setup.counts.begin(), setup.counts.end()) : setup.tokens;
-  const std::string name = fmt::format(
-      "{} {} {} tokens, {} to {} in {}{}{}{}", name_of(setup.compute), forward ? "forward" : "backward",
-      tokens, setup.in, fmt::join(setup.outs, "+"), describe(setup.storages),
-      word_if(setup.padding > 0, " strided"), word_if(setup.extra, " extra"), suffix(setup.values));
+  const std::string name =
+      fmt::format("{} {} {} tokens, {} to {} in {}{}{}{}", name_of(setup.compute),
+                  forward ? "forward" : "backward", tokens, setup.in, fmt::join(setup.outs, "+"),
+                  describe(setup.storages), word_if(setup.padding > 0, " strided"),
+                  word_if(setup.extra, setup.by_rows ? " extras by rows" : " extra"), suffix(setup.values));
 
   const auto body = [=](Trial& trial) {
     const std::vector<Matrix> parts =
@@ -96,6 +97,11 @@ Case product_case(const ProductSetup& setup) {
         extras.push_back({trial.place(trial.integers({tokens, 3}, 5) - 2, x.scalar_type()),
                           trial.place(trial.integers({3, width}, 5) - 2, x.scalar_type()),
                           forward ? outs - width : 0});
+        if (setup.by_rows) {
+          const at::Tensor a = extras.front().a;
+          extras.push_back({a.slice(0, 1), extras.front().b.flip(0), extras.front().column, /*row=*/1});
+          extras.front().a = a.slice(0, 0, 1);
+        }
       }
       y = trial.kernels.frozen_product(trial.context, x, parts, setup.direction, setup.compute, extras);
       if (setup.extra)

@@ -39,6 +39,7 @@ struct AdapterSet {
   Targets targets;
   size_t index;               // its position among the model's adapter sets
   bool is_reference = false;  // it never trains, and its passes only accompany those of the others
+  bool scores = false;        // it has a score head in place of the language-model head
   Parameters parameters;
   std::vector<LoraModule> loras;  // every LoRA A/B pair in `parameters`
   int64_t widest_rank = 0;        // the largest sum of the LoRA ranks of one fused projection

@@ -31,8 +31,8 @@ at::Tensor LoraFactors::delta() const {
   return b->fp32().mm(a->fp32()).mul_(scale);
 }
 
-at::Tensor LoraFactors::delta(int64_t expert) const {
-  return b->value[expert].to(at::kFloat).mm(a->value[expert].to(at::kFloat)).mul_(scale);
+at::Tensor LoraFactors::delta(int64_t expert, at::Device device) const {
+  return b->whole[expert].to(device, at::kFloat).mm(a->whole[expert].to(device, at::kFloat)).mul_(scale);
 }
 
 kernels::LowRank LoraFactors::operands(const Pass& pass) const {

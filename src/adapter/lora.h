@@ -20,8 +20,8 @@ struct LoraFactors {
   uint64_t dropout_key = 0;
 
   int64_t rank() const { return a->shape[a->shape.size() - 2]; }
-  at::Tensor delta() const;  // fp32 [out, in]
-  at::Tensor delta(int64_t expert) const;
+  at::Tensor delta() const;                                   // fp32 [out, in]
+  at::Tensor delta(int64_t expert, at::Device device) const;  // from Parameter::whole
   kernels::LowRank operands(const Pass& pass) const;
 };
 

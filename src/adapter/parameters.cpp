@@ -15,6 +15,13 @@ namespace {
 
 static_assert(Parameters::kAlignment % kernels::kMomentBlock == 0);
 
+dist::Range held_of(const Parameter& parameter, const ParameterPlacement& placement) {
+  if (!placement.divides(parameter)) return {0, parameter.size()};
+  const dist::Range own = placement.experts.of(parameter.shape[0]);
+  const int64_t each = parameter.size() / parameter.shape[0];
+  return {own.first * each, own.size * each};
+}
+
 }  // namespace
 
 void uniform_by_fan_in(const at::Tensor& values, const at::Generator& random) {
@@ -30,6 +37,10 @@ Initialiser normal_with(double deviation) {
 
 int64_t Parameter::padded_size() const {
   return kernels::round_up(size(), Parameters::kAlignment);
+}
+
+int64_t Parameter::padded_held() const {
+  return kernels::round_up(held.size, Parameters::kAlignment);
 }
 
 const Parameter& Parameters::add(Parameter parameter) {
@@ -50,12 +61,27 @@ int64_t Parameters::count() const {
   return count;
 }
 
+bool ParameterPlacement::divides(const Parameter& parameter) const {
+  return experts.size > 1 && parameter.is_of_experts() && parameter.size() / parameter.shape[0] % block == 0;
+}
+
+Parameters::Regions Parameters::regions_under(const ParameterPlacement& placement) const {
+  std::array<int64_t, 2> sizes{};
+  for (const Parameter& parameter : parameters_)
+    sizes.at(placement.divides(parameter)) +=
+        kernels::round_up(held_of(parameter, placement).size, kAlignment);
+  const int64_t common = kernels::round_up(sizes[kCommon], kAlignment * placement.ranks);
+  const int replicas = placement.ranks / placement.experts.size;
+  return {{{0, common}, {common, kernels::round_up(sizes[kDivided], kAlignment * replicas)}}};
+}
+
 void Parameters::allocate(at::Device device, at::ScalarType dtype, at::ScalarType activation_dtype,
-                          int shares) {
-  const int64_t size = kernels::round_up(size_, kAlignment * shares);
-  values_ = at::zeros({size}, at::TensorOptions(device).dtype(dtype));
+                          const ParameterPlacement& placement) {
+  placement_ = placement;
+  regions_ = regions_under(placement);
+  values_ = at::zeros({regions_.back().end()}, at::TensorOptions(device).dtype(dtype));
   working_ = values_.to(activation_dtype);
-  gradients_ = at::zeros({size}, values_.options().dtype(at::kFloat));
+  gradients_ = at::zeros(values_.sizes(), values_.options().dtype(at::kFloat));
   make_views();
 }
 
@@ -63,6 +89,8 @@ void Parameters::share(const Parameters& other) {
   TORCH_CHECK(std::ranges::equal(parameters_, other.parameters_, {}, &Parameter::name, &Parameter::name) &&
                   size_ == other.size_,
               "only the same parameters can share their buffers");
+  placement_ = other.placement_;
+  regions_ = other.regions_;
   values_ = other.values_;
   working_ = other.working_;
   gradients_ = other.gradients_;
@@ -78,22 +106,54 @@ void Parameters::freeze(const Parameters& other) {
 }
 
 void Parameters::make_views() {
+  std::array next = {regions_[kCommon].first, regions_[kDivided].first};
   for (Parameter& parameter : parameters_) {
+    parameter.is_divided = placement_.divides(parameter);
+    parameter.held = held_of(parameter, placement_);
+    parameter.place = next.at(parameter.is_divided);
+    next.at(parameter.is_divided) += parameter.padded_held();
+
     const auto part_of = [&](const at::Tensor& flat) {
-      return flat.defined() ? flat.narrow(0, parameter.offset, parameter.size()).view(parameter.shape) : flat;
+      if (!flat.defined()) return flat;
+      if (!parameter.is_of_experts()) return parameter.held_in(flat).view(parameter.shape);
+      const std::vector<int64_t>& shape = parameter.shape;
+      const dist::Range own = placement_.experts.of(shape[0]);
+      return parameter.held_in(flat)
+          .narrow(0, own.first * shape[1] * shape[2] - parameter.held.first, own.size * shape[1] * shape[2])
+          .view({own.size, shape[1], shape[2]});
     };
     parameter.value = part_of(values_);
     parameter.working = part_of(working_);
     parameter.gradient = part_of(gradients_);
+    parameter.whole = parameter.is_divided ? at::Tensor() : parameter.held_in(values_).view(parameter.shape);
   }
   for (ParameterAlias& alias : aliases_) {
     const auto seen = [&](const at::Tensor& tensor) {
       return alias.transposed && tensor.defined() ? tensor.t() : tensor;
     };
-    alias.value = seen(alias.of->value);
+    alias.whole = alias.value = seen(alias.of->value);
     alias.working = seen(alias.of->working);
     alias.gradient = seen(alias.of->gradient);
   }
+}
+
+std::array<std::optional<dist::Range>, 2> Parameters::places(int64_t first, int64_t end) const {
+  std::array<std::optional<dist::Range>, 2> ranges;
+  for (auto parameter = std::ranges::lower_bound(parameters_, first, {}, &Parameter::offset);
+       parameter != parameters_.end() && parameter->offset < end; ++parameter) {
+    std::optional<dist::Range>& range = ranges.at(parameter->is_divided);
+    if (!range) range = {parameter->place, 0};
+    range->size += parameter->padded_held();
+  }
+  return ranges;
+}
+
+bool Parameters::has_experts() const {
+  return std::ranges::any_of(parameters_, &Parameter::is_of_experts);
+}
+
+bool Parameters::is_divided() const {
+  return std::ranges::any_of(parameters_, &Parameter::is_divided);
 }
 
 void Parameters::refresh_working() const {

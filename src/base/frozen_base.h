@@ -1,5 +1,5 @@
 // The frozen weights in memory. A command loads them once, and lends them to whatever computes on them. Each
-// unit is sharded over a group, or resident: see dist::place_units.
+// unit is sharded over a group, or resident: see BaseLayout::placed_units.
 #pragma once
 
 #include <optional>
@@ -17,9 +17,7 @@ class FrozenBase {
              const kernels::Kernels& kernels);
 
   // Collective. The view is valid until the next call; `next` starts to be gathered meanwhile.
-  UnitView acquire(int unit, std::optional<int> next = std::nullopt) {
-    return {layout_, unit, buffers_.acquire(unit, next)};
-  }
+  UnitView acquire(int unit, std::optional<int> next = std::nullopt);
 
   int64_t gathered_bytes() const { return buffers_.gathered_bytes(); }
 

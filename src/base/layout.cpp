@@ -198,14 +198,48 @@ BaseLayout BaseLayout::with_spare(int64_t spare, at::ScalarType dtype) const {
   return other;
 }
 
+BaseLayout BaseLayout::with_resident_experts(dist::Share share) const {
+  BaseLayout other = *this;
+  for (int unit = 0; share.size > 1 && unit < units(); ++unit) {
+    other.units_[unit].weights.clear();
+    for (const int index : units_[unit].weights) {
+      Weight& weight = other.weights_[index];
+      const std::optional<WeightRequest::Routed>& routed = weight.request.routed;
+      if (!routed) {
+        other.units_[unit].weights.push_back(index);
+        continue;
+      }
+      if (!other.units_[unit].resident) {
+        const int added = other.add_unit(units_[unit].name + " experts");
+        other.units_[unit].resident = added;
+      }
+      const bool is_own = share.of(routed->count).contains(routed->index);
+      weight.home = is_own ? Weight::Home::resident_unit : Weight::Home::other_rank;
+      if (is_own) other.units_[*other.units_[unit].resident].weights.push_back(index);
+    }
+  }
+  return other.with_spare(0, at::kFloat);
+}
+
+std::vector<dist::PlacedUnit> BaseLayout::placed_units(int shard_size) const {
+  std::vector<dist::PlacedUnit> placed = dist::place_units(unit_sizes(), shard_size);
+  for (const Unit& unit : units_) {
+    if (unit.resident) placed[*unit.resident].placement = dist::UnitPlacement::resident;
+  }
+  return placed;
+}
+
 const Weight& UnitView::find(WeightId id) const {
   TORCH_CHECK(id && id.unit == unit_ && layout_ != nullptr, "weight ", id.index, " is not in unit ", unit_);
-  return layout_->weight(id);
+  const Weight& weight = layout_->weight(id);
+  TORCH_CHECK(weight.home != Weight::Home::other_rank, weight.request.name, " is another rank's expert");
+  return weight;
 }
 
 kernels::Matrix UnitView::matrix(WeightId id) const {
   const Weight& weight = find(id);
-  kernels::Matrix matrix = view_matrix(weight.format, weight.rows, weight.cols, bytes_, weight.offset);
+  const at::Tensor& bytes = weight.home == Weight::Home::resident_unit ? resident_ : bytes_;
+  kernels::Matrix matrix = view_matrix(weight.format, weight.rows, weight.cols, bytes, weight.offset);
   matrix.transposed = weight.request.transposed && !weight.flipped();
   if (weight.spare > 0) {
     matrix.spare = weight.spare;

@@ -1,13 +1,16 @@
 // Where each frozen weight lies. A model declares its weights in units; a unit is one byte buffer, sharded
-// over the ranks and gathered whole.
+// over the ranks and gathered whole. Where ranks divide the experts among them, each moves its own into units
+// that stay resident.
 #pragma once
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "dist/placement.h"
 #include "kernels/matrix.h"
 #include "src/base/codecs/format.h"
 #include "src/base/source.h"
@@ -23,6 +26,12 @@ struct WeightRequest {
   // Of a table, `row_count` rows alone (-1: all). Rows past the stored ones, as new tokens have, are zero.
   int64_t first_row = 0;
   int64_t row_count = -1;
+  // Of an expert's weight, however the files hold it: which expert, and how many its layer has.
+  struct Routed {
+    int64_t index = 0;
+    int64_t count = 0;
+  };
+  std::optional<Routed> routed;
 
   std::vector<int64_t> part_shape() const;  // of the expert or the rows asked for
   int64_t first_value() const;              // where that part starts in the flattened tensor
@@ -47,6 +56,7 @@ struct Weight {
   int64_t bytes = 0;   // codes and scales
   int64_t spare = 0;   // zeros after each row, which `bytes` does not count
   bool replaced = false;
+  enum class Home { own_unit, resident_unit, other_rank } home = Home::own_unit;
 
   int64_t extent() const { return spare == 0 ? bytes : bytes / cols * (cols + spare); }  // in its unit
   // Some formats are always [out, in], and so hold the transpose of a request that is [in, out].
@@ -77,6 +87,10 @@ class BaseLayout {
   const std::vector<int>& unit_weights(int unit) const { return units_.at(unit).weights; }
   const std::vector<Weight>& weights() const { return weights_; }  // by WeightId::index
   const Weight& weight(WeightId id) const { return weights_.at(id.index); }
+  // The unit that has this rank's experts of `unit`, after with_resident_experts().
+  std::optional<int> resident_unit(int unit) const { return units_.at(unit).resident; }
+  // For a shard group of that many ranks.
+  std::vector<dist::PlacedUnit> placed_units(int shard_size) const;
 
   // Over all ranks, codes and scales, by WeightFormat::name().
   std::map<std::string, int64_t> bytes_by_format() const;
@@ -96,12 +110,16 @@ class BaseLayout {
   // that are plain, of `dtype`, equally wide in multiples of 8, and not transposed unless there is only one.
   // Other groups lie as before. `spare` is a multiple of 64, and 0 gives none.
   BaseLayout with_spare(int64_t spare, at::ScalarType dtype) const;
+  // The same ids, with the experts taken out of their units. Those of `share` go into further units, one for
+  // each that had experts. A share of one rank changes nothing. It has no spare room.
+  BaseLayout with_resident_experts(dist::Share share) const;
 
  private:
   struct Unit {
     std::string name;
     int64_t size = 0;
     std::vector<int> weights;
+    std::optional<int> resident;
   };
 
   bool forms_block(int first, int parts, at::ScalarType dtype) const;
@@ -113,12 +131,13 @@ class BaseLayout {
   std::map<int, int> fused_;  // each group's number of parts, by the index of its first weight
 };
 
-// The weights of one gathered unit. What it returns points into `bytes`, and must not outlive them.
+// The weights of one gathered unit, and of its resident unit. What it returns points into their bytes, and
+// must not outlive them.
 class UnitView {
  public:
   UnitView() = default;
-  UnitView(const BaseLayout& layout, int unit, at::Tensor bytes)
-      : layout_(&layout), unit_(unit), bytes_(std::move(bytes)) {}
+  UnitView(const BaseLayout& layout, int unit, at::Tensor bytes, at::Tensor resident = {})
+      : layout_(&layout), unit_(unit), bytes_(std::move(bytes)), resident_(std::move(resident)) {}
 
   // Take the orientation from the result: a flipped() weight is not `transposed`.
   // With spare room, its `data` has the row stride cols + spare.
@@ -132,6 +151,7 @@ class UnitView {
   const BaseLayout* layout_ = nullptr;
   int unit_ = -1;
   at::Tensor bytes_;
+  at::Tensor resident_;
 };
 
 }  // namespace upcast

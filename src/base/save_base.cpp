@@ -108,6 +108,21 @@ void write_manifest(const fs::path& folder, Json manifest, const std::vector<Ite
   write_file(folder / saved_format::kManifest, manifest.dump() + "\n");
 }
 
+void commit(DraftFolder& draft, const fs::path& folder) {
+  if (has_saved_base(folder))
+    info("The base that was saved before is now in {}", set_aside(folder, "earlier").string());
+  draft.commit();
+}
+
+// False if the file system cannot.
+bool link_base(const fs::path& saved, const fs::path& folder) {
+  DraftFolder draft(folder);
+  std::error_code error;
+  fs::copy(saved, draft.path(), fs::copy_options::recursive | fs::copy_options::create_hard_links, error);
+  if (!error) commit(draft, folder);
+  return !error;
+}
+
 }  // namespace
 
 bool has_saved_base(const fs::path& folder) {
@@ -126,7 +141,7 @@ bool saved_base_serves(const fs::path& folder, const std::optional<BaseIdentity>
 }
 
 void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout,
-               const fs::path& folder, const BaseIdentity& base) {
+               const fs::path& folder, const BaseIdentity& base, const fs::path& sibling) {
   const dist::Job::LongWork long_work(job, "saving the base");
   std::optional<DraftFolder> draft;
   if (job.rank() == 0 && !already_saved(folder, identity(layout, base))) {
@@ -137,7 +152,11 @@ void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernel
           "checkpoint.save_base=false",
           folder.string());
     }
-    draft.emplace(folder);
+    if (!sibling.empty() && already_saved(sibling, identity(layout, base)) && link_base(sibling, folder)) {
+      info("Its saved base is linked to that in {}", sibling.string());
+    } else {
+      draft.emplace(folder);
+    }
   }
   const fs::path draft_path = job.broadcast(draft ? draft->path().string() : "");
   if (draft_path.empty()) return;
@@ -157,9 +176,7 @@ void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernel
     copy_side_files(source, draft_path, /*with_tokenizer=*/true);
     copy_contents(source / "config.json", draft_path / "config.json");
     write_manifest(draft_path, identity(layout, base), items, job.size());
-    if (has_saved_base(folder))
-      info("The base that was saved before is now in {}", set_aside(folder, "earlier").string());
-    draft->commit();
+    commit(*draft, folder);
     info("Saved the base ({}) in {}", human_bytes(bytes), folder.string());
   }
   job.barrier();

@@ -20,8 +20,9 @@ bool saved_base_serves(const fs::path& folder, const std::optional<BaseIdentity>
 
 // Collective and atomic. Each rank writes one HDF5 file. Does nothing if `folder` already holds this model
 // in this storage, and sets aside a saved base that is another. Weights that loading quantises are quantised
-// on `device`.
+// on `device`. If the folder `sibling` holds the same, its files are linked instead, where the file system
+// has hard links. Either folder can then be deleted without harm to the other.
 void save_base(dist::Job& job, at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout,
-               const fs::path& folder, const BaseIdentity& base);
+               const fs::path& folder, const BaseIdentity& base, const fs::path& sibling = {});
 
 }  // namespace upcast

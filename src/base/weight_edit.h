@@ -20,6 +20,7 @@ struct WeightEdit {
   // [in, out] for a transposed request). Called once, on rank 0, and must not change its argument.
   std::function<at::Tensor(const at::Tensor& base)> delta;
   at::Tensor replacement;  // of shape part_shape(); any floating dtype and device
+  bool replaces = false;   // `delta` gives the new values themselves, for those that only rank 0 has
 };
 
 struct ModelEdits {

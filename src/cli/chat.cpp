@@ -81,7 +81,7 @@ void fail_on_logits(dist::Job& job, const std::string& prompt, const Answer& ans
 
 // A template may render earlier turns differently once another follows, so each turn is a new prompt.
 void chat(Generator generator, Prompts* text) {
-  dist::Job& job = generator.platform.job;
+  dist::Job& job = generator.walker.platform.job;
   std::optional<Dialogue> dialogue;
   if (text) {
     dialogue.emplace(*text);
@@ -94,7 +94,7 @@ void chat(Generator generator, Prompts* text) {
       prompts = share_prompts(job, dialogue ? dialogue->ask() : prompts);
     }
     if (prompts.empty()) return;
-    const Answer answer = generator.answer(generator.model.adapter(), prompts, turn).front();
+    const Answer answer = generator.answer(generator.walker.model.adapter(), prompts, turn).front();
     if (dialogue) dialogue->finish(answer, generator.endings);
     if (answer.finish == Finish::not_finite) fail_on_logits(job, "this message", answer);
   }

@@ -6,7 +6,6 @@
 #include "dist/together.h"
 #include "src/cli/chat.h"
 #include "src/cli/use_adapter.h"
-#include "src/engine/engine.h"
 #include "src/generate/memory.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
@@ -69,7 +68,7 @@ class Printer {
 void answer_all(Generator generator, std::span<const Ids> ids, Printer printer) {
   const auto start = std::chrono::steady_clock::now();
   generator.after_step = std::ref(printer);
-  const std::vector<Answer> answers = generator.answer(generator.model.adapter(), ids);
+  const std::vector<Answer> answers = generator.answer(generator.walker.model.adapter(), ids);
   printer(answers);  // prompts that fill the context take no step
 
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -130,17 +129,17 @@ int generate_command(dist::Job& job, const Arguments& arguments) {
   const Endings endings{config.generate.max_new_tokens, data.stop_tokens, facts.context};
   const GenerationMemory memory(model, config, platform.hardware(), demand_of(model.spec(), ids, endings));
   const MemoryPlan plan = memory.choose();
+  load_adapter(platform, config, chosen, base, built, plan.expert_size);
   if (!chats)
     info("Answering {} prompt(s), up to {} at once on a rank", ids.size(),
          memory.slots(plan, /*beside_training=*/false));
+  if (plan.expert_size > 1) info("{} ranks divide each layer's experts among them", plan.expert_size);
   if (plan.shard_size > 1)
-    info("The base is sharded over {} ranks, and so is gathered again for every token", plan.shard_size);
-  dist::Mesh mesh = make_mesh(platform, plan);
-  FrozenBase frozen = load_base(platform, mesh, model, plan);
-  platform.keep_freed_memory();
-  job.barrier();
+    info("The {} is sharded over {} ranks, and so is gathered again for every token",
+         plan.expert_size > 1 ? "rest" : "base", plan.shard_size);
+  Walker walker(platform, model, plan);
 
-  const Generator generator{platform, config, model, frozen, plan, endings};
+  const Generator generator{walker, config, endings};
   if (!chats) {
     answer_all(generator, ids, {job, text.get(), prompts});
     return kExitFinished;

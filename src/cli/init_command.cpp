@@ -1,5 +1,5 @@
 // upcast init: a commented config to start from, in a new file or on stdout.
-#include "src/cli/commands.h"
+#include "src/cli/shared_config.h"
 #include "src/config/reference.h"
 #include "src/formats/model_folder.h"
 #include "src/model/families/registry.h"
@@ -25,6 +25,8 @@ void check_inputs(const Config& config) {
 
 int init_command(dist::Job& job, const Arguments& arguments) {
   const Config config = load_config("", arguments.overrides);
+  if (!config.members.empty())
+    throw InputError("`upcast init` writes the config of one run. Add the sweep to that file");
   if (job.rank() != 0) return kExitFinished;
   check_inputs(config);
   const fs::path file = arguments.target;

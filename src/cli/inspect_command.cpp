@@ -9,7 +9,7 @@
 #include "src/base/save_base.h"
 #include "src/base/saved_base.h"
 #include "src/checkpoint/manifest.h"
-#include "src/cli/commands.h"
+#include "src/cli/shared_config.h"
 #include "src/config/settings.h"
 #include "src/config/yaml.h"
 #include "src/formats/model_folder.h"
@@ -253,6 +253,7 @@ fs::path chosen_folder(const Arguments& arguments) {
     throw InputError("name what to inspect: a run, checkpoint, adapter or model folder, or a run's config");
   }
   const Config config = load_config(arguments.target, arguments.overrides);
+  require_one_run(config);
   const CheckpointChoice& from = config.checkpoint.from;
   if (from.kind == CheckpointChoice::Kind::path) return from.path;
   if (from.kind == CheckpointChoice::Kind::step) return checkpoint_folder(config.output, from.step);

@@ -45,6 +45,10 @@ Options of plan, to describe other hardware than this:
   --capability N      Its compute capability, such as 75; 90 by default
   --ranks N           GPUs in all
   --ranks-per-node N  8 by default
+For the estimate of time, what one rank achieves (by default an H100's 400, 350 and 40):
+  --tflops N          In its products
+  --link-speed N      In GB/s, to the other ranks of its node
+  --network-speed N   In GB/s, to other nodes
 )";
 
 constexpr std::string_view kCompareHelp = R"(Usage: upcast compare RUN_DIR... [--output FILE]

@@ -4,10 +4,10 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "src/cli/commands.h"
-#include "src/config/config.h"
+#include "src/cli/shared_config.h"
 #include "src/data/prepare.h"
 #include "src/data/store_summary.h"
+#include "src/run/cohort.h"
 #include "src/run/rehearsal.h"
 #include "src/run/training_start.h"
 #include "src/support/error.h"
@@ -53,7 +53,7 @@ void print_data(const Config& config, const ModelFolders& folders, const Prepare
   std::fflush(stdout);
 }
 
-OpenedBase find_base(dist::Job& job, const ChosenAdapter& start, const RunFolder& folder) {
+OpenedBase find_base(dist::Job& job, const ChosenAdapter& start, const RunFolder& folder, KnownBases& known) {
   if (lacks_weights(start.config)) {
     OpenedBase base = preview_base(job, start, ModelFiles::kNoWeights);
     warn("{} holds no weights yet, so only its config.json is checked", base.folders.model.string());
@@ -64,19 +64,33 @@ OpenedBase find_base(dist::Job& job, const ChosenAdapter& start, const RunFolder
   };
   // open_base() reads every weight to hash it, which is useful only if there is a recorded
   // hash to compare with.
-  return start.base ? open_base(job, start, rehearse) : fetch_base(job, start, rehearse);
+  return start.base ? open_base(job, start, rehearse, known) : fetch_base(job, start, rehearse, known);
 }
 
 }  // namespace
 
 int prepare_command(dist::Job& job, const Arguments& arguments) {
   const Config given = load_config(arguments.target, arguments.overrides);
-  const RunFolder folder = read_run_folder(job, given.output);
-  const ChosenAdapter start = choose_training_start(job, given, folder);
-  require_key(start.config, "data.train");
-  const OpenedBase base = find_base(job, start, folder);
-  const Rehearsal rehearsal = rehearse_training(job, start, folder, base, {});
-  if (job.rank() == 0) print_data(rehearsal.config, base.folders, rehearsal.data);
+  KnownBases known;
+  std::set<std::string> shown;
+  for (const Config& config : runs_of(given)) {
+    const std::string name = given.members.empty() ? "" : member_name(config);
+    as_member(name, [&] {
+      const RunFolder folder = read_run_folder(job, config.output);
+      const ChosenAdapter start = choose_training_start(job, config, folder);
+      require_key(start.config, "data.train");
+      const OpenedBase base = find_base(job, start, folder, known);
+      const Rehearsal rehearsal = rehearse_training(job, start, folder, base, {});
+      if (job.rank() != 0) return;
+      const PreparedData& data = rehearsal.data;
+      const bool is_new =
+          shown.insert(data.train->fingerprint + (data.eval ? data.eval->fingerprint : "")).second;
+      if (!name.empty())
+        fmt::print("{}{}:{}\n", is_new && shown.size() > 1 ? "\n" : "", name,
+                   is_new ? "" : " data that is shown above");
+      if (is_new) print_data(rehearsal.config, base.folders, data);
+    });
+  }
   job.barrier();
   return kExitFinished;
 }

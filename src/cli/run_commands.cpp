@@ -26,12 +26,13 @@ void require_something_to_write(const ChosenAdapter& chosen, std::string_view ve
   require_finite_start(chosen);
 }
 
-Trained trained_adapter(const ChosenAdapter& chosen, const OpenedBase& base, const BuiltModel& built,
-                        const PreparedData& data) {
+Trained trained_adapter(dist::Job& job, const ChosenAdapter& chosen, const OpenedBase& base,
+                        const BuiltModel& built, const PreparedData& data) {
   Origin origin = chosen.origin;
   // An exported adapter that is used because its checkpoint is gone keeps the hash that it recorded. Hashing
   // it again could give another, because the export may have converted its values for PEFT.
-  if (chosen.checkpoint || !origin.step) origin.values = hash_parameters(built.model->adapter().parameters);
+  if (chosen.checkpoint || !origin.step)
+    origin.values = hash_parameters(job, built.model->adapter().parameters);
   origin.date = data.date;
   return {chosen.config,
           base,
@@ -69,6 +70,8 @@ int eval_command(dist::Job& job, const Arguments& arguments) {
   const BuiltModel built =
       build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false, /*computes_loss=*/true);
   require_reference(config, chosen, built);
+  load_adapter(platform, config, chosen, base, built,
+               expert_size_to_evaluate(platform, config, *built.model, data.eval));
   if (built.reference != Reference::none && !chosen.record)
     info("Without a run, the model is its own reference, so its rewards are zero");
 
@@ -108,9 +111,11 @@ int merge_command(dist::Job& job, const Arguments& arguments) {
   const PreparedData data = read(base);
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false,
                                        /*computes_loss=*/chosen.record.has_value());
+  load_adapter(platform, config, chosen, base, built,
+               expert_size_to_evaluate(platform, config, *built.model, data.eval));
 
   // The STOP file and a time limit in the config are meant for training.
-  merge_adapter(platform, trained_adapter(chosen, base, built, data), data.eval, [&] {
+  merge_adapter(platform, trained_adapter(job, chosen, base, built, data), data.eval, [&] {
     return stop_reason(config, /*watches_output=*/false, config.on_command_line("train.time_limit"));
   });
   report_outputs(job, config);
@@ -143,7 +148,8 @@ int export_command(dist::Job& job, const Arguments& arguments) {
   const OpenedBase base = open_trained_base(job, chosen, read);
   const PreparedData data = read(base);
   const BuiltModel built = build_model(platform, config, chosen, base, data, /*fresh_adapter=*/false);
-  export_adapter(job, trained_adapter(chosen, base, built, data));
+  load_adapter(platform, config, chosen, base, built, /*expert_size=*/1);
+  export_adapter(platform, trained_adapter(job, chosen, base, built, data));
   report_outputs(job, config);
   return kExitFinished;
 }

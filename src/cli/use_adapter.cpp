@@ -10,15 +10,18 @@
 namespace upcast {
 
 ChosenAdapter choose(dist::Job& job, const Arguments& arguments) {
-  const Config given = shared_config(job, arguments);
+  Config given = shared_config(job, arguments);
+  require_one_run(given);
+  fit_expert_size(given, job.size(), given.on_command_line("parallel.expert_size"));
   return choose_trained(job, given, read_run_folder(job, given.output));
 }
 
 OpenedBase open_trained_base(dist::Job& job, const ChosenAdapter& chosen, const ReadData& read, bool merges) {
   require_trained_tokenizer(job, chosen);
-  OpenedBase base = open_base(job, chosen, [&](const OpenedBase& preview) {
-    rehearse_use(job, chosen, preview, read(preview), merges);
-  });
+  KnownBases known;
+  OpenedBase base = open_base(
+      job, chosen,
+      [&](const OpenedBase& preview) { rehearse_use(job, chosen, preview, read(preview), merges); }, known);
   require_trained_base(chosen, base);
   return base;
 }

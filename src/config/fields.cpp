@@ -460,7 +460,7 @@ Field shard_size(ShardSize& value) {
 
 Field sweep() {
   return {"a map from keys to lists of values", [] { return Json::object(); },
-          [](const Given&) { return false; }};
+          [](const Given& given) { return given.node.kind == Kind::map && given.node.items.empty(); }};
 }
 
 Field checkpoint_choice(CheckpointChoice& value) {

@@ -8,6 +8,7 @@
 #include "src/engine/memory_plan.h"
 #include "src/engine/offload.h"
 #include "src/engine/platform.h"
+#include "src/engine/shared_products.h"
 #include "src/engine/trace.h"
 #include "src/engine/visits.h"
 
@@ -18,6 +19,7 @@ struct Walk {
   std::string activity;  // "step 3", for messages
   Probe* probe = nullptr;
   Trace* trace = nullptr;
+  bool is_update = false;  // or part of one
 };
 
 // Where the results of one task go.
@@ -29,31 +31,41 @@ struct TaskOutputs {
   std::function<void(int64_t offset)> gradients_complete;
 };
 
+// Collective. For the passes on a base that was loaded for `plan`. Nothing if every rank has all the experts.
+std::optional<ExpertGroup> expert_group(const Platform& platform, dist::Mesh& mesh, const MemoryPlan& plan);
+
 class Driver {
  public:
-  Driver(const Platform& platform, const Model& model, FrozenBase& base, const MemoryPlan& plan)
-      : platform_(platform), model_(model), base_(base), plan_(plan) {
-    if (plan.offload && !platform.device().is_cpu()) offload_stream_.emplace(platform.device());
-  }
+  // Collective.
+  Driver(const Platform& platform, const Model& model, dist::Mesh& mesh, FrozenBase& base,
+         const MemoryPlan& plan);
 
-  // Collective over the shard group. Walks every round of the tasks' batches, and adds to `outputs`, which
-  // has an entry for each task, and to the gradients of the sets that train. Within a visit, tasks go in
-  // their order. Each has an adapter set of its own: a GPU writes a set's LoRA factors beside the frozen
-  // weights once a visit, where the next set's replace them.
+  // Collective over the shard and expert groups. Walks every round of the tasks' batches, and adds to
+  // `outputs`, which has an entry for each task, and to the gradients of the sets that train. In the readout,
+  // tasks go in their order.
   void run(std::span<const Task> tasks, std::span<const TaskOutputs> outputs, const Walk& walk);
 
  private:
   struct Lane;
-  void run_round(std::span<const Visit> visits, std::vector<Lane>& lanes, const Walk& walk,
+  std::vector<Lane> lanes_of(std::span<const Task> tasks, std::span<const TaskOutputs> outputs, size_t round,
+                             OffloadedInputs* offloaded) const;
+  void find_sharing(std::span<Lane> lanes) const;
+  void run_round(std::span<const Visit> visits, std::span<Lane> lanes, const Walk& walk,
                  const std::function<void(const PlacedStage&)>& after_backward);
+  void run_lanes(const PlacedStage* stage, std::span<Lane> lanes, const std::function<void(Lane&)>& run);
+  StagePass pass_for(const Lane& lane, const PlacedStage* stage, const UnitView& weights,
+                     const Walk& walk) const;
   void forward(size_t index, StagePass pass, Lane& lane) const;
   void read_out(size_t visits_left, const StagePass& pass, Lane& lane) const;
   void backward(size_t index, StagePass pass, Lane& lane) const;
+  void serve(const Visit& visit, StagePass pass, Lane& lane) const;
 
   const Platform& platform_;
   const Model& model_;
   FrozenBase& base_;
   MemoryPlan plan_;
+  std::optional<ExpertGroup> experts_;
+  SharedProducts shared_;
   std::optional<dist::CopyStream> offload_stream_;
 };
 

@@ -1,49 +1,20 @@
 #include "src/engine/engine.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "src/data/batch_plan.h"
-#include "src/engine/tally.h"
-#include "src/pass/transfer.h"
 
 namespace upcast {
-namespace {
 
-// What each rank tells the others besides its tasks' figures, which follow.
-enum Report : size_t { kPeakMemory, kWantsToStop, kWantsToSave, kFirstFigure };
+Engine::Engine(Walker& walker) : Engine(walker, walker.model, 0) {}
 
-std::vector<std::vector<double>> all_gather(dist::Job& job, std::span<const double> mine) {
-  std::vector<std::vector<double>> all;
-  for (const std::string& bytes :
-       job.all_gather({reinterpret_cast<const char*>(mine.data()), mine.size_bytes()}))
-    std::memcpy(all.emplace_back(mine.size()).data(), bytes.data(), mine.size_bytes());
-  return all;
-}
-
-}  // namespace
-
-dist::Mesh make_mesh(const Platform& platform, const MemoryPlan& plan) {
-  return {platform.job, platform.device(), *platform.world, {platform.job.size(), plan.shard_size}};
-}
-
-FrozenBase load_base(const Platform& platform, dist::Mesh& mesh, const Model& model, const MemoryPlan& plan) {
-  dist::Communicator& group = mesh.group(dist::Axis::shard);
-  const dist::Job::LongWork patience(platform.job, "loading the base");
-  return {layout_in_memory(model, plan.spare, platform.compute), group, platform.device(), *platform.kernels};
-}
-
-Engine::Engine(const Platform& platform, const Model& model, const MemoryPlan& plan, FrozenBase& base)
-    : platform_(platform),
-      model_(model),
-      plan_(plan),
-      driver_(platform, model, base, plan),
-      packer_(model.spec(), platform.device(), model.facts().can_share_prompts) {
-  platform.keep_freed_memory();
-  platform.job.barrier();
+Engine::Engine(Walker& walker, const Model& own, size_t first_set)
+    : walker_(walker), packer_(own.spec(), walker.platform.device(), own.facts().can_share_prompts) {
+  for (const AdapterSet& its : own.adapters()) {
+    const AdapterSet& set = walker.model.adapter(first_set + its.index);
+    (set.is_reference ? reference_ : sets_.emplace_back()) = &set;
+  }
 }
 
 PackedBatch Engine::pack(const TokenStore& store, std::span<const int64_t> examples,
@@ -56,19 +27,22 @@ PackedBatch Engine::pack(const TokenStore& store, std::span<const int64_t> examp
   for (size_t place = 0; place < examples.size(); ++place) {
     batch.counts.rejected += store.rejected_tokens(examples[place]);
     lengths.push_back(static_cast<int32_t>(
-        completions.empty() ? store.computed_tokens(examples[place], model_.facts().can_share_prompts)
+        completions.empty() ? store.computed_tokens(examples[place], walker_.model.facts().can_share_prompts)
                             : store.mismatched_tokens(examples[place], completions[place])));
   }
   ExampleIndices places(examples.size());
   std::iota(places.begin(), places.end(), 0);
 
-  const std::vector<ExampleIndices> shares = deal_to_ranks(places, lengths, platform_.job.size());
+  const std::vector<ExampleIndices> shares = deal_to_ranks(places, lengths, platform().job.size());
   std::vector<Round> mine;
-  for (int rank = 0; rank < platform_.job.size(); ++rank) {
+  for (int rank = 0; rank < platform().job.size(); ++rank) {
     std::vector<Round> rounds =
-        cut_rounds(shares[rank], lengths, plan_.micro_batch_tokens, plan_.round_tokens);
+        cut_rounds(shares[rank], lengths, walker_.plan.micro_batch_tokens, walker_.plan.round_tokens);
     batch.rounds.resize(std::max(batch.rounds.size(), rounds.size()));
-    if (rank == platform_.job.rank()) mine = std::move(rounds);
+    batch.most_micro_batches.resize(batch.rounds.size());
+    for (size_t round = 0; round < rounds.size(); ++round)
+      batch.most_micro_batches[round] = std::max(batch.most_micro_batches[round], rounds[round].size());
+    if (rank == platform().job.rank()) mine = std::move(rounds);
   }
 
   for (size_t round = 0; round < mine.size(); ++round) {
@@ -90,52 +64,10 @@ PackedBatch Engine::pack(const TokenStore& store, std::span<const int64_t> examp
 
 WalkResult Engine::run(std::span<const Task> tasks, const Walk& walk,
                        const std::function<void()>& meanwhile) {
-  // One tensor holds every task's figures, so that one copy brings them to the host.
-  std::vector<int64_t> starts = {0};
-  for (const Task& task : tasks) starts.push_back(starts.back() + Tally::figures_for(model_, task));
-  const at::Tensor figures =
-      at::zeros({starts.back()}, at::TensorOptions(platform_.device()).dtype(at::kDouble));
-  std::deque<Tally> tallies;
-  std::vector<TaskOutputs> outputs;
-  outputs.reserve(tasks.size());
-  for (size_t i = 0; i < tasks.size(); ++i)
-    outputs.push_back(
-        tallies.emplace_back(platform_, model_, tasks[i], figures.slice(0, starts[i], starts[i + 1]))
-            .outputs());
-
-  driver_.run(tasks, outputs, walk);
-  platform_.job.set_activity(walk.activity + ", summing over the ranks");
-  const Trace::Span span(walk.trace, "sum over the ranks");
-  for (Tally& tally : tallies) tally.finish();
-  if (meanwhile) meanwhile();
-
-  // Waiting through the communicator notices a failed collective, which a plain copy would wait on for ever.
-  const at::Tensor on_host = to_host(figures);
-  platform_.world->synchronize();
-  const auto figures_of = [&](size_t task) {
-    return std::span(on_host.const_data_ptr<double>() + starts[task], starts[task + 1] - starts[task]);
-  };
-  std::vector<double> mine(kFirstFigure);
-  mine[kPeakMemory] = static_cast<double>(dist::peak_memory_bytes(platform_.device()));
-  mine[kWantsToStop] = should_stop && should_stop();
-  mine[kWantsToSave] = should_save && should_save();
-  for (size_t i = 0; i < tasks.size(); ++i)
-    std::ranges::copy(tallies[i].rank_figures(figures_of(i)), std::back_inserter(mine));
-  const std::vector<std::vector<double>> reports = all_gather(platform_.job, mine);
-
-  WalkResult result;
-  std::vector<std::span<const double>> unread;
-  for (const std::vector<double>& report : reports) {
-    result.peak_memory_bytes = std::max(result.peak_memory_bytes, static_cast<int64_t>(report[kPeakMemory]));
-    result.stop_requested |= report[kWantsToStop] != 0;
-    result.save_requested |= report[kWantsToSave] != 0;
-    unread.push_back(std::span(report).subspan(kFirstFigure));
-  }
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    result.tasks.push_back(tallies[i].result(figures_of(i), unread));
-    for (std::span<const double>& rest : unread) rest = rest.subspan(tallies[i].rank_figures(rest).size());
-  }
-  return result;
+  WalkRequest request{tasks, walk, meanwhile, should_stop, should_save};
+  share_walk && !walk.probe ? share_walk(request) : walker_.run(std::array{&request});
+  gathered_bytes_ += request.result.gathered_bytes;
+  return std::move(request.result);
 }
 
 }  // namespace upcast

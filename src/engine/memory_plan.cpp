@@ -18,10 +18,11 @@ constexpr int64_t kProgramBytes = 400 * kMiB;
 struct MicroBatchRange {
   int64_t largest;
   int64_t smallest;
+  int64_t starving;  // up to here, a product's time goes into reading its weights
 };
 
 MicroBatchRange useful_micro_batches(at::DeviceType device) {
-  return device != at::kCPU ? MicroBatchRange{16384, 2048} : MicroBatchRange{512, 256};
+  return device != at::kCPU ? MicroBatchRange{16384, 2048, 512} : MicroBatchRange{512, 256, 128};
 }
 
 int64_t spare_columns(const Model& model, const Hardware& hardware) {
@@ -40,7 +41,10 @@ int64_t widening_scratch(const BaseLayout& layout, const Hardware& hardware, int
   int64_t largest = 0;
   for (int unit = 0; unit < layout.units(); ++unit) {
     int64_t values = 0;
-    for (const int index : layout.unit_weights(unit)) {
+    std::vector<int> weights = layout.unit_weights(unit);
+    if (const std::optional<int> resident = layout.resident_unit(unit))
+      std::ranges::copy(layout.unit_weights(*resident), std::back_inserter(weights));
+    for (const int index : weights) {
       const Weight& weight = layout.weights()[index];
       const bool in_fp8 =
           hardware.compute == kernels::Compute::fp8 && weight.request.role == WeightRole::projection;
@@ -58,8 +62,13 @@ int64_t MemoryEstimate::total() const {
   return base + gather_buffers + adapter + gradients + moments + activations + scratch + program;
 }
 
-BaseLayout layout_in_memory(const Model& model, int64_t spare, kernels::Compute compute) {
-  return model.layout().with_spare(spare, kernels::activation_dtype(compute));
+BaseLayout layout_in_memory(const Model& model, dist::Share experts, int64_t spare,
+                            kernels::Compute compute) {
+  return model.layout().with_resident_experts(experts).with_spare(spare, kernels::activation_dtype(compute));
+}
+
+ParameterPlacement parameter_placement(const Config& config, int ranks, dist::Share experts) {
+  return {ranks, experts, config.optimizer.name == OptimizerName::adamw ? 1 : kernels::kMomentBlock};
 }
 
 MemoryModel::MemoryModel(const Model& model, const Config& config, const Hardware& hardware,
@@ -69,28 +78,44 @@ MemoryModel::MemoryModel(const Model& model, const Config& config, const Hardwar
       hardware_(hardware),
       workload_(workload),
       spare_(spare_columns(model, hardware)),
-      unit_sizes_(layout_in_memory(model, spare_, hardware.compute).unit_sizes()),
-      widened_(widening_scratch(model.layout(), hardware, spare_) * std::ssize(model.adapters())) {
-  for (const PlacedStage& placed : model.stages()) {
-    blocks_ += placed.is_block ? 1 : 0;
-    for (const AdapterSet& set : model.adapters()) {
-      const Footprint own = placed.stage->footprint(pass_of(set));
-      if (!set.is_reference) kept_ += own.kept;
-      shared_ += own.shared;
-      largest_ = {std::max(largest_.kept, own.kept), std::max(largest_.temporary, own.temporary),
-                  std::max(largest_.scratch, own.scratch)};
+      blocks_(std::ranges::count(model.stages(), true, &PlacedStage::is_block)),
+      trained_sets_(std::ranges::count(model.adapters(), false, &AdapterSet::is_reference)) {}
+
+const MemoryModel::Sizes& MemoryModel::sizes(int expert_size) const {
+  if (const auto known = sizes_.find(expert_size); known != sizes_.end()) return known->second;
+  const ExpertGroup experts{dist::Share::fullest(expert_size)};
+  Sizes all{layout_in_memory(model_, experts.share, spare_, hardware_.compute)};
+  // One copy has room for a set's LoRA, and another serves the sets that have none there.
+  all.widened =
+      widening_scratch(all.layout, hardware_, spare_) * std::min<int64_t>(std::ssize(model_.adapters()), 2);
+  Footprint& largest = all.largest;
+  for (const AdapterSet& set : model_.adapters()) {
+    StagePass pass = pass_of(set);
+    if (expert_size > 1) pass.experts = &experts;
+    for (const PlacedStage& placed : model_.stages()) {
+      const Footprint own = placed.stage->footprint(pass);
+      if (!set.is_reference) all.kept += own.kept;
+      all.shared += own.shared;
+      largest = {std::max(largest.kept, own.kept), std::max(largest.temporary, own.temporary),
+                 std::max(largest.scratch, own.scratch)};
     }
   }
-  trained_sets_ = std::ranges::count(model.adapters(), false, &AdapterSet::is_reference);
-  if (workload.has_pairs && model.facts().can_share_prompts) {
+  if (workload_.has_pairs && model_.facts().can_share_prompts) {
     // Keys, values and their gradients, with each prompt repeated: for up to twice the tokens.
     int64_t width = 0;
-    for (const kernels::AttentionKind& kind : model.facts().mixer_kinds.attention)
+    for (const kernels::AttentionKind& kind : model_.facts().mixer_kinds.attention)
       width = std::max(width, kind.kv_heads * kind.head_dim);
-    largest_.temporary += pass_of(model.adapter()).bytes(2 * 4 * width);
+    largest.temporary += pass_of(model_.adapter()).bytes(2 * 4 * width);
   }
   // A token passes through the encoder or the decoder, and not through both.
-  kept_ /= std::ssize(model.spec().stacks());
+  all.kept /= std::ssize(model_.spec().stacks());
+  return sizes_.emplace(expert_size, std::move(all)).first->second;
+}
+
+// Without the padding for replicas.
+Parameters::Regions MemoryModel::regions(const AdapterSet& set, const MemoryPlan& plan) const {
+  return set.parameters.regions_under(
+      parameter_placement(config_, plan.expert_size, dist::Share::fullest(plan.expert_size)));
 }
 
 StagePass MemoryModel::pass_of(const AdapterSet& set) const {
@@ -101,6 +126,16 @@ int64_t MemoryModel::micro_batch(const MemoryPlan& plan) const {
   return std::min(std::max(plan.micro_batch_tokens, workload_.longest_example), workload_.rank_tokens);
 }
 
+// Of the micro-batches that are inside a block at one time.
+int64_t MemoryModel::tokens_in_a_block(const MemoryPlan& plan) const {
+  const int64_t tokens = micro_batch(plan);
+  const int64_t sets = std::ssize(model_.adapters());
+  if (plan.expert_size > 1 && (plan.recompute || !workload_.training))
+    return tokens < workload_.rank_tokens ? tokens * static_cast<int64_t>(kOverlappingLanes) : tokens;
+  return std::max(
+      tokens, std::min(plan.micro_batch_tokens, sets * std::min(plan.sharing_tokens, workload_.rank_tokens)));
+}
+
 // Per adapter set, each token of a round holds four fp32 vectors of the hidden size, for the residual stream
 // and the readout, and what layers share. With recomputation a set that trains also holds each block's input,
 // unless those are offloaded.
@@ -108,37 +143,43 @@ int64_t MemoryModel::round_bytes_per_token(const MemoryPlan& plan) const {
   const bool inputs_here = plan.recompute && !(plan.offload && hardware_.device != at::kCPU);
   return kFloatBytes * model_.spec().hidden *
              (4 * std::ssize(model_.adapters()) + (inputs_here ? blocks_ * trained_sets_ : 0)) +
-         shared_;
+         sizes(plan.expert_size).shared;
 }
 
 MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
-  const dist::HeldBytes base =
-      dist::held_bytes(dist::place_units(unit_sizes_, plan.shard_size), plan.shard_size);
+  const Sizes& all = sizes(plan.expert_size);
+  const dist::HeldBytes base = dist::held_bytes(all.layout.placed_units(plan.shard_size), plan.shard_size);
   MemoryEstimate bytes{.base = base.held, .gather_buffers = base.areas};
 
   const int64_t tokens = micro_batch(plan);
-  bytes.activations = std::max(tokens, plan.round_tokens) * round_bytes_per_token(plan) +
-                      tokens * (plan.recompute || !workload_.training ? largest_.kept : kept_);
-  bytes.scratch = tokens * largest_.temporary + largest_.scratch;
+  const int64_t at_once = tokens_in_a_block(plan);
+  bytes.activations =
+      std::max(tokens, plan.round_tokens) * round_bytes_per_token(plan) +
+      (plan.recompute || !workload_.training ? at_once * all.largest.kept : tokens * all.kept);
+  bytes.scratch = at_once * all.largest.temporary + all.largest.scratch;
 
   for (const AdapterSet& set : model_.adapters()) {
     const StagePass pass = pass_of(set);
     bytes.scratch = std::max(bytes.scratch, model_.readout(set).scratch_bytes(pass, tokens));
 
-    const int64_t values = set.parameters.size();
+    const auto [common, divided] = regions(set, plan);
+    const int64_t values = common.size + divided.size;
     const at::ScalarType dtype = model_.trainable_dtype(set);
     const int64_t working_copy = dtype == pass.dtype() ? 0 : pass.bytes(values);
     bytes.adapter += values * static_cast<int64_t>(at::elementSize(dtype)) + working_copy;
     if (set.is_reference) continue;
     bytes.gradients += values * kFloatBytes;
     if (!workload_.training) continue;
-    const int64_t moment = config_.optimizer.name == OptimizerName::adamw
-                               ? values * kFloatBytes
-                               : values + values / kernels::kMomentBlock * kFloatBytes;
-    const auto placement = dist::place_state(config_.parallel.shard_optimizer, hardware_.ranks);
-    bytes.moments += dist::held_range(placement, 2 * moment, 0, hardware_.ranks).size;
+    for (const auto& [size, replicas] :
+         {std::pair{common.size, hardware_.ranks}, {divided.size, hardware_.ranks / plan.expert_size}}) {
+      const int64_t moment = config_.optimizer.name == OptimizerName::adamw
+                                 ? size * kFloatBytes
+                                 : size + size / kernels::kMomentBlock * kFloatBytes;
+      const auto placement = dist::place_state(config_.parallel.shard_optimizer, replicas);
+      bytes.moments += dist::held_range(placement, 2 * moment, 0, replicas).size;
+    }
   }
-  bytes.scratch += widened_;
+  bytes.scratch += all.widened;
   if (hardware_.device == at::kCPU) bytes.program = kProgramBytes;
   return bytes;
 }
@@ -164,8 +205,29 @@ std::vector<int> MemoryModel::shard_sizes() const {
   return sizes;
 }
 
+std::vector<int> MemoryModel::expert_sizes() const {
+  const std::vector<LayerFacts::Experts>& layers = model_.facts().experts;
+  if (layers.empty()) return {1};
+  for (const AdapterSet& set : model_.adapters()) {
+    if (set.parameters.values().defined() && set.parameters.has_experts())
+      return {set.parameters.placement().experts.size};
+  }
+  const int ranks = hardware_.ranks;
+  if (const std::optional<int64_t> wanted = config_.parallel.expert_size) {
+    if (ranks % *wanted == 0) return {static_cast<int>(*wanted)};
+    throw InputError(
+        "parallel.expert_size is {}, which does not divide the job's {} rank(s). Use a divisor, or auto",
+        *wanted, ranks);
+  }
+  std::vector<int> sizes;
+  for (int size = 1; size <= std::min<int64_t>(ranks, layers.front().count); ++size) {
+    if (ranks % size == 0) sizes.push_back(size);
+  }
+  return sizes;
+}
+
 // From the fastest to the one that needs least memory.
-std::vector<MemoryPlan> MemoryModel::candidates(int shard_size) const {
+std::vector<MemoryPlan> MemoryModel::candidates(int shard_size, int expert_size) const {
   const TrainConfig& train = config_.train;
   const MicroBatchRange range = useful_micro_batches(hardware_.device);
   // Only the block inputs that recomputation keeps are offloaded, so offloading turns `recompute: auto` on.
@@ -177,32 +239,72 @@ std::vector<MemoryPlan> MemoryModel::candidates(int shard_size) const {
     if (wanted.value_or(recompute) != recompute) continue;
     const int64_t smallest = wanted || recompute ? range.smallest / 8 : range.smallest;
     for (int64_t tokens = range.largest; tokens >= smallest; tokens /= 2) {
-      plans.push_back({.shard_size = shard_size,
-                       .micro_batch_tokens = train.micro_batch_tokens.value_or(tokens),
-                       .recompute = recompute,
-                       .offload = train.offload_activations,
-                       .spare = spare_});
+      MemoryPlan plan{.shard_size = shard_size,
+                      .expert_size = expert_size,
+                      .micro_batch_tokens = train.micro_batch_tokens.value_or(tokens),
+                      .recompute = recompute,
+                      .offload = train.offload_activations,
+                      .spare = spare_,
+                      .sharing_tokens = workload_.is_sweep && expert_size == 1 ? range.starving : 0};
+      plan.largest_micro_batch = micro_batch(plan);
+      plans.push_back(plan);
     }
   }
   return plans;
 }
 
-MemoryPlan MemoryModel::choose() const {
+MemoryPlan MemoryModel::choose_with(int expert_size) const {
   std::vector<MemoryPlan> plans;
   for (const int shard_size : shard_sizes())
-    std::ranges::copy(candidates(shard_size), std::back_inserter(plans));
+    std::ranges::copy(candidates(shard_size, expert_size), std::back_inserter(plans));
   const auto fitting = std::ranges::find_if(plans, [&](const MemoryPlan& plan) { return fits(plan); });
   if (fitting == plans.end()) return plans.back();
 
   MemoryPlan plan = *fitting;
-  // Where nothing is gathered or widened, a longer round would cost memory and save nothing.
-  if ((plan.shard_size > 1 || widened_ > 0) && (plan.recompute || !workload_.training)) {
+  // Where nothing is gathered, sent or widened, a longer round would cost memory and save nothing.
+  if ((plan.shard_size > 1 || expert_size > 1 || sizes(expert_size).widened > 0) &&
+      (plan.recompute || !workload_.training)) {
     const int64_t unused = hardware_.usable_bytes() - estimate(plan).total();
     // Count offloaded inputs as if they stayed on the GPU, or a round could pin any amount of host memory.
-    const int64_t per_token = round_bytes_per_token({.recompute = plan.recompute});
+    const int64_t per_token =
+        round_bytes_per_token({.expert_size = expert_size, .recompute = plan.recompute});
     plan.round_tokens = std::min(workload_.rank_tokens, micro_batch(plan) + unused / per_token);
   }
   return plan;
+}
+
+MemoryPlan MemoryModel::choose() const {
+  std::vector<MemoryPlan> plans;
+  for (const int expert_size : expert_sizes()) plans.push_back(choose_with(expert_size));
+  if (plans.size() == 1) return plans.front();
+  const MemoryPlan smallest =
+      std::ranges::min(plans, {}, [&](const MemoryPlan& plan) { return estimate(plan).total(); });
+  std::erase_if(plans, [&](const MemoryPlan& plan) { return !fits(plan); });
+  if (plans.empty()) return smallest;
+
+  // An all-to-all between nodes suffers most from a busy network, so the estimate alone does not decide.
+  const auto leaves_node = [&](const MemoryPlan& plan) {
+    return hardware_.node_size % plan.expert_size != 0;
+  };
+  if (std::ranges::any_of(plans,
+                          [&](const MemoryPlan& plan) { return plan.expert_size > 1 && !leaves_node(plan); }))
+    std::erase_if(plans, leaves_node);
+  return std::ranges::min(plans, {}, [&](const MemoryPlan& plan) { return cost(plan).most_seconds(); });
+}
+
+UpdateCost MemoryModel::cost(const MemoryPlan& plan) const {
+  UpdateShape shape{.mesh = {hardware_.ranks, plan.shard_size, plan.expert_size},
+                    .units = sizes(plan.expert_size).layout.placed_units(plan.shard_size),
+                    .rounds = rounds(plan),
+                    .micro_batches = kernels::divide_up(workload_.rank_tokens, micro_batch(plan)),
+                    .recompute = plan.recompute};
+  for (const AdapterSet& set : model_.adapters()) {
+    if (set.is_reference) continue;
+    const auto [common, divided] = regions(set, plan);
+    shape.common_gradients += common.size;
+    shape.divided_gradients += divided.size;
+  }
+  return update_cost(model_, hardware_, workload_, shape);
 }
 
 int64_t MemoryModel::rounds(const MemoryPlan& plan) const {
@@ -218,6 +320,8 @@ std::vector<std::string> MemoryModel::advice(const MemoryPlan& plan) const {
   const bool quantised = std::ranges::any_of(model_.layout().weights(),
                                              [](const Weight& weight) { return weight.format.quantised(); });
   offer(true, bytes.base, plan.shard_size < hardware_.ranks ? "parallel.shard_size=all" : "more ranks");
+  offer(!model_.facts().experts.empty() && config_.parallel.expert_size, bytes.base,
+        "parallel.expert_size=auto");
   offer(!quantised, bytes.base, "model.storage=fp8_e4m3 or nf4");
   offer(!plan.recompute, bytes.activations, "train.recompute=true");
   offer(!plan.offload && hardware_.device != at::kCPU, bytes.activations, "train.offload_activations=true");

@@ -17,16 +17,35 @@ constexpr std::string_view kLowerRate =
 // Trained adapters stay below about 1, and copies of pretrained weights well below this.
 constexpr double kDivergedValue = 1e3;
 
-double largest_value(const Parameters& parameters) {
-  return parameters.size() == 0 ? 0 : parameters.values().abs().max().item<double>();
+// Collective, like the next: a rank may hold only some of the experts.
+double largest_value(dist::Job& job, const Parameters& parameters) {
+  const double own = parameters.size() == 0 ? 0 : parameters.values().abs().max().item<double>();
+  double largest = 0;
+  for (const std::string& text : job.all_gather(fmt::to_string(own))) {
+    const double other = std::strtod(text.c_str(), nullptr);
+    if (std::isnan(other) || other > largest) largest = other;
+  }
+  return largest;
 }
 
-std::string remedy(const Engine& engine, const Task& task, TensorKind kind, bool updated) {
+std::optional<std::string> first_not_finite(dist::Job& job, const Parameters& parameters,
+                                            at::Tensor Parameter::* tensor) {
+  const auto own = std::ranges::find_if(parameters.all(), [&](const Parameter& parameter) {
+    const at::Tensor& values = parameter.*tensor;  // a frozen set has no gradients
+    return values.defined() && !values.isfinite().all().item<bool>();
+  });
+  size_t first = parameters.all().size();
+  for (const std::string& index : job.all_gather(std::to_string(own - parameters.all().begin())))
+    first = std::min(first, std::stoul(index));
+  return first < parameters.all().size() ? std::optional(parameters.all()[first].name) : std::nullopt;
+}
+
+// `largest` is the adapter's largest_value().
+std::string remedy(const Engine& engine, double largest, TensorKind kind, bool updated) {
   if (kind == TensorKind::base_weight) {
     return "The base model holds this value, so no setting will help: "
            "check model.path, and fetch the model again";
   }
-  const double largest = largest_value(task.adapter->parameters);
   if (!(largest < kDivergedValue)) {
     if (updated)
       return fmt::format("Training has diverged: the adapter's largest value is {:.3g}. To prevent it, {}",
@@ -49,7 +68,7 @@ std::string remedy(const Engine& engine, const Task& task, TensorKind kind, bool
          "check the weights of model.path, and adapter.lora_alpha";
 }
 
-std::string describe(const Engine& engine, const Task& task, const TokenStore& store, const Finding& finding,
+std::string describe(const Engine& engine, double largest, const TokenStore& store, const Finding& finding,
                      bool updated) {
   std::string text =
       fmt::format("  first non-finite tensor: {}, which holds {}\n  met by: rank {}\n", finding.tensor,
@@ -58,15 +77,7 @@ std::string describe(const Engine& engine, const Task& task, const TokenStore& s
   if (!finding.before.empty()) text += "  largest magnitudes before it:\n";
   for (const auto& [name, magnitude] : finding.before)
     text += fmt::format("    {:9.3g}  {}\n", magnitude, name);
-  return text + remedy(engine, task, finding.kind, updated);
-}
-
-std::optional<std::string> first_not_finite(const Parameters& parameters, at::Tensor Parameter::* tensor) {
-  for (const Parameter& parameter : parameters.all()) {
-    const at::Tensor& values = parameter.*tensor;  // a frozen set has no gradients
-    if (values.defined() && !values.isfinite().all().item<bool>()) return parameter.name;
-  }
-  return std::nullopt;
+  return text + remedy(engine, largest, finding.kind, updated);
 }
 
 void replay(Engine& engine, const TokenStore& store, const Task& task, Walk walk, bool updated,
@@ -75,9 +86,10 @@ void replay(Engine& engine, const TokenStore& store, const Task& task, Walk walk
   walk.probe = &probe;
   engine.run({&task, 1}, walk);
 
+  const double largest = largest_value(engine.platform().job, task.adapter->parameters);
   Json mine;
   if (probe.finding())
-    mine = {probe.finding()->visit, describe(engine, task, store, *probe.finding(), updated)};
+    mine = {probe.finding()->visit, describe(engine, largest, store, *probe.finding(), updated)};
   Json first;
   for (const std::string& text :
        engine.platform().job.all_gather(mine.dump(-1, ' ', false, Json::error_handler_t::replace))) {
@@ -99,7 +111,8 @@ void report_failure(Engine& engine, const TokenStore& store, const Task& task, c
                     bool updated) {
   replay(engine, store, task, walk, updated, /*checks_weights=*/true);
   // Every activation and its gradient was finite, so a sum over tokens or ranks overflowed.
-  const auto parameter = first_not_finite(task.adapter->parameters, &Parameter::gradient);
+  dist::Job& job = engine.platform().job;
+  const auto parameter = first_not_finite(job, task.adapter->parameters, &Parameter::gradient);
   if (!parameter) {
     throw NumericalError(
         "{} met a value that is not finite, but a replay of the same batch did not. That points at "
@@ -109,15 +122,18 @@ void report_failure(Engine& engine, const TokenStore& store, const Task& task, c
   throw NumericalError(
       "{} met a value that is not finite.\n  first non-finite tensor: the gradient of {} (backward), "
       "summed over all examples and ranks\n{}",
-      walk.activity, *parameter, remedy(engine, task, TensorKind::gradient, updated));
+      walk.activity, *parameter,
+      remedy(engine, largest_value(job, task.adapter->parameters), TensorKind::gradient, updated));
 }
 
 void require_finite_adapter(const Platform& platform, const Parameters& parameters, std::string_view when) {
-  if (std::isfinite(platform.kernels->sum_of_squares(parameters.values().to(at::kFloat)).item<double>()))
+  const auto squares = platform.kernels->sum_of_squares(parameters.values().to(at::kFloat)).item<double>();
+  if (std::ranges::all_of(platform.job.all_gather(std::isfinite(squares) ? "" : "not finite"),
+                          &std::string::empty))
     return;
   throw NumericalError("{} is not finite {}, so it was not saved. Training has diverged: {}",
-                       first_not_finite(parameters, &Parameter::value).value_or("the adapter"), when,
-                       kLowerRate);
+                       first_not_finite(platform.job, parameters, &Parameter::value).value_or("the adapter"),
+                       when, kLowerRate);
 }
 
 }  // namespace upcast

@@ -14,7 +14,7 @@ void probe_batch(Engine& engine, const TokenStore& store, const Task& task, cons
 [[noreturn]] void report_failure(Engine& engine, const TokenStore& store, const Task& task, const Walk& walk,
                                  bool updated);
 
-// Throws NumericalError if a trainable value is not finite.
+// Collective. Throws NumericalError if a trainable value is not finite.
 void require_finite_adapter(const Platform& platform, const Parameters& parameters, std::string_view when);
 
 }  // namespace upcast

@@ -5,12 +5,14 @@
 
 #include <cmath>
 
+#include "src/engine/replicas.h"
+
 namespace upcast {
 namespace {
 
 // Sums of squares in fp64 serve as both the check for inf and NaN and the norm. A rank's own are checked too,
-// before the all-reduce.
-enum Figure : int64_t { kOwnSquares, kSummedSquares, kFirstSum };
+// before the all-reduce. Those of the summed gradients are taken for each of the parameters' regions.
+enum Figure : int64_t { kOwnSquares, kCommonSquares, kDividedSquares, kFirstSum };
 
 std::vector<std::string> sum_names_of(const Task& task) {
   std::vector<std::string> names = task.objective->sum_names();
@@ -32,8 +34,10 @@ int64_t Tally::figures_for(const Model& model, const Task& task) {
   return kFirstSum + std::ssize(sum_names_of(task)) + notes_of(task) + counters_of(model, task);
 }
 
-Tally::Tally(const Platform& platform, const Model& model, const Task& task, at::Tensor figures)
+Tally::Tally(const Platform& platform, dist::Mesh& mesh, const Model& model, const Task& task,
+             at::Tensor figures)
     : platform_(platform),
+      mesh_(mesh),
       model_(model),
       task_(task),
       sum_names_(sum_names_of(task)),
@@ -41,7 +45,9 @@ Tally::Tally(const Platform& platform, const Model& model, const Task& task, at:
   if (const int64_t count = counters_of(model, task); count > 0)
     counters_ = at::zeros({count}, figures_.options().dtype(at::kFloat));
   if (task.notes.defined()) task.notes.zero_();
-  if (task.trains()) unreduced_ = task.adapter->parameters.gradients().zero_().numel();
+  if (!task.trains()) return;
+  task.adapter->parameters.gradients().zero_();
+  unreduced_ = task.adapter->parameters.size();
 }
 
 TaskOutputs Tally::outputs() {
@@ -56,11 +62,15 @@ TaskOutputs Tally::outputs() {
 }
 
 void Tally::reduce_from(int64_t offset) {
-  const at::Tensor bucket =
-      task_.adapter->parameters.gradients().slice(0, offset, std::exchange(unreduced_, offset));
-  if (platform_.world->size() == 1 || bucket.numel() == 0) return;
-  figures_[kOwnSquares].add_(platform_.kernels->sum_of_squares(bucket)[0]);
-  pending_.push_back(platform_.world->all_reduce(bucket));
+  const Parameters& parameters = task_.adapter->parameters;
+  const auto places = parameters.places(offset, std::exchange(unreduced_, offset));
+  for (const Parameters::Region region : {Parameters::kCommon, Parameters::kDivided}) {
+    const std::optional<dist::Range>& place = places.at(region);
+    if (!place || replica_count(mesh_, region) == 1) continue;
+    const at::Tensor bucket = parameters.gradients().narrow(0, place->first, place->size);
+    figures_[kOwnSquares].add_(platform_.kernels->sum_of_squares(bucket)[0]);
+    pending_.push_back(replicas_of(mesh_, region).all_reduce(bucket));
+  }
 }
 
 void Tally::finish() {
@@ -71,7 +81,13 @@ void Tally::finish() {
   if (!task_.trains()) return;
   reduce_from(0);
   for (const auto& pending : pending_) pending->wait();
-  figures_[kSummedSquares].copy_(platform_.kernels->sum_of_squares(task_.adapter->parameters.gradients())[0]);
+  const Parameters& parameters = task_.adapter->parameters;
+  for (int64_t figure = kCommonSquares; const auto& [first, size] : parameters.regions()) {
+    if (size > 0)
+      figures_[figure].copy_(
+          platform_.kernels->sum_of_squares(parameters.gradients().narrow(0, first, size))[0]);
+    ++figure;
+  }
   if (!counters_.defined()) return;
   platform_.world->all_reduce(counters_)->wait();
   figures_.slice(0, -counters_.numel()).copy_(counters_);
@@ -90,9 +106,13 @@ TaskResult Tally::result(std::span<const double> figures,
   }
   for (const std::span<const double> of_rank : of_ranks) {
     for (size_t i = 0; i < sum_names_.size(); ++i) result.sums[sum_names_[i]] += of_rank[kFirstSum + i];
-    result.gradient_norm = std::sqrt(of_rank[kSummedSquares]);
-    result.gradients_finite &= std::isfinite(of_rank[kOwnSquares] + of_rank[kSummedSquares]);
+    result.gradients_finite &=
+        std::isfinite(of_rank[kOwnSquares] + of_rank[kCommonSquares] + of_rank[kDividedSquares]);
   }
+  double squares = of_ranks.front()[kCommonSquares];
+  for (const int rank : mesh_.shape().group(dist::Axis::expert, 0))
+    squares += of_ranks[rank][kDividedSquares];
+  result.gradient_norm = std::sqrt(squares);
   result.loss = result.sums.at(kLoss) / task_.denominator();
   result.metrics = task_.objective->metrics(result.sums, task_.batch->counts, /*evaluates=*/!task_.trains());
   if (counters_.defined())

@@ -1,7 +1,7 @@
 // What one task accumulates on the device during a walk, and how the ranks' shares become its result.
 #pragma once
 
-#include "src/engine/engine.h"
+#include "src/engine/walker.h"
 
 namespace upcast {
 
@@ -11,12 +11,12 @@ class Tally {
   static int64_t figures_for(const Model& model, const Task& task);
 
   // `figures` are that many zeros on the device. Zeroes the gradients of a task that trains.
-  Tally(const Platform& platform, const Model& model, const Task& task, at::Tensor figures);
+  Tally(const Platform& platform, dist::Mesh& mesh, const Model& model, const Task& task, at::Tensor figures);
   Tally(const Tally&) = delete;
   Tally& operator=(const Tally&) = delete;
 
-  // Through these the gradients are all-reduced, from the last to the first and a bucket at a time, while
-  // backward goes on.
+  // Through these the gradients are all-reduced among their replicas, from the last to the first and a bucket
+  // at a time, while backward goes on.
   TaskOutputs outputs();
   // Collective. Queues the remaining all-reduces.
   void finish();
@@ -29,6 +29,7 @@ class Tally {
   void reduce_from(int64_t offset);
 
   const Platform& platform_;
+  dist::Mesh& mesh_;
   const Model& model_;
   const Task& task_;
   std::vector<std::string> sum_names_;

@@ -11,7 +11,8 @@ struct PackedBatch {
   // rounds, of which some may be empty.
   std::vector<std::vector<MicroBatch>> rounds;
   BatchCounts counts;
-  std::vector<int64_t> examples;  // of all the ranks, by their places
+  std::vector<int64_t> examples;           // of all the ranks, by their places
+  std::vector<size_t> most_micro_batches;  // that any rank has, in each round
 };
 
 enum class Mode {

@@ -6,6 +6,11 @@
 
 namespace upcast {
 
+Workload Workload::with(const Workload& other) const {
+  return {std::max(longest_example, other.longest_example), std::max(rank_tokens, other.rank_tokens),
+          training || other.training, has_pairs || other.has_pairs, /*is_sweep=*/true};
+}
+
 Workload workload_of(std::span<const TokenStore* const> stores, int64_t batch_size, int ranks, bool training,
                      bool shares_prompts) {
   Workload workload{.training = training};

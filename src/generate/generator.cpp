@@ -36,17 +36,18 @@ std::vector<Ids> share_prompts(dist::Job& job, std::span<const Ids> on_rank_zero
 std::vector<Answer> Generator::answer(const AdapterSet& set, std::span<const Ids> prompts,
                                       int64_t first_index) const {
   if (prompts.empty()) return {};
+  const Platform& platform = walker.platform;
+  const Model& model = walker.model;
   dist::Job& job = platform.job;
   platform.check_generation(model.facts().mixer_kinds);
   const Demand demand = demand_of(model.spec(), prompts, endings);
   const int64_t slots =
-      GenerationMemory(model, config, platform.hardware(), demand).slots(plan, beside_training);
+      GenerationMemory(model, config, platform.hardware(), demand).slots(walker.plan, beside_training);
   const auto activations =
       at::TensorOptions(platform.device()).dtype(kernels::activation_dtype(platform.compute));
-  Stepper stepper(platform, model, base, plan.spare, set,
-                  make_caches(model.facts(), demand.limits, slots, activations),
+  Stepper stepper(walker, set, make_caches(model.facts(), demand.limits, slots, activations),
                   sampling_of(config.generate));
-  Scheduler scheduler(model.spec(), prompts, endings, job.size(), slots, plan.micro_batch_tokens);
+  Scheduler scheduler(model.spec(), prompts, endings, job.size(), slots, walker.plan.micro_batch_tokens);
 
   for (std::vector<Step> steps = scheduler.next(); !steps.empty(); steps = scheduler.next()) {
     const kernels::Range range(kernels::kStepRange);
@@ -57,9 +58,7 @@ std::vector<Answer> Generator::answer(const AdapterSet& set, std::span<const Ids
       keys[row] =
           static_cast<int64_t>(kernels::random_bits(of_prompt, scheduler.answers()[mine[row]].ids.size()));
     }
-    const bool any_starts =
-        std::ranges::any_of(steps, [](const Step& step) { return step.starting.tokens > 0; });
-    std::vector<int64_t> report = stepper.run(mine, any_starts, keys);
+    std::vector<int64_t> report = stepper.run(steps, keys);
     report.push_back(should_stop && should_stop());
 
     const std::vector<std::vector<int64_t>> reports = all_gather(job, report);

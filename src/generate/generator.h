@@ -4,9 +4,7 @@
 
 #include <functional>
 
-#include "src/base/frozen_base.h"
-#include "src/engine/memory_plan.h"
-#include "src/engine/platform.h"
+#include "src/engine/walker.h"
 #include "src/generate/scheduler.h"
 
 namespace upcast {
@@ -15,11 +13,8 @@ namespace upcast {
 std::vector<Ids> share_prompts(dist::Job& job, std::span<const Ids> on_rank_zero);
 
 struct Generator {
-  const Platform& platform;
+  Walker& walker;
   const Config& config;  // its `generate` section decides, but for the endings
-  const Model& model;
-  FrozenBase& base;
-  MemoryPlan plan;  // that the base was loaded for
   Endings endings;
   bool beside_training = false;  // an optimizer's state then takes memory too
 

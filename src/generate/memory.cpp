@@ -38,12 +38,19 @@ MemoryPlan GenerationMemory::choose() const {
 
   Hardware left = hardware_;
   left.memory_bytes -= slots * slot_bytes_;
-  Config whole = config_;
-  if (whole.parallel.shard_size.kind == ShardSize::Kind::automatic)
-    whole.parallel.shard_size = {ShardSize::Kind::fixed, 1};
-  const MemoryModel unsharded(model_, whole, left, workload_);
+  // Each in turn, until one fits: nothing travels; tokens travel to their experts; the rest is gathered too.
+  Config unsharded = config_;
+  if (unsharded.parallel.shard_size.kind == ShardSize::Kind::automatic)
+    unsharded.parallel.shard_size = {ShardSize::Kind::fixed, 1};
+  Config whole = unsharded;
+  if (whole.parallel.shard_size.ranks == 1)
+    whole.parallel.expert_size = config_.parallel.expert_size.value_or(1);
   const MemoryModel sharded(model_, config_, left, workload_);
-  MemoryPlan plan = unsharded.fits(unsharded.choose()) ? unsharded.choose() : sharded.choose();
+  MemoryPlan plan;
+  for (const Config* settings : std::array<const Config*, 3>{&whole, &unsharded, &config_}) {
+    plan = MemoryModel(model_, *settings, left, workload_).choose();
+    if (sharded.fits(plan)) break;
+  }
   plan.round_tokens = 0;
   if (!sharded.fits(plan)) {
     warn(
@@ -58,8 +65,10 @@ MemoryPlan GenerationMemory::choose() const {
 int64_t GenerationMemory::slots(const MemoryPlan& plan, bool beside_training) const {
   // The products are no faster per row beyond this, and answers would only come later.
   constexpr int64_t kMostUseful = 256;
-  const MemoryPlan one_micro_batch{
-      .shard_size = plan.shard_size, .micro_batch_tokens = plan.micro_batch_tokens, .spare = plan.spare};
+  const MemoryPlan one_micro_batch{.shard_size = plan.shard_size,
+                                   .expert_size = plan.expert_size,
+                                   .micro_batch_tokens = plan.micro_batch_tokens,
+                                   .spare = plan.spare};
   int64_t used = MemoryModel(model_, config_, hardware_, workload_).estimate(one_micro_batch).total();
   if (beside_training)
     used += MemoryModel(model_, config_, hardware_, {.training = true}).estimate(plan).moments;

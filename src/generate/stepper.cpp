@@ -6,6 +6,7 @@
 
 #include "src/model/readout/logits.h"
 #include "src/pass/transfer.h"
+#include "src/support/fiber.h"
 
 namespace upcast {
 
@@ -15,19 +16,19 @@ struct Stepper::Lane {
   Activations state;
 };
 
-Stepper::Stepper(const Platform& platform, const Model& model, FrozenBase& base, int64_t spare,
-                 const AdapterSet& set, Caches caches, const kernels::Sampling& sampling)
-    : platform_(platform),
-      model_(model),
-      base_(base),
-      spare_(spare),
+Stepper::Stepper(Walker& walker, const AdapterSet& set, Caches caches, const kernels::Sampling& sampling)
+    : platform_(walker.platform),
+      model_(walker.model),
+      base_(walker.base),
+      spare_(walker.plan.spare),
+      experts_(expert_group(walker.platform, walker.mesh, walker.plan)),
       set_(set),
       caches_(std::move(caches)),
       sampling_(sampling),
-      packer_(model.spec(), platform.device()),
-      visits_(visits_of(model, std::array{Task{.adapter = &set}})) {
+      packer_(model_.spec(), platform_.device()),
+      visits_(visits_of(model_, std::array{Task{.adapter = &set}})) {
   std::ranges::copy_if(visits_, std::back_inserter(decoder_visits_), [&](const Visit& visit) {
-    return visit.kind == Visit::Kind::readout || !model.stages()[visit.index].in_encoder;
+    return visit.kind == Visit::Kind::readout || !model_.stages()[visit.index].in_encoder;
   });
 }
 
@@ -42,8 +43,31 @@ StagePass Stepper::pass_over(const UnitView& weights) {
           &weights};
 }
 
-// Returns the logits of all the lanes' sequences. Without lanes it only takes part in the gathers.
-at::Tensor Stepper::walk(std::span<const Visit> visits, std::deque<Lane>& lanes) {
+// An empty lane stands for one that other ranks have, and serves it this rank's experts.
+void Stepper::forward(const PlacedStage& stage, const StagePass& pass,
+                      std::span<std::optional<Lane>> lanes) const {
+  const auto run = [&](std::optional<Lane>& lane) {
+    StagePass own = pass;
+    own.experts = experts_ ? &*experts_ : nullptr;
+    if (!lane && experts_) stage.serve_forward(own);
+    if (!lane || (stage.in_encoder && !lane->continuation.starts())) return;
+    own.batch = &lane->batch;
+    own.tokens = stage.in_encoder ? &lane->batch.encoder : &lane->batch.decoder;
+    own.rows = own.tokens->rows;
+    own.continuation = stage.in_encoder ? nullptr : &lane->continuation;
+    lane->state = stage.stage->forward(own, std::move(lane->state));
+  };
+  if (!experts_ || stage.experts.empty()) {
+    std::ranges::for_each(lanes, run);
+    return;
+  }
+  std::vector<std::function<void()>> bodies;
+  for (std::optional<Lane>& lane : lanes) bodies.emplace_back([&] { run(lane); });
+  run_in_turns(bodies, kOverlappingLanes);
+}
+
+// Returns the logits of all the lanes' sequences, or nothing if there are none.
+at::Tensor Stepper::walk(std::span<const Visit> visits, std::span<std::optional<Lane>> lanes) {
   std::optional<Logits> logits;
   for (auto visit = visits.begin(); visit != visits.end(); ++visit) {
     const bool reads_out = visit->kind == Visit::Kind::readout;
@@ -53,21 +77,15 @@ at::Tensor Stepper::walk(std::span<const Visit> visits, std::deque<Lane>& lanes)
                                  ? UnitView()
                                  : base_.acquire(visit->unit, next_unit({visit, visits.end()}, visit->unit));
 
-    StagePass pass = pass_over(weights);
+    const StagePass pass = pass_over(weights);
     if (stage) {
-      for (Lane& lane : lanes) {
-        if (stage->in_encoder && !lane.continuation.starts()) continue;
-        pass.batch = &lane.batch;
-        pass.tokens = stage->in_encoder ? &lane.batch.encoder : &lane.batch.decoder;
-        pass.rows = pass.tokens->rows;
-        pass.continuation = stage->in_encoder ? nullptr : &lane.continuation;
-        lane.state = stage->stage->forward(pass, std::move(lane.state));
-      }
-    } else if (!lanes.empty()) {
+      forward(*stage, pass, lanes);
+    } else if (std::ranges::any_of(lanes, [](const auto& lane) { return lane.has_value(); })) {
       if (!logits) {
         std::vector<at::Tensor> rows;
-        rows.reserve(lanes.size());
-        for (Lane& lane : lanes) rows.push_back(std::exchange(lane.state, {}).hidden);
+        for (std::optional<Lane>& lane : lanes) {
+          if (lane) rows.push_back(std::exchange(lane->state, {}).hidden);
+        }
         logits.emplace(model_.tables(set_), model_.spec().logit_softcap, at::cat(rows));
       }
       logits->forward(pass, visit->index);
@@ -77,20 +95,26 @@ at::Tensor Stepper::walk(std::span<const Visit> visits, std::deque<Lane>& lanes)
   return logits ? logits->values() : at::Tensor();
 }
 
-std::vector<int64_t> Stepper::run(const Step& step, bool any_starts, std::span<const int64_t> keys) {
+std::vector<int64_t> Stepper::run(std::span<const Step> steps, std::span<const int64_t> keys) {
   const at::Device device = platform_.device();
-  std::deque<Lane> lanes;
-  for (const Group* group : {&step.continuing, &step.starting}) {
-    if (group->views.empty()) continue;
-    lanes.push_back(
-        {packer_.pack_sequences(group->views), {caches_, group->cached, group == &step.starting, device}});
+  const auto any_has = [&](Group Step::* kind) {
+    return std::ranges::any_of(steps, [&](const Step& step) { return !(step.*kind).views.empty(); });
+  };
+  std::vector<std::optional<Lane>> lanes;
+  lanes.reserve(2);
+  for (Group Step::* kind : {&Step::continuing, &Step::starting}) {
+    if (!any_has(kind)) continue;
+    std::optional<Lane>& lane = lanes.emplace_back();
+    if (const Group& own = steps[platform_.job.rank()].*kind; !own.views.empty())
+      lane.emplace(packer_.pack_sequences(own.views),
+                   Continuation(caches_, own.cached, kind == &Step::starting, device));
   }
-  const at::Tensor logits = walk(any_starts ? visits_ : decoder_visits_, lanes);
+  const at::Tensor logits = walk(any_has(&Step::starting) ? visits_ : decoder_visits_, lanes);
   const at::Tensor tokens =
-      lanes.empty() ? at::Tensor()
-                    : to_host(platform_.kernels->choose_tokens(logits, to_device(device, keys), sampling_));
+      logits.defined() ? to_host(platform_.kernels->choose_tokens(logits, to_device(device, keys), sampling_))
+                       : at::Tensor();
   platform_.world->synchronize();
-  if (lanes.empty()) return {};
+  if (!tokens.defined()) return {};
   return {tokens.const_data_ptr<int64_t>(), tokens.const_data_ptr<int64_t>() + tokens.numel()};
 }
 

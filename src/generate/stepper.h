@@ -1,33 +1,31 @@
 // One step of generation on this rank: a walk through the stages and the head, and the choice of tokens.
 #pragma once
 
-#include "src/base/frozen_base.h"
-#include "src/engine/platform.h"
-#include "src/engine/visits.h"
+#include "src/engine/walker.h"
 #include "src/generate/scheduler.h"
 
 namespace upcast {
 
 class Stepper {
  public:
-  // The set's parameters must not change while this lives. `spare` is the memory plan's.
-  Stepper(const Platform& platform, const Model& model, FrozenBase& base, int64_t spare,
-          const AdapterSet& set, Caches caches, const kernels::Sampling& sampling);
+  // The set's parameters must not change while this lives.
+  Stepper(Walker& walker, const AdapterSet& set, Caches caches, const kernels::Sampling& sampling);
 
-  // Collective over the shard group, whose ranks must agree on `any_starts`: whether any of them starts a
-  // sequence. Returns a token for each of the step's rows, drawn with that row's key. It waits for the device
-  // once.
-  std::vector<int64_t> run(const Step& step, bool any_starts, std::span<const int64_t> keys);
+  // Collective. `steps` has every rank's. Returns a token for each row of this rank's, drawn with that row's
+  // key. It waits for the device once, and for each layer whose experts are divided.
+  std::vector<int64_t> run(std::span<const Step> steps, std::span<const int64_t> keys);
 
  private:
   struct Lane;
   StagePass pass_over(const UnitView& weights);
-  at::Tensor walk(std::span<const Visit> visits, std::deque<Lane>& lanes);
+  void forward(const PlacedStage& stage, const StagePass& pass, std::span<std::optional<Lane>> lanes) const;
+  at::Tensor walk(std::span<const Visit> visits, std::span<std::optional<Lane>> lanes);
 
   const Platform& platform_;
   const Model& model_;
   FrozenBase& base_;
   int64_t spare_;
+  std::optional<ExpertGroup> experts_;
   const AdapterSet& set_;
   Caches caches_;
   kernels::Sampling sampling_;

@@ -133,7 +133,7 @@ class Writer {
     kernels_->widen(base, values);
     values = turned(values, weight.flipped());
     at::Tensor delta = edit != nullptr ? evaluate(*edit, weight, values) : at::Tensor();
-    const bool replaced = edit != nullptr && !edit->delta;
+    const bool replaced = edit != nullptr && (!edit->delta || edit->replaces);
     if (replaced) {
       std::swap(values, delta);
       delta.neg_().add_(values);

@@ -16,7 +16,8 @@ struct Builder {
   BaseLayout& layout;
   std::deque<AdapterSet>& sets;
   LayerFacts facts;
-  int unit = 0;  // where frozen weights go
+  int unit = 0;                                 // where frozen weights go
+  std::vector<const ExpertHost*> expert_hosts;  // of the stage that is being built
 
   // The key in a set's file under which it trains a copy of the weight. Empty if it leaves it frozen.
   using KeyOfCopy = std::function<std::string(AdapterSet& set)>;

@@ -33,6 +33,20 @@ class LayerFacts {
   bool can_share_prompts = true;
   std::map<std::string, CacheShape> caches;  // by a name of the layer's choice
 
+  // For estimates of time and traffic: an entry for each such layer.
+  struct Attention {
+    int64_t width = 0;  // of all the query heads
+    int64_t window = 0;
+  };
+  struct Experts {
+    int64_t count = 0;
+    int64_t chosen = 0;
+    int64_t row_width = 0;  // of an expert's input, and of its output
+    int64_t weights = 0;    // of one expert
+  };
+  std::vector<Attention> attention;
+  std::vector<Experts> experts;
+
   // The settings that change the result but not the weights, as text by aspect. Adapters store the hashes, so
   // an aspect's text must never change: use another name instead. Write floats with four digits, since
   // another maths library may round a last bit otherwise.

@@ -16,17 +16,21 @@ Model::Model(const BaseSource& source, Storage storage, std::span<const AdapterR
       spec_(read_model_spec(layout_.source().config())),
       builder_{spec_, layout_, sets_} {
   spec_.score = adapters.front().vocabulary.score;
-  if (spec_.score) spec_.head_input_scale = 1;
+  const auto scores = [](const AdapterRequest& request) { return request.vocabulary.score.has_value(); };
+  if (std::ranges::all_of(adapters, scores)) spec_.head_input_scale = 1;
   for (const AdapterRequest& request : adapters) {
     TORCH_CHECK(request.vocabulary.rows == adapters.front().vocabulary.rows,
                 "the adapter sets of a model share its token tables");
-    tables_.emplace_back(builder_, sets_.emplace_back(request.config, sets_.size()), request.vocabulary);
-    sets_.back().is_reference = request.is_reference;
+    AdapterSet& set = sets_.emplace_back(request.config, sets_.size());
+    set.is_reference = request.is_reference;
+    set.scores = scores(request);
+    tables_.emplace_back(builder_, set, request.vocabulary);
   }
   TokenTables::finish(builder_, tables_);
   for (AdapterSet& set : sets_) {
-    readouts_.push_back(spec_.score ? make_score_readout(builder_, set)
-                                    : make_token_nll(tables(set), spec_.logit_softcap));
+    const std::optional<ScoreHead>& score = adapters[set.index].vocabulary.score;
+    readouts_.push_back(score ? make_score_readout(builder_, set, *score)
+                              : make_token_nll(tables(set), spec_.logit_softcap));
   }
   refuse_contradictions(spec_, layout_.source());
   for (const StackSpec* stack : spec_.stacks()) add_stack(*stack);
@@ -48,6 +52,7 @@ void Model::place(PlacedStage placement, const std::function<std::unique_ptr<Sta
   PerSet<int64_t> before;
   for (const AdapterSet& set : sets_) before.put(set, set.parameters.size());
   placement.stage = make();
+  placement.experts = std::exchange(builder_.expert_hosts, {});
   for (const AdapterSet& set : sets_) {
     const bool trains = placement.training[set].trains || set.parameters.size() > before[set];
     placement.training.put(set, {trains, before[set]});

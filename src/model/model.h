@@ -8,7 +8,7 @@ namespace upcast {
 
 struct AdapterRequest {
   AdapterConfig config;
-  Vocabulary vocabulary;  // `rows` and `score` are the same for all the sets of a model
+  Vocabulary vocabulary;  // `rows` is the same for all the sets of a model
   bool is_reference = false;
 };
 
@@ -21,7 +21,7 @@ class Model {
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
-  const ModelSpec& spec() const { return spec_; }
+  const ModelSpec& spec() const { return spec_; }  // with the first set's score head
   const BaseLayout& layout() const { return layout_; }
   const LayerFacts& facts() const { return builder_.facts; }
   const std::vector<PlacedStage>& stages() const { return stages_; }

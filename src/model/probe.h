@@ -18,7 +18,8 @@ struct Finding {
   TensorKind kind = TensorKind::activation;
   bool is_nan = false;             // otherwise infinite
   std::optional<int64_t> example;  // in the token store
-  int64_t visit = 0;               // how many stages had been visited: comparable between ranks
+  // How many stages had been visited, and then how often tokens had changed ranks. Comparable between ranks.
+  std::pair<int64_t, int64_t> visit;
   std::vector<std::pair<std::string, double>> before;  // the largest magnitudes of the tensors just before
 };
 
@@ -29,7 +30,8 @@ class Probe {
   explicit Probe(bool checks_weights) : checks_weights_(checks_weights) {}
 
   bool checks_weights() const { return checks_weights_; }
-  void next_stage() { ++visit_; }
+  void next_stage() { visit_ = {visit_.first + 1, 0}; }
+  void next_exchange() { ++visit_.second; }
   // The tensor splits evenly over `rows`, along its leading dimensions.
   void check(const std::string& name, TensorKind kind, const at::Tensor& tensor, const Rows& rows);
 
@@ -37,7 +39,7 @@ class Probe {
 
  private:
   bool checks_weights_;
-  int64_t visit_ = 0;
+  std::pair<int64_t, int64_t> visit_;
   std::deque<std::pair<std::string, double>> recent_;
   std::optional<Finding> finding_;
 };

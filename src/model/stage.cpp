@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <ranges>
+
 namespace upcast {
 
 kernels::Matrix StagePass::matrix(const ModuleWeight& weight) const {
@@ -57,6 +59,14 @@ void StagePass::probe_weight(const std::string& name, const ModuleWeight& weight
   // A weight belongs to no example, so the first one is named.
   probe->check(name + " (weight, read in forward)", copy ? TensorKind::trainable : TensorKind::base_weight,
                values, rows.narrow(0, std::min<int64_t>(1, rows.size())));
+}
+
+void PlacedStage::serve_forward(const StagePass& pass) const {
+  for (const ExpertHost* layer : experts) layer->serve_forward(pass);
+}
+
+void PlacedStage::serve_backward(const StagePass& pass) const {
+  for (const ExpertHost* layer : std::views::reverse(experts)) layer->serve_backward(pass);
 }
 
 }  // namespace upcast

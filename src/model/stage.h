@@ -7,6 +7,7 @@
 #include "src/adapter/adapter_set.h"
 #include "src/base/layout.h"
 #include "src/model/activations.h"
+#include "src/model/expert_group.h"
 #include "src/model/micro_batch.h"
 #include "src/model/probe.h"
 #include "src/pass/pass.h"
@@ -32,6 +33,10 @@ struct StagePass : Pass {
   Probe* probe = nullptr;
   at::Tensor counters;  // fp32: those of LayerFacts, end to end. Undefined when nothing is counted
   const Continuation* continuation = nullptr;  // in generation: the caches of the batch's sequences
+  // Null if this rank has all the experts. Otherwise a stage with experts must run in a fiber of its own. It
+  // pauses while its tokens travel, and once a pass calls `meanwhile`, if that is set.
+  const ExpertGroup* experts = nullptr;
+  const std::function<void()>* meanwhile = nullptr;
 
   // What this pass's adapter set has attached to a module.
   template <class T>
@@ -39,6 +44,9 @@ struct StagePass : Pass {
     return attached[*adapter];
   }
   const Parameter* trained(const ModuleWeight& weight) const { return own(weight.copies); }  // or null
+  dist::Range own_experts(int64_t count) const {
+    return (experts ? experts->share : dist::Share()).of(count);
+  }
   kernels::Matrix matrix(const ModuleWeight& weight) const;
   at::Tensor vector(const ModuleWeight& weight) const;  // in its own dtype; undefined if there is none
 
@@ -81,6 +89,11 @@ struct PlacedStage {
   bool is_block = false;  // only blocks are recomputed
   bool backward_reads_weights = true;
   PerSet<Training> training;
+  std::vector<const ExpertHost*> experts;  // its layers of experts, in the order of forward
+
+  // In place of the stage's forward and backward, as ExpertHost says.
+  void serve_forward(const StagePass& pass) const;
+  void serve_backward(const StagePass& pass) const;
 };
 
 }  // namespace upcast

@@ -10,7 +10,7 @@ namespace upcast {
 namespace {
 
 at::Tensor in_file_layout(const Parameter& parameter) {
-  const at::Tensor& value = parameter.value;
+  const at::Tensor& value = parameter.whole;
   if (parameter.layout == FileLayout::expert_a) return value.flatten(0, 1);
   if (parameter.layout == FileLayout::expert_b) return value.permute({1, 2, 0}).flatten(1);
   return (parameter.layout == FileLayout::expert_transposed ? value.mT() : value).contiguous();

@@ -142,7 +142,7 @@ void print_ending(const Config& config, const Outcome& outcome) {
   }
 }
 
-void throw_diverged(const Progress& progress) {
+NumericalError diverged_error(const Progress& progress) {
   std::string losses;
   if (progress.first_update)
     losses = fmt::format(": the training loss went from {:.4g} to {:.4g}", progress.first_update->loss,
@@ -151,7 +151,7 @@ void throw_diverged(const Progress& progress) {
     losses += fmt::format(", and the evaluation loss from {:.4g} to {:.4g}", progress.first_evaluation->loss,
                           *progress.eval_loss());
   const std::optional<Progress::Score>& best = progress.best_evaluation;
-  throw NumericalError(
+  return NumericalError(
       "the run diverged{}. Its checkpoints are kept, and nothing is written from step {}. Train again in "
       "another output, with a lower optimizer.learning_rate{}",
       losses, progress.step,

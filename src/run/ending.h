@@ -2,6 +2,7 @@
 #pragma once
 
 #include "src/run/run_folder.h"
+#include "src/support/error.h"
 #include "src/train/trainer.h"
 
 namespace upcast {
@@ -22,7 +23,7 @@ void print_stale_outputs(const fs::path& output);
 // How the run ended, and how its result compares with its start and its best step.
 void print_ending(const Config& config, const Outcome& outcome);
 
-// Replaces print_ending() for a run that diverged. Every rank calls it.
-[[noreturn]] void throw_diverged(const Progress& progress);
+// Replaces print_ending() for a run that diverged. Any rank may call it.
+NumericalError diverged_error(const Progress& progress);
 
 }  // namespace upcast

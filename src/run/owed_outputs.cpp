@@ -68,8 +68,8 @@ void write_owed_outputs(const Platform& platform, Trained trained, const Progres
     trained.record = &record;
     trained.eval_loss = progress.best_evaluation->loss;
   }
-  trained.origin.values = hash_parameters(parameters);
-  if (owed.adapter) export_adapter(platform.job, trained);
+  trained.origin.values = hash_parameters(platform.job, parameters);
+  if (owed.adapter) export_adapter(platform, trained);
   if (owed.merge) merge_after_training(platform, trained, data, idle);
 }
 

@@ -10,6 +10,7 @@
 #include "src/support/hash.h"
 #include "src/support/log.h"
 #include "src/train/evaluation.h"
+#include "src/train/parameter_values.h"
 
 namespace upcast {
 namespace {
@@ -108,7 +109,7 @@ class MergeJudge {
   // A merge writes the head as it is, so every model is scored with the trained one.
   void give_score_head(AdapterSet& empty) const {
     if (!trained_.built.vocabulary.score) return;
-    empty.parameters.allocate(platform_.device(), at::kFloat, at::kFloat, 1);
+    empty.parameters.allocate(platform_.device(), at::kFloat, at::kFloat);
     score_weight(empty).value.copy_(score_weight(trained_.built.model->adapter()).value);
   }
 
@@ -152,9 +153,10 @@ void check_merge(const Trained& trained) {
   check_merge(model.layout(), model.edits(model.adapter()), merge_options(trained));
 }
 
-void export_adapter(dist::Job& job, const Trained& trained) {
+void export_adapter(const Platform& platform, const Trained& trained) {
   const Config& config = trained.config;
-  dist::on_rank_zero(job, "writing the adapter", [&] {
+  const CollectedExperts experts(platform, trained.built.model->adapter().parameters);
+  dist::on_rank_zero(platform.job, "writing the adapter", [&] {
     OutputWriter writer(request_for(trained, OutputKind::adapter), origin_for(trained, OutputKind::adapter));
     if (!writer.is_needed()) return "";
     PeftExport contents = peft_export(*trained.built.model, trained.built.model->adapter());
@@ -202,6 +204,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
   }
 
   const Model& model = *trained.built.model;
+  const CollectedExperts experts(platform, trained.built.model->adapter().parameters);
   MergeOptions options = merge_options(trained);
   options.check_stop = [&] {
     for (const std::string& reason : job.all_gather(stop_reason().value_or(""))) {
@@ -237,17 +240,17 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
         writer.reset();
         return "";
       });
-      throw InputError(
+      throw MergeRefused(
           "the merge would keep only {:.1f}% of the adapter's gain in loss, or {:.1f}% when rounded to "
           "nearest, so it was not written. Use merge.dtype={}",
           100 * first, 100 * *report.losses->gain_kept(), job.broadcast(report.wider_dtype()));
     }
   }
-  dist::on_rank_zero(job, "writing the merged model", [&] {
+  const std::string refusal = dist::on_rank_zero(job, "writing the merged model", [&]() -> std::string {
     // If this fails, the draft must be gone before the other ranks hear of it, and end the job.
     const std::unique_ptr<OutputWriter> own = std::move(writer);
     if (is_default && !report.losses && report.clamping_lost_the_delta()) {
-      throw InputError(
+      return fmt::format(
           "the merged values do not fit the format's range, so only {:.1f}% of the adapter's delta would be "
           "kept, and nothing was written. Use merge.dtype={}",
           100 * report.overall().kept(), report.wider_dtype());
@@ -257,6 +260,7 @@ void merge_adapter(const Platform& platform, const Trained& trained, const std::
     print_merge_report(report);
     return "";
   });
+  if (!refusal.empty()) throw MergeRefused("{}", refusal);
 }
 
 }  // namespace upcast

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "src/run/set_up.h"
+#include "src/support/error.h"
 
 namespace upcast {
 
@@ -25,7 +26,12 @@ void check_merge(const Trained& trained);
 void check_merge_settings(const Trained& trained);
 
 // Collective. Writes the PEFT folder export.output, unless it holds this adapter already.
-void export_adapter(dist::Job& job, const Trained& trained);
+void export_adapter(const Platform& platform, const Trained& trained);
+
+// A merge that would lose the adapter. Every rank throws it.
+struct MergeRefused : InputError {
+  using InputError::InputError;
+};
 
 // Collective. Writes the merged model to merge.output, unless that holds it already. With `eval`, it first
 // compares the losses of the base, the base with the adapter, and the merged draft. Throws StoppedError once

@@ -4,6 +4,7 @@
 #include <regex>
 
 #include "dist/together.h"
+#include "src/engine/memory_plan.h"
 #include "src/formats/model_folder.h"
 #include "src/model/families/contradictions.h"
 #include "src/model/families/registry.h"
@@ -134,7 +135,8 @@ OpenedBase preview_base(dist::Job& job, const ChosenAdapter& chosen, ModelFiles 
   return preview_of(chosen, find_on_rank_zero(job, chosen, model_to_fetch(chosen), files));
 }
 
-OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download) {
+OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download,
+                      KnownBases& known) {
   Config config = model_to_fetch(chosen);
   ModelFolders folders = find_on_rank_zero(job, chosen, config, ModelFiles::kNoWeights);
   const auto is_saved = [&] { return folders.model == saved_base_folder(config.output); };
@@ -147,16 +149,21 @@ OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeD
     config.model.revision = folders.model.filename().string();  // the branch may have moved meanwhile
     folders = find_on_rank_zero(job, chosen, config, ModelFiles::kAll);
   }
-  OpenedBase base =
-      base_from(chosen, folders,
-                is_saved() ? BaseSource::from_saved(folders.model) : BaseSource::from_folder(folders.model));
+  if (!known.sources.contains(folders.model)) {
+    known.sources.emplace(folders.model, is_saved() ? BaseSource::from_saved(folders.model)
+                                                    : BaseSource::from_folder(folders.model));
+  }
+  OpenedBase base = base_from(chosen, folders, known.sources.at(folders.model));
   if (is_hub_id(chosen.config.model.path) && !is_saved()) base.snapshot = folders.model.string();
   return base;
 }
 
-OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download) {
-  OpenedBase base = fetch_base(job, chosen, before_download);
-  base.identity = identify(job, base.source, base.spec);
+OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download,
+                     KnownBases& known) {
+  OpenedBase base = fetch_base(job, chosen, before_download, known);
+  const std::pair key(base.folders.model, base.source.as_first_read());
+  if (!known.identities.contains(key)) known.identities[key] = identify(job, base.source, base.spec);
+  base.identity = known.identities[key];
   // The saved copy yields only part of the original model's identity, so keep the one that the run recorded.
   if (base.source.saved() && chosen.base && compare_bases(*chosen.base, base.identity) == Likeness::same) {
     base.identity = *chosen.base;
@@ -307,15 +314,25 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
   kernels::MixerKinds mixers = built.model->facts().mixer_kinds;
   mixers.earlier_keys = compares_pairs(config.objective) && built.model->facts().can_share_prompts;
   platform.check_mixers(mixers);
-  AdapterSet& set = built.model->adapter();
-  Parameters& parameters = set.parameters;
   if (has_adapter) require_parameters(*built.model);
   if (start) {
     const dist::Job::LongWork patience(job, "checking the adapter");
-    check_unused(*built.model, set, *start);
+    check_unused(*built.model, built.model->adapter(), *start);
   }
+  return built;
+}
+
+void load_adapter(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
+                  const OpenedBase& base, const BuiltModel& built, int expert_size) {
+  const dist::Job& job = platform.job;
+  const StartingTensors* start = chosen.tensors ? &*chosen.tensors : nullptr;
+  AdapterSet& set = built.model->adapter();
+  Parameters& parameters = set.parameters;
+  const dist::Share experts =
+      dist::MeshShape(job.size(), 1, expert_size).share(dist::Axis::expert, job.rank());
   parameters.allocate(platform.device(), built.model->trainable_dtype(set),
-                      kernels::activation_dtype(platform.compute), job.size());
+                      kernels::activation_dtype(platform.compute),
+                      parameter_placement(config, job.size(), experts));
   const auto freeze_reference = [&] { built.model->adapter(1).parameters.freeze(parameters); };
   if (chosen.checkpoint) {
     if (built.reference == Reference::start) {
@@ -323,7 +340,7 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
       freeze_reference();
     }
     set_parameters(platform, parameters, *chosen.checkpoint, chosen.share);
-    return built;
+    return;
   }
   const auto seed = static_cast<uint64_t>(config.train.seed);
   set_parameters(platform, parameters, [&](const Parameter& parameter, size_t index) {
@@ -332,7 +349,6 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
                  : starting_values(parameter, seed);
   });
   if (built.reference == Reference::start) freeze_reference();
-  return built;
 }
 
 void require_reference(const Config& config, const ChosenAdapter& chosen, const BuiltModel& built) {

@@ -22,15 +22,23 @@ struct OpenedBase {
 // Its log messages are suppressed, because the command repeats the same steps afterwards.
 using BeforeDownload = std::function<void(const OpenedBase& preview)>;
 
+// The folders that a command has opened, so that the members of a sweep open and hash each only once.
+struct KnownBases {
+  std::map<fs::path, BaseSource> sources;
+  std::map<std::pair<fs::path, bool>, BaseIdentity> identities;  // also by BaseSource::as_first_read()
+};
+
 // Each of these takes the model at the commit that the run recorded, or else the run's saved base.
 
 // Opens the base from its config.json, without weights. Throws InputError if Upcast does
 // not support the model.
 OpenedBase preview_base(dist::Job& job, const ChosenAdapter& chosen, ModelFiles files);
 // Opens the base with its weights, which rank 0 downloads if need be.
-OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download);
+OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download,
+                      KnownBases& known);
 // fetch_base(), which also hashes the weights to fill in `identity`.
-OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download);
+OpenedBase open_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeDownload& before_download,
+                     KnownBases& known);
 
 // Whether model.path is a local folder without weights in any format.
 bool lacks_weights(const Config& config);
@@ -61,7 +69,7 @@ PreparedData read_data(dist::Job& job, const Config& config, const ChosenAdapter
 
 struct BuiltModel {
   Vocabulary vocabulary;
-  std::unique_ptr<Model> model;
+  std::shared_ptr<Model> model;
   Reference reference = Reference::none;  // what the model's reference is
 };
 
@@ -77,12 +85,17 @@ std::unique_ptr<Model> declare_model(const BaseSource& source, Storage storage, 
 // Not collective. Throws InputError if the adapter would have no parameter.
 void require_parameters(const Model& model);
 
-// Builds the model, with its trainable parameters on the device: those of `chosen`, or else newly
-// initialised ones if `fresh_adapter`, or else none. On a GPU it also checks the attention kernels that
-// the model will use. It has the objective's reference only if `computes_loss`, and if that is known.
+// Builds the model, without its parameters' buffers. It has the adapter of `chosen`, or else a new one if
+// `fresh_adapter`, or else none. On a GPU it also checks the attention kernels that the model will use. It
+// has the objective's reference only if `computes_loss`, and if that is known.
 BuiltModel build_model(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
                        const OpenedBase& base, const PreparedData& data, bool fresh_adapter,
                        bool computes_loss = false);
+
+// Puts the parameters on the device, with the values of `chosen` or else newly initialised ones. The memory
+// plan gives `expert_size`.
+void load_adapter(const Platform& platform, const Config& config, const ChosenAdapter& chosen,
+                  const OpenedBase& base, const BuiltModel& built, int expert_size);
 
 // Throws InputError if the objective has a reference model, and `built` lacks it.
 void require_reference(const Config& config, const ChosenAdapter& chosen, const BuiltModel& built);

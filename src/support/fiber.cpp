@@ -4,6 +4,7 @@
 #include <ucontext.h>
 
 #include <exception>
+#include <list>
 #include <new>
 #include <utility>
 #include <vector>
@@ -99,6 +100,17 @@ void Fiber::pause() {
   if (state == nullptr) return;
   if (!state->unwinds) swapcontext(&state->own, &state->caller);
   if (state->unwinds) throw Unwinding{};
+}
+
+void run_in_turns(std::span<const std::function<void()>> bodies, size_t at_once,
+                  const std::function<void()>& between) {
+  std::list<Fiber> running;
+  for (auto next = bodies.begin(); next != bodies.end() || !running.empty();) {
+    while (next != bodies.end() && running.size() < at_once) running.emplace_back(*next++);
+    for (Fiber& fiber : running) fiber.resume();
+    running.remove_if(std::mem_fn(&Fiber::has_ended));
+    if (between) between();
+  }
 }
 
 }  // namespace upcast

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 
 namespace upcast {
 
@@ -26,5 +27,10 @@ class Fiber {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// Runs each body as a fiber, starting them in order, and no more than `at_once` at a time. Those take turns
+// until they have ended. `between` is called whenever each has had a turn, and may be empty.
+void run_in_turns(std::span<const std::function<void()>> bodies, size_t at_once,
+                  const std::function<void()>& between = {});
 
 }  // namespace upcast

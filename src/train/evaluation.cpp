@@ -18,9 +18,7 @@ std::vector<Evaluation> evaluate(Engine& engine, TaskRunner& data, bool updated)
   for (int64_t step = 1; step <= plan.steps_per_epoch(); ++step) {
     const PackedBatch batch = engine.pack(store, plan.batch(step));
     std::vector<Task> tasks;
-    for (const AdapterSet& set : engine.model().adapters()) {
-      if (!set.is_reference) tasks.push_back({&batch, &set, &objective});
-    }
+    for (const AdapterSet* set : engine.sets()) tasks.push_back({&batch, set, &objective});
     sums.resize(tasks.size());
     const Walk walk{.activity = fmt::format("evaluation batch {}", step)};
     const WalkResult result = data.run(engine, tasks, walk, updated);
@@ -47,6 +45,17 @@ TaskRunner evaluation_data(const Platform& platform, const Config& config, const
   return {store, objective, std::max(config.train.global_batch_size, ranks)};
 }
 
+int expert_size_to_evaluate(const Platform& platform, const Config& config, const Model& model,
+                            const std::optional<StoreRef>& data) {
+  Workload workload{.longest_example = 1, .rank_tokens = 1, .training = false};
+  if (data) {
+    const TokenStore store(*data);
+    workload = workload_of(std::array{&store}, config.train.global_batch_size, platform.job.size(),
+                           /*training=*/false, model.facts().can_share_prompts);
+  }
+  return MemoryModel(model, config, platform.hardware(), workload).choose().expert_size;
+}
+
 std::vector<Evaluation> evaluate_model(const Platform& platform, const Config& config, const Model& model,
                                        TaskRunner& data, const std::function<bool()>& should_stop) {
   const TokenStore& store = data.store();
@@ -54,10 +63,8 @@ std::vector<Evaluation> evaluate_model(const Platform& platform, const Config& c
       workload_of(std::array{&store}, std::ssize(data.first_epoch().batch(1)), platform.job.size(),
                   /*training=*/false, model.facts().can_share_prompts);
   check_memory(model, config, platform.hardware(), workload, std::array{&store});
-  const MemoryPlan plan = MemoryModel(model, config, platform.hardware(), workload).choose();
-  dist::Mesh mesh = make_mesh(platform, plan);
-  FrozenBase base = load_base(platform, mesh, model, plan);
-  Engine engine(platform, model, plan, base);
+  Walker walker(platform, model, MemoryModel(model, config, platform.hardware(), workload).choose());
+  Engine engine(walker);
   engine.should_stop = should_stop;
   return evaluate(engine, data, /*updated=*/false);
 }

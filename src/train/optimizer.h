@@ -1,10 +1,11 @@
-// AdamW on the adapter's flat buffers, with fp32 or 8-bit moments. The moments are replicated, or each rank
-// owns a range of them, updates that range of the values, and all-gathers the rest (as ZeRO-1 does).
+// AdamW on the adapter's flat buffers, with fp32 or 8-bit moments. The moments lie where the values do, or
+// each replica owns a range of them, updates that range of the values, and all-gathers the rest (as ZeRO-1
+// does).
 #pragma once
 
 #include <array>
 
-#include "dist/placement.h"
+#include "dist/mesh.h"
 #include "src/adapter/parameters.h"
 #include "src/checkpoint/checkpoint_writer.h"
 #include "src/engine/platform.h"
@@ -13,7 +14,8 @@ namespace upcast {
 
 class Optimizer {
  public:
-  Optimizer(const Platform& platform, const Config& config, const Parameters& parameters);
+  // Collective. `mesh` has the expert groups of `parameters`.
+  Optimizer(const Platform& platform, dist::Mesh& mesh, const Config& config, const Parameters& parameters);
 
   // Unscales the summed gradients, clips them by their norm, and applies AdamW. It is collective if the
   // moments are sharded over the ranks (parallel.shard_optimizer).
@@ -21,19 +23,34 @@ class Optimizer {
 
   // The moments, parameter by parameter, so that a job with any number of ranks can read them.
   std::vector<SavedTensor> saved() const;
+  // Collective. Each replica reads only its share.
   void restore(const Checkpoint& checkpoint);
 
  private:
-  // Calls `visit` with this rank's part of each tensor that a checkpoint holds for the optimizer.
-  void for_each_part(const std::function<void(SavedTensor)>& visit) const;
+  // The state of one region of the flat buffers.
+  struct Pool {
+    bool is_divided = false;
+    dist::Range region;
+    dist::Communicator* replicas = nullptr;
+    dist::StatePlacement placement = dist::StatePlacement::replicated;  // of the moments
+    dist::Range mine;                                // the range of the flat buffers that this rank updates
+    std::vector<std::pair<dist::Range, bool>> runs;  // within `mine`; true where weights decay
+    std::array<kernels::Moment, 2> moments;          // of `mine`
+
+    dist::Range share(dist::StatePlacement under) const;
+    kernels::Moment part(const kernels::Moment& moment, dist::Range range) const;
+  };
+
+  Pool make_pool(dist::Mesh& mesh, Parameters::Region region, bool is_sharded) const;
+  // Calls `visit` with the part within `range` of each tensor that a checkpoint holds for the pool, and with
+  // the index of its parameter.
+  void for_each_part(const Pool& pool, dist::Range range,
+                     const std::function<void(SavedTensor, size_t)>& visit) const;
 
   const Platform& platform_;
   OptimizerConfig config_;
   const Parameters& parameters_;
-  dist::StatePlacement placement_;                  // of the moments
-  dist::Range mine_;                                // the range of the flat buffers that this rank updates
-  std::vector<std::pair<dist::Range, bool>> runs_;  // within mine_; true where weights decay
-  std::array<kernels::Moment, 2> moments_;          // of mine_
+  std::vector<Pool> pools_;
 };
 
 }  // namespace upcast

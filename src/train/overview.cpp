@@ -39,43 +39,60 @@ void print_precision_summary(const Json& rows) {
 
 }  // namespace
 
-TrainingPlan plan_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
-                           int64_t steps) {
-  const Hardware hardware = platform.hardware();
-  const int64_t batch_size = config.train.global_batch_size;
-  if (const int64_t examples = std::min(batch_size, stores.front()->size()); hardware.ranks > examples) {
+Workload training_workload(const Hardware& hardware, const Config& config, const Model& model,
+                           Stores stores) {
+  return workload_of(stores, config.train.global_batch_size, hardware.ranks, /*training=*/true,
+                     model.facts().can_share_prompts);
+}
+
+void announce_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
+                       int64_t steps) {
+  const int ranks = platform.job.size();
+  if (const int64_t examples = std::min(config.train.global_batch_size, stores.front()->size());
+      ranks > examples) {
     warn(
         "there are more ranks ({}) than examples in a batch ({}), so some ranks only hold their share of the "
         "base. A larger train.global_batch_size would use them",
-        hardware.ranks, examples);
+        ranks, examples);
   }
-  const auto workload = [&](Stores of, bool training) {
-    return workload_of(of, batch_size, hardware.ranks, training, model.facts().can_share_prompts);
-  };
-  const MemoryModel memory(model, config, hardware, workload(stores, /*training=*/true));
-  TrainingPlan plan{memory.choose()};
-
   info("Training {} parameters of a {} model for {} steps, on {} x {}", model.adapter().parameters.count(),
-       model.spec().type, steps, hardware.ranks, platform.info.name);
-  info("{}", describe(plan.memory));
+       model.spec().type, steps, ranks, platform.info.name);
   if (stores.front()->has_pairs() && !model.facts().can_share_prompts) info("{}", kPromptsAreNotShared);
+}
+
+TrainingPlan plan_training(const Hardware& hardware, const Config& config, const Model& model,
+                           const Workload& workload) {
+  const MemoryModel memory(model, config, hardware, workload);
+  TrainingPlan plan{memory.choose()};
+  if (config.parallel.expert_size > 1 && model.facts().experts.empty())
+    info("This model has no experts, so parallel.expert_size has no effect");
+  info("{}", describe(plan.memory));
   plan.precision = precision_summary(model, config, hardware.compute, memory.estimate(plan.memory));
   print_precision_summary(plan.precision);
-  // Evaluation keeps no activations, so it can take longer examples.
-  for (size_t i = 0; i < stores.size(); ++i) {
-    const Stores one = stores.subspan(i, 1);
-    check_memory(model, config, hardware, workload(one, /*training=*/i == 0), one);
-  }
   return plan;
 }
 
+// Evaluation keeps no activations, so it can take longer examples.
+void check_training_memory(const Hardware& hardware, const Config& config, const Model& model,
+                           Stores stores) {
+  for (size_t i = 0; i < stores.size(); ++i) {
+    const Stores one = stores.subspan(i, 1);
+    Workload workload = training_workload(hardware, config, model, one);
+    workload.training = i == 0;
+    check_memory(model, config, hardware, workload, one);
+  }
+}
+
 std::string describe(const MemoryPlan& plan) {
-  return fmt::format("{}; micro-batches of up to {} tokens, {} recomputation{}",
-                     plan.shard_size == 1
-                         ? "Each rank holds the whole base"
-                         : fmt::format("{} ranks share each copy of the base", plan.shard_size),
-                     plan.micro_batch_tokens, plan.recompute ? "with" : "without",
-                     plan.recompute && plan.offload ? " from inputs in host memory" : "");
+  const bool divides = plan.expert_size > 1;
+  const char* whole = divides ? "rest" : "base";
+  return fmt::format(
+      "{}{}; micro-batches of up to {} tokens, {} recomputation{}",
+      divides ? fmt::format("{} ranks divide each layer's experts among them. ", plan.expert_size) : "",
+      plan.shard_size == 1 ? fmt::format("Each rank holds {}", divides ? "all the rest" : "the whole base")
+                           : fmt::format("{} ranks share each copy of the {}", plan.shard_size, whole),
+      plan.micro_batch_tokens, plan.recompute ? "with" : "without",
+      plan.recompute && plan.offload ? " from inputs in host memory" : "");
 }
 
 }  // namespace upcast

@@ -17,10 +17,19 @@ struct TrainingPlan {
   Json precision;
 };
 
-// Chooses the memory plan, prints it, and refuses an example that cannot fit. The first store is for
-// training, and any other for evaluation.
-TrainingPlan plan_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
-                           int64_t steps);
+// The first store is for training, and any other for evaluation.
+Workload training_workload(const Hardware& hardware, const Config& config, const Model& model, Stores stores);
+
+// Says what will be trained.
+void announce_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
+                       int64_t steps);
+
+// Chooses the memory plan, and prints it.
+TrainingPlan plan_training(const Hardware& hardware, const Config& config, const Model& model,
+                           const Workload& workload);
+
+// Refuses an example that cannot fit.
+void check_training_memory(const Hardware& hardware, const Config& config, const Model& model, Stores stores);
 
 // "2 ranks share each copy of the base; micro-batches of up to 1024 tokens, with recomputation"
 std::string describe(const MemoryPlan& plan);

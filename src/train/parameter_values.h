@@ -1,14 +1,14 @@
-// Loads the same trainable values on every rank, and hashes them.
+// Trainable values between the ranks and the outside: loading, saving, hashing, and collecting for an export.
 #pragma once
 
 #include "src/adapter/parameters.h"
-#include "src/checkpoint/checkpoint.h"
+#include "src/checkpoint/checkpoint_writer.h"
 #include "src/engine/platform.h"
 
 namespace upcast {
 
-// Collective. `values` gives each parameter's values on exactly one rank, and an undefined tensor on the
-// others. The ranks sum them, so the replicas are identical on any mix of hardware.
+// Collective. `values` gives each parameter's whole values on exactly one rank, and an undefined tensor on
+// the others. The ranks sum them, so the replicas are identical on any mix of hardware.
 void set_parameters(const Platform& platform, const Parameters& parameters,
                     const std::function<at::Tensor(const Parameter&, size_t index)>& values);
 
@@ -20,7 +20,28 @@ NamedTensors read_share(const dist::Job& job, const Checkpoint& checkpoint);
 void set_parameters(const Platform& platform, const Parameters& parameters, const Checkpoint& checkpoint,
                     const NamedTensors& share, std::string_view group = kAdapterGroup);
 
-// A hash of the trainable values. It is the same on every rank, and for any number of ranks.
-std::string hash_parameters(const Parameters& parameters);
+// For a checkpoint, the `held` values of parameter `index` of `parameters`, or of a tensor like it. Of one
+// that is divided, its replicas take turns to save their part.
+SavedTensor saved_replica(const dist::Job& job, const Parameters& parameters, size_t index, std::string name,
+                          const at::Tensor& held, SavedTensor::Part part);
+// The values themselves, under `group`.
+std::vector<SavedTensor> saved_values(const dist::Job& job, const Parameters& parameters,
+                                      std::string_view group);
+
+// Collective. A hash of the trainable values. It is the same on every rank, and however they are placed.
+// Throws SystemError if two replicas of an expert differ.
+std::string hash_parameters(dist::Job& job, const Parameters& parameters);
+
+// While it lives, rank 0 has Parameter::whole of the divided parameters, in host memory.
+class CollectedExperts {
+ public:
+  CollectedExperts(const Platform& platform, Parameters& parameters);  // collective
+  ~CollectedExperts();
+  CollectedExperts(const CollectedExperts&) = delete;
+  CollectedExperts& operator=(const CollectedExperts&) = delete;
+
+ private:
+  Parameters& parameters_;
+};
 
 }  // namespace upcast

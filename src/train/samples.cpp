@@ -16,12 +16,12 @@ Samples::Samples(dist::Job& job, const Config& config, const ModelFacts& facts, 
   ids_ = share_prompts(job, ids_);
 }
 
-std::optional<std::vector<Sample>> Samples::take(const Generator& generator) const {
-  const std::vector<Answer> answers = generator.answer(generator.model.adapter(), ids_);
+std::optional<std::vector<Sample>> Samples::take(const Generator& generator, const AdapterSet& set) const {
+  const std::vector<Answer> answers = generator.answer(set, ids_);
   if (std::ranges::count(answers, Finish::unfinished, &Answer::finish) > 0) return std::nullopt;
 
   std::vector<Sample> samples;
-  dist::on_rank_zero(generator.platform.job, "decoding the samples", [&] {
+  dist::on_rank_zero(generator.walker.platform.job, "decoding the samples", [&] {
     std::vector<Ids> new_ids;
     for (size_t i = 0; i < answers.size(); ++i) {
       const Finish finish = answers[i].finish;

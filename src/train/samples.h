@@ -14,7 +14,7 @@ class Samples {
 
   const Endings& endings() const { return endings_; }
   // Collective. Nothing if the generator was asked to stop. The texts are on rank 0 only.
-  std::optional<std::vector<Sample>> take(const Generator& generator) const;
+  std::optional<std::vector<Sample>> take(const Generator& generator, const AdapterSet& set) const;
 
  private:
   Endings endings_;

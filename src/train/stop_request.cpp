@@ -1,5 +1,6 @@
 #include "src/train/stop_request.h"
 
+#include "src/support/files.h"
 #include "src/support/signals.h"
 
 namespace upcast {
@@ -15,9 +16,17 @@ std::optional<std::string> stop_reason(const Config& config, bool watches_output
   if (auto signal = caught_stop_signal()) return signal;
   if (watches_time && config.train.time_limit && time_running() >= *config.train.time_limit)
     return "train.time_limit";
-  std::error_code unreadable;
-  if (watches_output && std::filesystem::exists(stop_file(config), unreadable)) return "the STOP file";
+  if (watches_output && has_stop_file(config)) return "the STOP file";
   return std::nullopt;
+}
+
+bool has_stop_file(const Config& config) {
+  std::error_code unreadable;
+  return std::filesystem::exists(stop_file(config), unreadable);
+}
+
+void write_stop_file(const Config& config) {
+  write_file(stop_file(config), "");
 }
 
 void remove_stop_file(const Config& config) {

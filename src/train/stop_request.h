@@ -11,6 +11,8 @@ namespace upcast {
 // Why this rank wants to stop, if it does. Only the rank that watches the output looks for the file.
 std::optional<std::string> stop_reason(const Config& config, bool watches_output, bool watches_time = true);
 
+bool has_stop_file(const Config& config);
+void write_stop_file(const Config& config);
 // Removes the STOP file, so that running the same command again resumes instead of stopping at once.
 void remove_stop_file(const Config& config);
 

@@ -57,8 +57,8 @@ WalkResult TaskRunner::run_with_reference(Engine& engine, std::span<Task> tasks,
   }
 
   // Tasks go through each visit in their order, so the reference's notes are there when the others read them.
-  TORCH_CHECK(engine.model().reference() != nullptr, "the model was built without a reference");
-  std::vector all = {measuring(engine, batch, engine.model().reference(), kept.size(1))};
+  TORCH_CHECK(engine.reference() != nullptr, "the model was built without a reference");
+  std::vector all = {measuring(engine, batch, engine.reference(), kept.size(1))};
   for (Task& task : tasks) {
     task.reference = all.front().notes;
     all.push_back(task);

@@ -11,7 +11,6 @@
 #include "src/support/log.h"
 #include "src/train/evaluation.h"
 #include "src/train/optimizer.h"
-#include "src/train/overview.h"
 #include "src/train/parameter_values.h"
 #include "src/train/stop_request.h"
 
@@ -26,14 +25,14 @@ Progress::Score score_of(int64_t step, const Evaluation& evaluation) {
 
 class Trainer {
  public:
-  Trainer(const Platform& platform, const Training& training, const OutputLease& lease);
+  Trainer(Engine& engine, const Training& training, const TrainingPlan& plan, Trace* trace,
+          const OutputLease& lease);
   Outcome run();
   void finish_saving();
 
  private:
-  std::vector<const TokenStore*> stores() const;
   Task task_for(const PackedBatch& batch) const {
-    return {&batch, &training_.model.adapter(), &training_.objective};
+    return {&batch, engine_.sets().front(), &training_.objective};
   }
   void update();
   WalkResult gradients_for(const PackedBatch& batch, int64_t step, int64_t& retries);
@@ -58,15 +57,13 @@ class Trainer {
   Progress progress_;
   BatchPlan batches_;
   RateCurve curve_;
-  TrainingPlan plan_;
-  dist::Mesh mesh_;
-  FrozenBase base_;
-  Engine engine_;
+  const TrainingPlan& plan_;
+  Engine& engine_;
   Optimizer optimizer_;
   LossScaler scaler_;
   CheckpointWriter checkpoints_;
   std::optional<RunLog> log_;  // on rank 0
-  std::optional<Trace> trace_;
+  Trace* trace_;
 
   std::optional<PackedBatch> next_batch_;
   bool unsaved_ = false;
@@ -80,9 +77,10 @@ class Trainer {
   int64_t peak_memory_bytes_ = 0;
 };
 
-Trainer::Trainer(const Platform& platform, const Training& training, const OutputLease& lease)
-    : platform_(platform),
-      job_(platform.job),
+Trainer::Trainer(Engine& engine, const Training& training, const TrainingPlan& plan, Trace* trace,
+                 const OutputLease& lease)
+    : platform_(engine.platform()),
+      job_(platform_.job),
       training_(training),
       config_(training.config),
       parameters_(training.model.adapter().parameters),
@@ -94,13 +92,12 @@ Trainer::Trainer(const Platform& platform, const Training& training, const Outpu
       progress_(training.progress),
       batches_(progress_.batches(config_)),
       curve_(progress_.curve(config_)),
-      plan_(plan_training(platform, config_, training.model, stores(), curve_.total_steps)),
-      mesh_(make_mesh(platform, plan_.memory)),
-      base_(load_base(platform, mesh_, training.model, plan_.memory)),
-      engine_(platform, training.model, plan_.memory, base_),
-      optimizer_(platform, config_, parameters_),
-      scaler_(config_.precision.loss_scale, needs_loss_scaling(platform.compute)),
+      plan_(plan),
+      engine_(engine),
+      optimizer_(platform_, engine.walker().mesh, config_, parameters_),
+      scaler_(config_.precision.loss_scale, needs_loss_scaling(platform_.compute)),
       checkpoints_(job_, lease, config_.checkpoint.keep),
+      trace_(trace),
       unsaved_(!training.is_saved) {
   if (training.resumed) {
     optimizer_.restore(*training.resumed);
@@ -113,13 +110,7 @@ Trainer::Trainer(const Platform& platform, const Training& training, const Outpu
   };
   engine_.should_save = [this] { return Clock::now() - last_saved_ >= config_.checkpoint.every; };
   if (job_.rank() == 0) log_.emplace(config_.output, progress_.step, curve_.total_steps);
-  if (config_.train.trace) trace_.emplace(job_, *platform.world);
   job_.barrier();
-}
-
-std::vector<const TokenStore*> Trainer::stores() const {
-  if (eval_) return {&train_.store(), &eval_->store()};
-  return {&train_.store()};
 }
 
 std::optional<Ending> Trainer::ending() const {
@@ -160,7 +151,7 @@ Outcome Trainer::run() {
   save();
   finish_saving();
   log_.reset();
-  return {end, progress_, figures(), trace_ ? trace_->text() : ""};
+  return {end, progress_, figures(), config_.train.trace ? trace_->text() : ""};
 }
 
 // Repeats the batch at half the loss scale for as long as a gradient overflows on any rank.
@@ -174,7 +165,7 @@ WalkResult Trainer::gradients_for(const PackedBatch& batch, int64_t step, int64_
     task.mode = Mode::training;
     task.loss_scale = scaler_.scale();
     if (has_dropout(config_.objective)) task.dropout_key = kernels::random_bits(config_.train.seed, step);
-    const Walk walk{.activity = fmt::format("step {}", step), .trace = trace_ ? &*trace_ : nullptr};
+    const Walk walk{.activity = fmt::format("step {}", step), .trace = trace_, .is_update = true};
     WalkResult result = train_.run(engine_, {&task, 1}, walk, step > 1, pack_next);
     const TaskResult& own = result.tasks.front();
     const bool loss_finite = std::isfinite(own.loss);
@@ -191,7 +182,7 @@ WalkResult Trainer::gradients_for(const PackedBatch& batch, int64_t step, int64_
 void Trainer::update() {
   const kernels::Range range(kernels::kUpdateRange);
   const Clock::time_point start = Clock::now();
-  const int64_t gathered_before = base_.gathered_bytes();
+  const int64_t gathered_before = engine_.gathered_bytes();
   UpdateRecord record{.step = progress_.step + 1};
   const PackedBatch batch = next_batch_ ? *std::exchange(next_batch_, std::nullopt)
                                         : engine_.pack(train_.store(), batches_.batch(record.step));
@@ -206,7 +197,7 @@ void Trainer::update() {
   record.grad_norm = own.gradient_norm / record.loss_scale;
   record.learning_rate = curve_.rate(record.step);
   {
-    const Trace::Span span(trace_ ? &*trace_ : nullptr, "optimizer");
+    const Trace::Span span(trace_, "optimizer");
     optimizer_.step(record.step, record.learning_rate, record.loss_scale, record.grad_norm);
   }
   scaler_.count_clean_step();
@@ -215,7 +206,7 @@ void Trainer::update() {
   record.tokens = batch.counts.tokens;
   record.tokens_per_second = static_cast<double>(batch.counts.tokens) / seconds;
   record.peak_memory_bytes = peak_memory_bytes_ = result.peak_memory_bytes;
-  record.gathered_bytes = base_.gathered_bytes() - gathered_before;
+  record.gathered_bytes = engine_.gathered_bytes() - gathered_before;
   record.extra = own.metrics;
   if (log_) log_->record(record);
 
@@ -248,9 +239,10 @@ std::optional<Evaluation> Trainer::score(int64_t step) {
 bool Trainer::take_samples() {
   if (training_.samples == nullptr) return true;
   ignores_time_limit_ = tokens_ == 0;
-  std::optional<std::vector<Sample>> samples = training_.samples->take(
-      {platform_, config_, training_.model, base_, plan_.memory, training_.samples->endings(),
-       /*beside_training=*/true, engine_.should_stop});
+  std::optional<std::vector<Sample>> samples =
+      training_.samples->take({engine_.walker(), config_, training_.samples->endings(),
+                               /*beside_training=*/true, engine_.should_stop},
+                              *engine_.sets().front());
   ignores_time_limit_ = false;
   interrupted_ = !samples;
   if (samples && log_) log_->record(SamplesRecord{progress_.step, std::move(*samples)});
@@ -320,7 +312,7 @@ void Trainer::save() {
   if (!std::exchange(unsaved_, false)) return;
   require_finite_adapter(platform_, parameters_, fmt::format("after step {}", progress_.step));
   progress_.scaler = scaler_.enabled() ? std::optional(scaler_.state()) : std::nullopt;
-  progress_.adapter = hash_parameters(parameters_);
+  progress_.adapter = hash_parameters(job_, parameters_);
   CheckpointState state = training_.record;
   state.step = progress_.step;
   state.eval_loss = progress_.eval_loss();
@@ -328,11 +320,10 @@ void Trainer::save() {
 
   std::vector<SavedTensor> tensors = optimizer_.saved();
   std::ranges::copy(training_.attachments, std::back_inserter(tensors));
-  for (const Parameter& parameter : parameters_.all())
-    tensors.push_back({std::string(kAdapterGroup) + parameter.name, parameter.value});
+  std::ranges::move(saved_values(job_, parameters_, kAdapterGroup), std::back_inserter(tensors));
   if (const AdapterSet* reference = training_.model.reference()) {
-    for (const Parameter& parameter : reference->parameters.all())
-      tensors.push_back({std::string(kReferenceGroup) + parameter.name, parameter.value});
+    std::ranges::move(saved_values(job_, reference->parameters, kReferenceGroup),
+                      std::back_inserter(tensors));
     const SavedTensor kept = tensors.emplace_back(train_.saved(training_.base).value());
     if (eval_ && eval_->saved(training_.base)->name != kept.name)
       tensors.push_back(*eval_->saved(training_.base));
@@ -359,6 +350,7 @@ Json Trainer::figures() const {
                   {"device", platform_.info.name},
                   {"ranks", job_.size()},
                   {"shard_size", plan_.memory.shard_size},
+                  {"expert_size", plan_.memory.expert_size},
                   {"micro_batch_tokens", plan_.memory.micro_batch_tokens},
                   {"recompute", plan_.memory.recompute},
                   {"precision", plan_.precision}});
@@ -367,8 +359,9 @@ Json Trainer::figures() const {
 
 }  // namespace
 
-Outcome train(const Platform& platform, const Training& training, const OutputLease& lease) {
-  Trainer trainer(platform, training, lease);
+Outcome train(Engine& engine, const Training& training, const TrainingPlan& plan, Trace* trace,
+              const OutputLease& lease) {
+  Trainer trainer(engine, training, plan, trace, lease);
   try {
     return trainer.run();
   } catch (const NumericalError&) {

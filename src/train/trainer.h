@@ -3,9 +3,8 @@
 
 #include "src/checkpoint/checkpoint_writer.h"
 #include "src/data/token_store.h"
-#include "src/engine/platform.h"
-#include "src/model/model.h"
-#include "src/objective/objective.h"
+#include "src/engine/engine.h"
+#include "src/train/overview.h"
 #include "src/train/progress.h"
 #include "src/train/samples.h"
 
@@ -41,7 +40,9 @@ struct Outcome {
   bool has_diverged() const { return ending == Ending::finished && progress.diverged; }
 };
 
-// Collective. It always ends with a committed checkpoint.
-Outcome train(const Platform& platform, const Training& training, const OutputLease& lease);
+// Collective. It always ends with a committed checkpoint. The engine's adapter sets have the buffers of
+// `training.model`, and its base was loaded under `plan`. Updates go into `trace`, unless that is null.
+Outcome train(Engine& engine, const Training& training, const TrainingPlan& plan, Trace* trace,
+              const OutputLease& lease);
 
 }  // namespace upcast

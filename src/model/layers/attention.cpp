@@ -260,6 +260,7 @@ void note_attention(Builder& builder, const AttentionLayerSpec& spec) {
                                       .softcap = spec.softcap > 0,
                                       .bias = spec.position_bias,
                                       .sinks = !spec.sinks.empty()});
+  facts.attention.push_back({spec.heads * spec.head_dim, spec.window});
   facts.describe_distinct("sizes", fmt::format("{} {} {} {} {}", builder.spec.vocabulary, builder.spec.hidden,
                                                spec.heads, spec.kv_heads, spec.head_dim));
   facts.describe("attention", fmt::format("{:.3e} {} {:.3e}", spec.scale, spec.window, spec.softcap));

@@ -47,12 +47,11 @@ class Sublayer {
       in = in_format(state.hidden,
                      {pass.dtype(), branches_.front()->keeps_input(pass) ? pass.dense_spare() : 0});
     }
-    state.branch = branches_.front()->forward(pass, in, state.shared);
-    for (const auto& branch : branches_ | std::views::drop(1)) {
+    state.branch = sum_of_branches(pass, /*reverse=*/false, [&](const Branch& branch, const StagePass& its) {
       // A branch keeps its low-rank activations in the spare columns of its input, so those cannot be shared.
-      const at::Tensor own = pass.dense_spare() > 0 ? copy_in_format(in, pass.row_format()) : in;
-      state.branch = state.branch + branch->forward(pass, own, state.shared);
-    }
+      const bool copies = &branch != branches_.front().get() && pass.dense_spare() > 0;
+      return branch.forward(its, copies ? copy_in_format(in, pass.row_format()) : in, state.shared);
+    });
     if (after_branch_) state.branch = after_branch_->forward(pass, state.branch, {}, {}).out;
     if (scale_ != 1) state.branch = state.branch * scale_;
     if (after_sum_)
@@ -71,11 +70,10 @@ class Sublayer {
     if (after_branch_) d_branch = after_branch_->backward(pass, d_branch, {}, pass.row_format()).rounded;
     d_branch = in_format(d_branch, pass.row_format());
 
-    at::Tensor d_in;
-    for (const auto& branch : std::views::reverse(branches_)) {
-      const at::Tensor share = branch->backward(pass, d_branch, gradient.shared);
-      d_in = d_in.defined() ? d_in + share : share;
-    }
+    const at::Tensor d_in =
+        sum_of_branches(pass, /*reverse=*/true, [&](const Branch& branch, const StagePass& its) {
+          return branch.backward(its, d_branch, gradient.shared);
+        });
     if (!before_) {
       gradient.hidden = gradient.hidden + d_in;
       return;
@@ -104,6 +102,33 @@ class Sublayer {
   }
 
  private:
+  // The sum of run(branch, pass). If a branch waits for other ranks, the others run meanwhile.
+  template <class Run>
+  at::Tensor sum_of_branches(const StagePass& pass, bool reverse, const Run& run) const {
+    const size_t count = branches_.size();
+    if (count == 1) return run(*branches_.front(), pass);
+    const size_t waiting =
+        std::ranges::find_if(branches_, [&](const auto& branch) { return branch->waits(pass); }) -
+        branches_.begin();
+    const auto in_turn = [&](size_t turn) { return reverse ? count - 1 - turn : turn; };
+    std::vector<at::Tensor> results(count);
+    const std::function<void()> run_others = [&] {
+      for (size_t turn = 0; turn < count; ++turn) {
+        if (in_turn(turn) != waiting) results[in_turn(turn)] = run(*branches_[in_turn(turn)], pass);
+      }
+    };
+    if (waiting < count) {
+      StagePass around = pass;
+      around.meanwhile = &run_others;
+      results[waiting] = run(*branches_[waiting], around);
+    } else {
+      run_others();
+    }
+    at::Tensor sum = results[in_turn(0)];
+    for (size_t turn = 1; turn < count; ++turn) sum = sum + results[in_turn(turn)];
+    return sum;
+  }
+
   int64_t hidden_;
   float scale_;
   std::optional<Norm> before_;

@@ -22,6 +22,8 @@ class Branch {
   // Excludes `x`, which the sublayer counts if keeps_input().
   virtual Footprint footprint(const StagePass& pass) const = 0;
   virtual bool keeps_input(const StagePass& pass) const = 0;
+  // Whether it waits for other ranks, and so calls StagePass::meanwhile.
+  virtual bool waits(const StagePass& /*pass*/) const { return false; }
 };
 
 }  // namespace upcast

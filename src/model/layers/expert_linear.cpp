@@ -13,18 +13,21 @@ std::vector<WeightRequest> requests_of(const BaseSource& source, const ExpertsSp
   const std::string fused = spec.in_files(source, "experts." + leaf);
   std::vector<WeightRequest> requests;
   for (int64_t expert = 0; expert < spec.count; ++expert) {
+    const WeightRequest::Routed routed{expert, spec.count};
     if (spec.transposed || source.contains(fused)) {
       requests.push_back({.name = fused,
                           .shape = {spec.count, spec.transposed ? in : out, spec.transposed ? out : in},
                           .role = WeightRole::projection,
                           .transposed = spec.transposed,
-                          .expert = expert});
+                          .expert = expert,
+                          .routed = routed});
       continue;
     }
     for (const std::string& part : separate) {
-      requests.push_back({spec.in_files(source, fmt::format("experts.{}.{}.weight", expert, part)),
-                          {out / std::ssize(separate), in},
-                          WeightRole::projection});
+      requests.push_back({.name = spec.in_files(source, fmt::format("experts.{}.{}.weight", expert, part)),
+                          .shape = {out / std::ssize(separate), in},
+                          .role = WeightRole::projection,
+                          .routed = routed});
     }
   }
   return requests;
@@ -42,7 +45,7 @@ Initialiser copy_of(const BaseLayout& base, const std::vector<WeightRequest>& re
 }  // namespace
 
 ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind, int64_t outer)
-    : transposed_(spec.transposed) {
+    : count_(spec.count), transposed_(spec.transposed) {
   const bool up = kind == Kind::up;
   const std::string module = spec.module + ".experts";
   const std::string leaf = !up ? "down_proj" : spec.gated ? "gate_up_proj" : "up_proj";
@@ -58,11 +61,11 @@ ExpertLinear::ExpertLinear(Builder& builder, const ExpertsSpec& spec, Kind kind,
   bool fuses = false;
   for (AdapterSet& set : builder.sets) {
     if (set.targets.saves(module)) {
-      copies_.put(set, &set.parameters.add(
-                           {.name = name_,
-                            .shape = {spec.count, out, in},
-                            .initialise = copy_of(builder.layout, requests),
-                            .layout = transposed_ ? FileLayout::expert_transposed : FileLayout::same}));
+      copies_.put(set, &set.parameters.add({.name = name_,
+                                            .shape = {spec.count, out, in},
+                                            .initialise = copy_of(builder.layout, requests),
+                                            .layout = transposed_ ? FileLayout::expert_transposed
+                                                                  : FileLayout::expert_weights}));
     }
     if (!set.targets.adapts_parameter(name_)) continue;
     // PEFT wraps the module once per targeted parameter, so the first one's keys lie one wrapper further in.
@@ -88,15 +91,30 @@ void ExpertLinear::add_edits(AdapterSet& set, int64_t parts) const {
       return transposed ? matrix.t().contiguous() : matrix.chunk(parts)[i % parts];
     };
     if (const Parameter* copy = copies_[set]) {
-      set.edits.emplace_back(
-          [=] { return WeightEdit{.weight = id, .replacement = its_rows(copy->value[i / parts])}; });
+      set.edits.emplace_back([=] {
+        return WeightEdit{.weight = id,
+                          .delta = [=](const at::Tensor&) { return its_rows(copy->whole[i / parts]); },
+                          .replaces = true};
+      });
     } else if (!lora_[set].members.empty()) {
       set.edits.emplace_back([=, lora = lora_[set].members.front()] {
-        return WeightEdit{.weight = id,
-                          .delta = [=](const at::Tensor&) { return its_rows(lora.delta(i / parts)); }};
+        return WeightEdit{.weight = id, .delta = [=](const at::Tensor& base) {
+                            return its_rows(lora.delta(i / parts, base.device()));
+                          }};
       });
     }
   }
+}
+
+std::span<const WeightId> ExpertLinear::own_weights(const StagePass& pass) const {
+  const dist::Range own = pass.own_experts(count_);
+  const size_t parts = weights_.size() / count_;
+  return std::span(weights_).subspan(own.first * parts, own.size * parts);
+}
+
+at::Tensor ExpertLinear::own_rows(const StagePass& pass, const at::Tensor& of_all) const {
+  const dist::Range own = pass.own_experts(count_);
+  return of_all.narrow(0, own.first, own.size);
 }
 
 // No library has a grouped fp8 product that takes block scales, so experts compute in bf16 instead.
@@ -108,11 +126,11 @@ kernels::Linear ExpertLinear::base_of(const StagePass& pass, const at::Tensor& e
     for (const at::Tensor& matrix : copy->working.unbind(0))
       weights.push_back(kernels::Matrix::dense(matrix));
   } else {
-    for (const WeightId id : weights_) weights.push_back(pass.weights->matrix(id));
+    for (const WeightId id : own_weights(pass)) weights.push_back(pass.weights->matrix(id));
   }
   return {.parts = weights,
           .compute = pass.without_fp8().compute,
-          .bias = bias_ ? pass.vector(bias_).to(pass.dtype()) : at::Tensor(),
+          .bias = bias_ ? own_rows(pass, pass.vector(bias_)).to(pass.dtype()) : at::Tensor(),
           .ends = ends,
           .d_weights = copy ? copy->gradient : at::Tensor()};
 }
@@ -121,11 +139,13 @@ kernels::Linear ExpertLinear::base_of(const StagePass& pass, const at::Tensor& e
 void ExpertLinear::probe_weights(const StagePass& pass, const at::Tensor& ends) const {
   const at::Tensor on_host = ends.cpu();
   const auto* end_of = on_host.const_data_ptr<int32_t>();
-  const size_t parts = weights_.size() / ends.numel();
-  for (size_t i = 0; i < weights_.size(); ++i) {
+  const std::span<const WeightId> own = own_weights(pass);
+  const size_t parts = own.size() / ends.numel();
+  for (size_t i = 0; i < own.size(); ++i) {
     const size_t expert = i / parts;
     if (end_of[expert] == (expert == 0 ? 0 : end_of[expert - 1])) continue;
-    pass.probe_weight(fmt::format("{}, expert {}", name_, expert), {weights_[i], copies_});
+    pass.probe_weight(fmt::format("{}, expert {}", name_, pass.own_experts(count_).first + expert),
+                      {own[i], copies_});
   }
 }
 
@@ -142,8 +162,8 @@ at::Tensor ExpertLinear::backward(const StagePass& pass, const at::Tensor& x, co
                                   const at::Tensor& dy) const {
   if (const Parameter* bias = pass.trained(bias_)) {
     const at::Tensor rows = at::arange(dy.size(0), ends.options());
-    bias->gradient.index_add_(0, at::searchsorted(ends, rows, /*out_int32=*/false, /*right=*/true),
-                              dy.to(at::kFloat));
+    own_rows(pass, bias->gradient)
+        .index_add_(0, at::searchsorted(ends, rows, /*out_int32=*/false, /*right=*/true), dy.to(at::kFloat));
   }
   std::vector<kernels::Matrix> weights;
   at::Tensor dx = pass.own(lora_).backward(pass, x, dy, base_of(pass, ends, weights));

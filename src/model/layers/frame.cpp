@@ -76,6 +76,7 @@ class Frame : public Branch {
   bool keeps_input(const StagePass& pass) const override {
     return reads_input(pass) || (!gain_ && branch_->keeps_input(pass));
   }
+  bool waits(const StagePass& pass) const override { return branch_->waits(pass); }
 
  private:
   static StagePass in_fp32(const StagePass& pass) { return pass.with_compute(kernels::Compute::fp32); }

@@ -158,12 +158,12 @@ class DecoderOutput : public Stage {
       const at::Tensor wide = std::exchange(x, project_->forward(supervised, x));
       pass.save(ProjectionRecord{wide});
     }
-    return {.hidden = scale_ == 1 ? x : x * scale_};
+    return {.hidden = scaled(pass, x)};
   }
 
   Activations backward(const StagePass& pass, Activations gradient) const override {
     const StagePass supervised = pass.with_rows(pass.batch->supervised_rows);
-    at::Tensor dx = scale_ == 1 ? gradient.hidden : gradient.hidden * scale_;
+    at::Tensor dx = scaled(pass, gradient.hidden);
     if (project_) dx = project_->backward(supervised, pass.restore<ProjectionRecord>().x, dx);
     dx = norm_ ? norm_->backward(supervised, dx, {}).sum : dx.to(at::kFloat);
     return {.hidden = at::zeros({pass.rows.size(), dx.size(1)}, dx.options())
@@ -171,6 +171,10 @@ class DecoderOutput : public Stage {
   }
 
  private:
+  at::Tensor scaled(const StagePass& pass, const at::Tensor& rows) const {
+    return scale_ == 1 || pass.adapter->scores ? rows : rows * scale_;
+  }
+
   float scale_;
   std::optional<Norm> norm_;
   std::optional<Linear> project_;

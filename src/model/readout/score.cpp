@@ -53,11 +53,10 @@ class ScoreReadout : public Readout {
 
 }  // namespace
 
-std::unique_ptr<Readout> make_score_readout(const Builder& builder, AdapterSet& set) {
+std::unique_ptr<Readout> make_score_readout(const Builder& builder, AdapterSet& set, const ScoreHead& head) {
   constexpr double kDeviation = 0.02;  // transformers' usual initializer_range
   const BaseSource& source = builder.layout.source();
-  const WeightRequest request{ScoreHead::kWeight,
-                              {std::ssize(builder.spec.score->labels), builder.spec.table_width}};
+  const WeightRequest request{ScoreHead::kWeight, {std::ssize(head.labels), builder.spec.table_width}};
   const bool is_stored = source.contains(request.name) && source.shape(request.name) == request.shape;
   return std::make_unique<ScoreReadout>(
       set.parameters.add({.name = request.name,

@@ -1,5 +1,5 @@
-// The score head of a classifier or a reward model. The values are its outputs, [rows, labels]. It trains in
-// every adapter set, and computes in fp32.
+// The score head of a classifier or a reward model. The values are its outputs, [rows, labels]. It always
+// trains, and computes in fp32.
 #pragma once
 
 #include "src/model/builder.h"
@@ -9,7 +9,7 @@
 namespace upcast {
 
 // Adds the weight to the set. It starts as the base's own, if that has one of the same shape.
-std::unique_ptr<Readout> make_score_readout(const Builder& builder, AdapterSet& set);
+std::unique_ptr<Readout> make_score_readout(const Builder& builder, AdapterSet& set, const ScoreHead& head);
 const Parameter& score_weight(const AdapterSet& set);
 void add_score_edits(const ModelSpec& spec, const AdapterSet& set, ModelEdits& edits);
 

@@ -24,7 +24,7 @@ at::Tensor TokenTables::delta(const Table& table, const at::Tensor& base, int64_
 void TokenTables::check_mergeable() const {
   // Only LoRA has ensure_weight_tying, so with another adapter type the user cannot choose whether to untie.
   const AdapterConfig& config = adapter_->config;
-  if (spec_->served_only_tied && !spec_->score && tied() && config.type != AdapterType::lora &&
+  if (spec_->served_only_tied && !adapter_->scores && tied() && config.type != AdapterType::lora &&
       !config.init_from && !layout_->source().as_first_read() &&
       std::ranges::any_of(tables_, [&](const Table& table) { return table.saved || adapted(table); })) {
     throw InputError(
@@ -46,7 +46,7 @@ void TokenTables::add_edits(ModelEdits& edits) const {
     }
     // A classifier has no head, so it would not find an embedding that is stored under the head's name.
     const bool is_renamed =
-        &owner != &table || (spec_->score && table.source.name == spec_->head + ".weight");
+        &owner != &table || (adapter_->scores && table.source.name == spec_->head + ".weight");
     // transformers would keep a stale copy under the module's own name in place of the edited table.
     if (!is_renamed && own_name != table.source.name) edits.dropped.push_back(own_name);
     for (const TableSlice& slice : table.slices) {
@@ -66,7 +66,7 @@ void TokenTables::add_edits(ModelEdits& edits) const {
     edits.config_patch["vocab_size"] = head().source.row_count;
   // Untie in config.json too. That includes a base whose config says tied while its files hold a different
   // head, because vLLM would not load that head.
-  if (!spec_->tied || stay_tied() || spec_->score) return;
+  if (!spec_->tied || stay_tied() || adapter_->scores) return;
   edits.config_patch["tie_word_embeddings"] = false;
   // In T5 that setting would also switch off the scaling of the head's input.
   if (spec_->encoder) edits.config_patch["scale_decoder_outputs"] = spec_->head_input_scale != 1;

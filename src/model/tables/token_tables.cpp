@@ -73,14 +73,14 @@ TokenTables::TokenTables(const Builder& builder, AdapterSet& set, const Vocabula
     add(stack->embedding, spec_->padding_row);
     adapted_.push_back(adapter_->targets.adapts_module(stack->embedding, /*in_all_linear=*/false));
   }
-  if (!spec_->score) {
+  if (!adapter_->scores) {
     add(spec_->head, std::nullopt);
     head_shape_ = select_linear(set, *layout_, spec_->head, head().source, /*in_all_linear=*/false);
     adapted_.push_back(head_shape_.adapted);
   }
 
   const AdapterConfig& config = adapter_->config;
-  const bool may_tie = config.ensure_weight_tying && tied() && !spec_->score;
+  const bool may_tie = config.ensure_weight_tying && tied() && !adapter_->scores;
   Targets& targets = adapter_->targets;
   const bool named = names_a_tied_end(config.modules_to_save);
   // PEFT does not tie the copies if the table has another name, or is saved as part of a parent
@@ -174,7 +174,12 @@ bool TokenTables::needs_all_rows(const Table& table) const {
 }
 
 void TokenTables::finish(Builder& builder, std::deque<TokenTables>& of_sets) {
-  for (const Table& first : of_sets.front().tables_) {
+  std::vector<const Table*> tables;
+  for (const TokenTables& own : of_sets) {
+    for (const Table& table : own.tables_) tables.push_back(&table);
+  }
+  for (const Table* const unsliced : tables) {
+    const Table& first = *unsliced;
     if (!first.slices.empty()) continue;
     WeightRequest request = first.source;
     const int64_t rows = request.row_count;
@@ -220,7 +225,7 @@ void TokenTables::add_adapters() {
     if (adapted_[i] && !is_head(tables_[i])) add_embedding_lora(adapter, *layout_, tables_[i]);
   }
 
-  if (spec_->score || !changes(head())) return;
+  if (adapter_->scores || !changes(head())) return;
   ProjectionAdapters adapters;
   if (tied_lora_) {
     const LoraFactors& lora = *tables_.front().lora;

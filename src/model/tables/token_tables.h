@@ -46,7 +46,7 @@ class TokenTables {
   void add_adapters();
 
   bool tied() const { return head().source.name == tables_.front().source.name; }
-  bool is_head(const Table& table) const { return &table == &head() && !spec_->score; }
+  bool is_head(const Table& table) const { return &table == &head() && !adapter_->scores; }
   bool needs_all_rows(const Table& table) const;
   bool trained_alike(const Table& first, const Table& second) const;
 
