@@ -1,7 +1,8 @@
 # launch/cluster configs/minimax-m2-fp8.yaml --hostfile HOSTS
 #
-# LoRA on the attention and on all 256 experts of each layer of a block-scaled fp8 model. The weights stay in 8 bits
-# on every rank and on the wire, and merge back to the same layout. Run upcast prepare on this file first.
+# LoRA on the attention and on all 256 experts of each layer of a block-scaled fp8 model. The weights stay in 8 bits,
+# and merge back to the same layout. The experts stay on their ranks, and tokens travel to them in bf16. Run upcast
+# prepare on this file first.
 
 model:
   path: MiniMaxAI/MiniMax-M2
