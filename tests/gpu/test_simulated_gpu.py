@@ -10,6 +10,7 @@ from harness.families import DISTINCT, without_choices
 from harness.launch import PROGRAM, ROOT
 from harness.preferences import train_dpo, with_objective
 from harness.requirements import unavailable
+from harness.scenarios import resident, train_in_legs
 
 sys.path.append(str(ROOT / "tests/gpu/check"))
 
@@ -28,15 +29,15 @@ def needs_the_simulator():
 
 
 @pytest.mark.parametrize(
-    "scenario", [s for s in SCENARIOS if s.ranks == 1], ids=lambda scenario: scenario.name
+    "scenario", [s for s in SCENARIOS if s.ranks == 1 or s.on_ranks], ids=lambda scenario: scenario.name
 )
 def test_the_gpu_checks_runs_follow_the_cpu(scenario, tmp_path):
     runs = []
-    for name, programs in (("simulated", SIMULATED), ("cpu", PROGRAM.parent)):
+    for name, programs, ranks in (("simulated", SIMULATED, scenario.ranks), ("cpu", PROGRAM.parent, 1)):
         (tmp_path / name).mkdir()
         machine = Machine(programs, tmp_path / name, math.inf, log=tmp_path / f"{name}.log")
         try:
-            runs.append(check.train(machine, scenario, "cpu", 1))
+            runs.append(check.train(machine, scenario, "cpu", ranks))
         except check.Failed as problem:
             pytest.fail(f"{problem}\n{machine.log.read_text()}")
     assert ANNOUNCEMENT in (tmp_path / "simulated.log").read_text()
@@ -90,6 +91,16 @@ def test_shared_prompts_follow_transformers_in_each_compute_type(make_job, tiny_
         narrow = job.variant(compute, {"precision.compute": compute})
         assert "takes over" not in narrow.run(ranks=None).stderr
         compare.assert_follows(narrow, expected, compute)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_divided_experts_follow_peft(make_job, monkeypatch, family):
+    """Of Qwen's five experts, three ranks have one each."""
+    monkeypatch.setattr("harness.launch.PROGRAM", SIMULATED / "upcast")
+    job = make_job(family, {"train.max_steps": 2, "data.eval": None, "optimizer.eps": 1e-6})
+    recomputing = {"train.offload_activations": True, "train.micro_batch_tokens": 1}
+    assert ANNOUNCEMENT in train_in_legs(job, resident(4), resident(2, recomputing)).stderr
+    compare.assert_parity(job, reference.train(job))
 
 
 def test_a_wrong_library_is_replaced_and_the_run_says_so(make_job, monkeypatch):

@@ -12,6 +12,11 @@ THREE = (3, {"train.recompute": True, "train.micro_batch_tokens": 32}, SLICED)
 ONE_RECOMPUTING = (1, {"train.recompute": True, "train.micro_batch_tokens": 24}, SLICED)
 
 
+def resident(size, overrides=None, ranks=None):
+    """A leg whose experts are divided among `size` ranks, which are all of them unless `ranks` is given."""
+    return ranks or size, {"parallel.expert_size": size} | (overrides or {}), POISON
+
+
 def train_in_legs(job, *legs):
     """Splits the job's steps evenly over the legs. Returns the last one's result."""
     steps = job.settings["train.max_steps"]

@@ -7,6 +7,12 @@ import pytest
 from harness.launch import PROGRAM, ROOT, Process
 
 
+def test_the_sweeps_benchmark_runs():
+    options = ["--toy", "--steps=2", "--repeats=1", "--tokens", 8, f"--program={PROGRAM}"]
+    with Process([sys.executable, ROOT / "bench" / "sweep.py", *options]) as process:
+        assert process.wait().stdout.endswith("| 1.00 |\n")
+
+
 @pytest.mark.parametrize(
     ("row", "skipped"), [("cpu-fp32-uneven", "PEFT fp32$"), ("cpu-fp32-dpo", "compiled|one pair")]
 )

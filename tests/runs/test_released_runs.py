@@ -70,6 +70,13 @@ def test_it_resumes_from_its_job_file_on_other_ranks(released):
     released.assert_resumed(run("train", released.job.config, overrides=extension, ranks=ranks))
 
 
+@pytest.mark.parametrize(("size", "ranks"), [(2, 4), (3, 3)])
+def test_its_experts_resume_on_ranks_that_divide_them(tmp_path, size, ranks):
+    released = Released("fp8-experts", tmp_path)
+    released.assert_resumed(released.run("train", {"parallel.expert_size": size}, ranks=ranks))
+    assert released.job.summary()["expert_size"] == size
+
+
 def test_its_saved_base_replaces_the_model(tmp_path):
     released = Released("nf4-adam8", tmp_path)
     shutil.rmtree(tmp_path / "model")

@@ -8,6 +8,7 @@ failed, 1 if any failed, and 77 if none ran on a GPU; without one, the checks on
 
 import argparse
 import json
+import math
 import re
 import shutil
 import sys
@@ -66,7 +67,9 @@ def output_of(machine, scenario, device, ranks):
 
 
 def updates_in(output):
-    lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    """Of a sweep, one member's after another."""
+    files = sorted(output.rglob("metrics.jsonl"))
+    lines = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     return [line for line in lines if "loss" in line]
 
 
@@ -91,7 +94,8 @@ def train(machine, scenario, device, ranks):
         "optimizer.learning_rate": 2e-3,
         "parallel.device": device,
     }
-    command = [machine.programs / "upcast", "train", *inputs.overrides(settings | scenario.settings)]
+    settings |= scenario.settings | (scenario.on_ranks if ranks > 1 else {})
+    command = [machine.programs / "upcast", "train", *inputs.overrides(settings)]
     machine.run(command, LIMITS[device], ranks, FEW_THREADS)
     return updates_in(output)
 
@@ -105,7 +109,7 @@ def compare(found, expected, compute):
         for step, error in enumerate(errors):
             if not error <= tolerance:
                 raise Failed(
-                    f"{key} {found[step][key]:.6g} instead of {expected[step][key]:.6g} at step {step + 1}"
+                    f"{key} {found[step][key]:.6g} instead of {expected[step][key]:.6g} at step {found[step]['step']}"
                 )
         remarks.append(f"{key} within {max(errors):.1e}")
     return ", ".join(remarks)
@@ -114,7 +118,8 @@ def compare(found, expected, compute):
 def baseline(machine, scenario):
     losses = [update["loss"] for update in train(machine, scenario, "cpu", 1)]
     remark = f"loss {losses[0]:.3f} to {losses[-1]:.3f}"
-    if len(losses) != inputs.STEPS or not losses[-1] < losses[0]:
+    members = math.prod(map(len, scenario.settings.get("sweep", {}).values()))
+    if len(losses) != members * inputs.STEPS or not losses[-1] < losses[0]:
         raise Failed(f"{remark} in {len(losses)} updates")
     return remark
 

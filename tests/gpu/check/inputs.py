@@ -71,12 +71,15 @@ class Scenario:
     compute: str
     settings: dict = field(default_factory=dict)
     ranks: int = 1  # of the run that is compared with one rank on the CPU
+    on_ranks: dict = field(default_factory=dict)  # settings of that run alone
 
     @property
     def objective(self):
         return self.settings.get("objective.type", "sft")
 
 
+EXPERT_ADAPTERS = {"adapter.target_parameters": ["gate_up_proj", "down_proj"]}
+SWEEP = {"sweep": {"adapter.r": [8, 16]}}
 SCENARIOS = [
     Scenario("fp32", "mistral", "fp32", {"adapter.lora_dropout": 0.1, "merge.after_training": True}),
     Scenario("bf16", "qwen3", "bf16"),
@@ -92,7 +95,7 @@ SCENARIOS = [
         "expert adapters in bf16",
         "mixtral",
         "bf16",
-        {"adapter.target_parameters": ["gate_up_proj", "down_proj"]},
+        EXPERT_ADAPTERS,
     ),
     Scenario("delta net in fp32", "qwen3.5", "fp32"),
     Scenario("delta net in bf16", "qwen3.5", "bf16"),
@@ -108,6 +111,32 @@ SCENARIOS = [
         "fp32",
         {"parallel.shard_size": "all", "parallel.shard_optimizer": True, "train.offload_activations": True},
         ranks=2,
+    ),
+    Scenario(
+        "experts on two ranks",
+        "mixtral",
+        "fp32",
+        EXPERT_ADAPTERS | {"train.recompute": True, "merge.after_training": True},
+        ranks=2,
+        on_ranks={"parallel.expert_size": 2, "train.micro_batch_tokens": 1},
+    ),
+    Scenario(
+        "MXFP4 experts on two ranks",
+        "gpt-oss",
+        "bf16",
+        {"adapter.target_parameters": ["down_proj"]},
+        ranks=2,
+        on_ranks={"parallel.expert_size": 2},
+    ),
+    # These members are small enough to share their frozen products.
+    Scenario(
+        "a sweep",
+        "mixtral",
+        "fp32",
+        EXPERT_ADAPTERS | SWEEP | {"train.micro_batch_tokens": 2048, "train.recompute": True},
+    ),
+    Scenario(
+        "a sweep in bf16", "llama", "bf16", SWEEP | {"train.micro_batch_tokens": 2048, "model.storage": "nf4"}
     ),
 ]
 

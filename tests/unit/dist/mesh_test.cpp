@@ -29,6 +29,15 @@ TEST(MeshShape, HasConsecutiveShardsAndStridedReplicas) {
   EXPECT_THROW(MeshShape(12, 0), std::invalid_argument);
 }
 
+TEST(MeshShape, CutsTheRanksAgainForExperts) {
+  const MeshShape shape(12, 4, 6);
+  EXPECT_THAT(shape.group(Axis::shard, 7), ElementsAre(4, 5, 6, 7));
+  EXPECT_THAT(shape.group(Axis::expert, 7), ElementsAre(6, 7, 8, 9, 10, 11));
+  EXPECT_THAT(shape.group(Axis::expert_replica, 7), ElementsAre(1, 7));
+  EXPECT_THAT(shape.share(Axis::expert, 7), testing::FieldsAre(1, 6));
+  EXPECT_THROW(MeshShape(12, 4, 5), std::invalid_argument);
+}
+
 TEST(MeshShape, PartitionsTheRanksAlongEachAxis) {
   constexpr int kRanks = 24;
   for (const int shard_size : {1, 2, 3, 8, 24}) {

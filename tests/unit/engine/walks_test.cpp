@@ -69,12 +69,11 @@ class Walks : public WithModelFiles {
   // A model with its base loaded, and a batch of two rounds, the first of two micro-batches.
   struct Loaded {
     Loaded(const Platform& platform, const BaseSource& source, std::span<const AdapterRequest> adapters,
-           bool recompute = false)
+           bool recompute = false, int64_t sharing_tokens = 0)
         : model(source, Storage::automatic, adapters),
-          plan{.recompute = recompute},
-          mesh(make_mesh(platform, plan)),
-          base(load_base(platform, mesh, model, plan)),
-          engine(platform, model, plan, base) {
+          plan{.micro_batch_tokens = 100, .recompute = recompute, .sharing_tokens = sharing_tokens},
+          walker(platform, model, plan),
+          engine(walker) {
       for (size_t set = 0; set < adapters.size(); ++set) randomise(model.adapter(set).parameters);
       const auto last = static_cast<int32_t>(model.spec().vocabulary - 1);
       const std::vector<int32_t> ids = {3, 9, 4, last, 5, 17, 3, 8, 21};
@@ -99,8 +98,7 @@ class Walks : public WithModelFiles {
 
     Model model;
     MemoryPlan plan;
-    dist::Mesh mesh;
-    FrozenBase base;
+    Walker walker;
     Engine engine;
     PackedBatch batch;
   };
@@ -128,7 +126,8 @@ class Walks : public WithModelFiles {
     outputs.sums.names.emplace_back(kLoss);
     outputs.sums.values = at::zeros({std::ssize(outputs.sums.names)}, at::kDouble);
     const Task forward = loaded.task(0, objective, Mode::evaluation);
-    Driver(platform_, loaded.model, loaded.base, loaded.plan).run({&forward, 1}, {&outputs, 1}, {});
+    Driver(platform_, loaded.model, loaded.walker.mesh, loaded.walker.base, loaded.plan)
+        .run({&forward, 1}, {&outputs, 1}, {});
     (outputs.sums.at(kLoss) / forward.denominator()).backward();
 
     GradientComparison comparison;
@@ -214,6 +213,40 @@ TEST_F(Walks, AdapterSetsThatShareAWalkGetTheResultsThatTheyGetAlone) {
   }
   EXPECT_EQ(losses.size(), adapters.size());
   EXPECT_GT(find_metric(together.tasks[2].metrics, "mean_sum"), 0);
+}
+
+TEST_F(Walks, SmallBatchesShareTheirFrozenProductsBitForBit) {
+  static int products = 0;
+  kernels::Kernels counting = kernels::cpu_kernels();
+  counting.frozen_product = [](kernels::Context& context, const at::Tensor& x, auto... rest) {
+    ++products;
+    return kernels::cpu_kernels().frozen_product(context, x, rest...);
+  };
+  platform_.kernels = &counting;
+  const BaseSource source = random_model(llama(/*tied=*/true));
+  AdapterConfig dropping = lora_on({"k_proj", "v_proj", "up_proj"});
+  dropping.lora_dropout = 0.25;
+  const std::vector<AdapterRequest> adapters = {
+      {lora_on({"q_proj", "down_proj"}), {kRows}}, {dropping, {kRows}}, {lora_on({"q_proj"}), {kRows}}};
+
+  std::vector<int> counts;
+  std::deque<Loaded> runs;
+  for (const int64_t sharing_tokens : {0, 13}) {
+    Loaded& loaded = runs.emplace_back(platform_, source, adapters, /*recompute=*/true, sharing_tokens);
+    loaded.model.adapter(2).parameters.values().fill_(INFINITY);
+    std::vector<Task> tasks;
+    tasks.reserve(adapters.size());
+    for (size_t set = 0; set < adapters.size(); ++set)
+      tasks.push_back(loaded.task(set, *sft_, Mode::training));
+    products = 0;
+    EXPECT_FALSE(loaded.engine.run(tasks, {}).tasks[2].gradients_finite);
+    counts.push_back(products);
+  }
+  EXPECT_LT(2 * counts[1], counts[0]);
+  for (const size_t set : {0, 1}) {
+    EXPECT_TRUE(runs[0].model.adapter(set).parameters.gradients().equal(
+        runs[1].model.adapter(set).parameters.gradients()));
+  }
 }
 
 TEST_F(Walks, OneSetsOverflowLeavesTheOthersFinite) {

@@ -199,9 +199,9 @@ TEST_P(CpuKernels, RefuseOperandsThatTheyWouldMisread) {
   Context context;
   EXPECT_THROW(cpu_kernels().frozen_product(context, x, parts, Direction::forward, Compute::fp32, {}),
                c10::Error);
-  const std::vector<ExtraDepth> one_row_less{{at::zeros({3, 2}), at::zeros({2, 3})}};
+  const std::vector<ExtraDepth> past_the_last_row{{at::zeros({3, 2}), at::zeros({2, 3}), 0, 2}};
   EXPECT_THROW(cpu_kernels().frozen_product(context, at::zeros({4, 5}), parts, Direction::forward,
-                                            Compute::fp32, one_row_less),
+                                            Compute::fp32, past_the_last_row),
                c10::Error);
   EXPECT_THROW(cpu_kernels().activation_forward(x.t(), Activation::relu, false, 0), c10::Error);
   EXPECT_THROW(cpu_kernels().activation_forward(x.to(at::kHalf), Activation::relu, false, 0), c10::Error);

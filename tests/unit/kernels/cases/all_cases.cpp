@@ -86,6 +86,8 @@ void add_frozen_products(std::vector<Case>& cases, Compute compute, Direction di
     setup.extra = setup.counts.empty() && (setup.in == 37 || setup.tokens < 2 || compute == Compute::bf16) &&
                   setup.in < 1000;
     if (setup.extra) cases.push_back(product_case(setup));
+    setup.by_rows = setup.extra && setup.in == 37 && setup.tokens > 1;
+    if (setup.by_rows) cases.push_back(product_case(setup));
   };
   for (const Storage& storage : kStorages) {
     add({.storages = {storage}, .in = 192, .outs = {144}});

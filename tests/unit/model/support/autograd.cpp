@@ -65,7 +65,7 @@ const kernels::Kernels& differentiable_kernels() {
 }
 
 void randomise(Parameters& parameters, at::ScalarType activation_dtype) {
-  parameters.allocate(at::kCPU, at::kFloat, activation_dtype, /*shares=*/1);
+  parameters.allocate(at::kCPU, at::kFloat, activation_dtype);
   parameters.values().normal_(0, 0.15, at::detail::createCPUGenerator(1));
   parameters.refresh_working();
 }
