@@ -25,6 +25,7 @@ struct Job::State {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
+  RankList local_ranks;  // empty in a job of one rank
   std::string host;
   bool uses_mpi = false;
 

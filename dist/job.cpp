@@ -86,51 +86,12 @@ void meet(Job& job) {
     if (pid_space.empty() || its_space != pid_space) other.pid = 0;  // in another container
     if (other.rank == state.rank) state.local_rank = static_cast<int>(locals.size());
     locals.push_back(other);
+    state.local_ranks.push_back(other.rank);
   }
   state.local_size = static_cast<int>(locals.size());
   const Neighbour previous = locals[(state.local_rank + state.local_size - 1) % state.local_size];
   state.watchdog = std::make_unique<Watchdog>(state.rank, std::move(hosts), previous, state.vitals);
 }
-
-// Spans one host collective, for the watchdog.
-class HostCollective {
- public:
-  explicit HostCollective(Vitals& vitals) : vitals_(vitals) {
-    ++vitals_.host_started;
-    ++vitals_.progress;
-  }
-  ~HostCollective() { ++vitals_.host_finished; }
-
-  template <class Function, class... Args>
-  void run(Function function, Args... args) {
-    MPI_Request request = MPI_REQUEST_NULL;
-    call_mpi(function, args..., MPI_COMM_WORLD, &request);
-    wait_for_all({&request, 1}, vitals_.progress);
-  }
-
- private:
-  Vitals& vitals_;
-};
-
-// The fixed-size header of a string: its length and first bytes. Most strings fit, and need one collective.
-struct Opening {
-  uint64_t length = 0;
-  std::array<char, 120> text{};
-
-  Opening() = default;
-  explicit Opening(std::string_view whole) : length(whole.size()) { whole.copy(text.data(), text.size()); }
-
-  // The string, with rest() still to be filled.
-  std::string expand() const {
-    std::string whole(text.data(), std::min<size_t>(length, text.size()));
-    whole.resize(length);
-    return whole;
-  }
-  template <class Char>
-  static std::span<Char> rest(std::span<Char> whole) {
-    return whole.subspan(std::min(whole.size(), sizeof text));
-  }
-};
 
 }  // namespace
 
@@ -180,54 +141,6 @@ const std::string& Job::host() const {
 std::string Job::description() const {
   const std::lock_guard lock(state_->vitals.activity_mutex);
   return describe_rank(rank(), host(), state_->vitals.activity);
-}
-
-void Job::barrier() {
-  if (size() > 1) HostCollective(state_->vitals).run(MPI_Ibarrier);
-}
-
-std::string Job::broadcast(std::string_view from_rank_zero) {
-  if (size() == 1) return std::string(from_rank_zero);
-  HostCollective collective(state_->vitals);
-  Opening opening(from_rank_zero);
-  collective.run(MPI_Ibcast, &opening, int{sizeof opening}, MPI_BYTE, 0);
-  std::string result = rank() == 0 ? std::string(from_rank_zero) : opening.expand();
-  for (std::span<char> rest = Opening::rest<char>(result); !rest.empty();) {
-    const size_t piece = std::min(rest.size(), size_t{4} << 20);
-    collective.run(MPI_Ibcast, rest.data(), static_cast<int>(piece), MPI_BYTE, 0);
-    rest = rest.subspan(piece);
-  }
-  return result;
-}
-
-std::vector<std::string> Job::all_gather(std::string_view mine) {
-  if (size() == 1) return {std::string(mine)};
-  HostCollective collective(state_->vitals);
-  const Opening own(mine);
-  std::vector<Opening> openings(size());
-  collective.run(MPI_Iallgather, &own, int{sizeof own}, MPI_BYTE, openings.data(), int{sizeof own}, MPI_BYTE);
-
-  std::vector<std::string> all(size());
-  std::vector<Send> sends;
-  std::vector<Receive> receives;
-  all[rank()] = mine;
-  for (int distance = 1; distance < size(); ++distance) {
-    const int peer = (rank() + distance) % size();
-    all[peer] = openings[peer].expand();
-    sends.push_back({peer, std::as_bytes(Opening::rest<const char>(mine))});
-    receives.push_back({peer, std::as_writable_bytes(Opening::rest<char>(all[peer]))});
-  }
-  exchange(sends, receives, kHostTag, state_->vitals.progress);
-  return all;
-}
-
-std::vector<std::string> Job::all_gather_on_host(std::string_view mine) {
-  const std::string prefix = host() + ' ';
-  std::vector<std::string> local;
-  for (const std::string& entry : all_gather(prefix + std::string(mine))) {
-    if (entry.starts_with(prefix)) local.push_back(entry.substr(prefix.size()));
-  }
-  return local;
 }
 
 void Job::set_timeout(std::chrono::milliseconds timeout) {

@@ -45,7 +45,8 @@ struct Receive {
   std::span<std::byte> bytes;
 };
 
-// Carries out transfers of any length, at most one each way per peer, and returns when all are done.
+// Carries out transfers of any length, and returns when all are done. Two ranks list the transfers between
+// them in the same order. Up to 1 MiB, a receive may be longer than its send, unless that is empty.
 void exchange(std::span<const Send> sends, std::span<const Receive> receives, Tag tag,
               std::atomic<uint64_t>& progress);
 

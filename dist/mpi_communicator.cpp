@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
@@ -15,6 +16,7 @@
 #include "dist/backend.h"
 #include "dist/mpi_calls.h"
 #include "dist/placement.h"
+#include "dist/routes.h"
 
 namespace upcast::dist {
 namespace {
@@ -112,10 +114,32 @@ class MpiTransport final : public Transport {
     exchange(sends, receives, kTensorTag, vitals_.progress);
   }
 
+  // Member m has its part of `all`, the m-th of `stride` bytes, and gets the others. The last parts may be
+  // short or empty.
+  void spread(const Group& group, std::span<std::byte> all, size_t stride) {
+    const auto range = [&](int first, int end) {
+      const size_t begin = std::min(first * stride, all.size());
+      return all.subspan(begin, std::min(end * stride, all.size()) - begin);
+    };
+    // A run of parts that passes the group's end goes on at its start.
+    const auto pieces = [&](int first, int count) {
+      return std::array{range(first, first + count), range(0, std::max(0, first + count - group.size()))};
+    };
+    for (const std::vector<Hop>& round : all_gather_rounds(group.rank, group.size())) {
+      std::vector<Send> sends;
+      std::vector<Receive> receives;
+      for (const auto& [to, from, parts] : round) {
+        for (const auto piece : pieces(group.rank, parts)) sends.push_back({group.members[to], piece});
+        for (const auto piece : pieces(from, parts)) receives.push_back({group.members[from], piece});
+      }
+      exchange(sends, receives, kTensorTag, vitals_.progress);
+    }
+  }
+
   void gather(const Group& group, std::span<std::byte> all, std::span<const std::byte> mine) {
-    const auto place = [&](int member) { return all.subspan(member * mine.size(), mine.size()); };
-    exchange_with_all(group, [&](int) { return mine; }, place);
-    if (place(group.rank).data() != mine.data()) std::ranges::copy(mine, place(group.rank).begin());
+    std::byte* place = all.data() + group.rank * mine.size();
+    if (place != mine.data()) std::ranges::copy(mine, place);
+    spread(group, all, mine.size());
   }
 
   // The sizes are exchanged first. MPI takes a message that is too short without complaint, and would match
@@ -162,7 +186,7 @@ class MpiTransport final : public Transport {
 #pragma omp simd
       for (size_t i = 0; i < count; ++i) sum[i] += addend[i];
     }
-    exchange_with_all(group, [&](int) { return own; }, slice);
+    spread(group, block, shard_of(std::ssize(block), 0, group.size()).stride);
   }
 
   Job& job_;

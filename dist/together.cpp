@@ -79,15 +79,16 @@ bool rank_zero_finds(Job& job, const std::function<bool()>& question) {
 }
 
 void require_agreement(Job& job, std::string_view what, const std::optional<std::string>& mine) {
-  const std::vector<std::string> values = job.all_gather(mine.value_or(""));
-  const std::vector<std::string> hosts = job.all_gather(job.host());
-  for (size_t rank = 1; rank < values.size(); ++rank) {
-    if (values[rank].empty() || values[rank] == values[0]) continue;
+  const std::string own = mine.value_or("");
+  const std::string first = job.broadcast(own);
+  const std::string first_host = job.broadcast(job.host());
+  together(job, [&] {
+    if (own.empty() || own == first) return "";
     throw InputError(
         "rank {} on {} and rank 0 on {} do not have the same {}. Every host must see the same files, and "
         "every rank the same arguments",
-        rank, hosts[rank], hosts[0], what);
-  }
+        job.rank(), job.host(), first_host, what);
+  });
 }
 
 }  // namespace upcast::dist

@@ -24,8 +24,9 @@ class BadAlloc : public std::bad_alloc {
   std::runtime_error message_;  // whose copy cannot throw
 };
 
-// Collective. Returns what `work` returned on each rank. If it threw on any, all throw the lowest such rank's
-// error. The errors of src/support/error.h, std::bad_alloc and LibTorch's keep their type, and so their exit
+// Collective. Returns what `work` returned on each rank: every rank gets every result, so keep them short.
+// If it threw on any, all throw the lowest such rank's error.
+// The errors of src/support/error.h, std::bad_alloc and LibTorch's keep their type, and so their exit
 // status; any other becomes a SystemError. The message of a fault of the machine gains the prefix
 // "rank R on HOST (ACTIVITY): ", unless all ranks failed alike.
 std::vector<std::string> together(Job& job, const std::function<std::string()>& work);
@@ -34,6 +35,9 @@ std::vector<std::string> together(Job& job, const std::function<std::string()>& 
 std::string on_rank_zero(Job& job, const std::function<std::string()>& work);
 // The same under a Job::LongWork, for work that may outlast the job's timeout.
 std::string on_rank_zero(Job& job, std::string_view activity, const std::function<std::string()>& work);
+
+// Collective. Returns what each rank passed on rank 0, and nothing on the others.
+std::vector<std::string> gather_on_rank_zero(Job& job, std::string_view mine);
 
 // Collective: what rank 0 sees, where hosts may see a shared file system differently.
 bool rank_zero_finds(Job& job, const std::function<bool()>& question);

@@ -1,5 +1,7 @@
 #include "src/engine/trace.h"
 
+#include "dist/together.h"
+
 namespace upcast {
 namespace {
 
@@ -22,7 +24,7 @@ double Trace::microseconds() const {
 }
 
 std::string Trace::text() const {
-  const std::vector<std::string> by_rank = job_.all_gather(events_.dump());
+  const std::vector<std::string> by_rank = dist::gather_on_rank_zero(job_, events_.dump());
   if (job_.rank() != 0) return "";
   std::string events;
   for (const std::string& array : by_rank)
