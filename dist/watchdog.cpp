@@ -3,135 +3,58 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <condition_variable>
 #include <csignal>
 #include <cstdio>
-#include <cstring>
-#include <list>
+#include <map>
 #include <optional>
+#include <set>
 #include <thread>
-#include <tuple>
 #include <utility>
 
 #include "dist/ending.h"
-#include "dist/mpi_calls.h"
+#include "dist/routes.h"
+#include "dist/watchdog_judge.h"
+#include "dist/watchdog_mail.h"
 
 namespace upcast::dist {
 namespace {
 
 using namespace std::chrono_literals;
-using Duration = std::chrono::steady_clock::duration;
+using Kind = Pulse::Kind;
 
 constexpr Duration kTick = 25ms;
 constexpr Duration kBeat = 200ms;
 // A longer gap between ticks means that this process did not run, as when a whole job is suspended. It does
 // not count against the others.
 constexpr Duration kLongestTick = 250ms;
-// How long rank 0 waits to see whether all ranks fail alike, and how long the others wait for its verdict.
-constexpr Duration kAlikeWindow = 3s;
+// How long a rank waits for rank 0's verdict on what it has reported.
 constexpr Duration kVerdictWindow = 8s;
 // Without rank 0, each rank delays its error by this much per rank below it, so that only one prints.
 constexpr Duration kTurn = 500ms;
 constexpr int kLastTurn = 8;
 // A neighbour that is gone may have obeyed a Kind::end that is still on its way to this rank.
 constexpr Duration kReasonWindow = 200ms;
-constexpr size_t kLongestText = 60000;
+// How long a Kind::end may take to leave. Most ranks have had no message from its sender, which must connect.
+constexpr Duration kEndWindow = 1s;
+// With this many, one child of rank 0 outlives a first host of eight ranks.
+constexpr int kFanOut = 8;
 
-enum class Kind : int32_t { beat, failure, death, end, goodbye };
-
-// The header of every message. A failure's text follows it.
-struct Pulse {
-  Kind kind = Kind::beat;
-  int32_t value = 0;  // the exit status of a failure or an end; the rank of a death
-  uint64_t progress = 0;
-  uint64_t started = 0;  // collectives of both kinds
-  uint64_t finished = 0;
-  bool waiting = false;  // in a collective whose wait is limited
-  bool long_work = false;
-  std::array<char, 158> activity{"starting"};
-};
-
-struct Failure {
-  int rank;
-  Pulse pulse;
-  std::string text;
-};
-
-struct Peer {
+// A rank whose heartbeats this one gets.
+struct Watched {
   Pulse pulse;
   Duration heard{};
-  Duration moved{};
-  bool gone = false;  // has said goodbye
+  bool gone = false;      // has said goodbye
+  bool reported = false;  // as silent
 };
 
-// Messages between watchdogs. Nothing here waits for a peer.
-class Mailbox {
- public:
-  struct Message {
-    int from;
-    Pulse pulse;
-    std::string text;
-  };
-
-  Mailbox() { listen(); }
-
-  void send(int peer, const Pulse& pulse, std::string_view text = {}) {
-    Outgoing& out = outgoing_.emplace_back();
-    out.bytes.assign(reinterpret_cast<const char*>(&pulse), sizeof pulse)
-        .append(text.substr(0, kLongestText));
-    // A peer that cannot be reached shows as a silent one.
-    const std::lock_guard lock(mpi_mutex());
-    if (MPI_Isend(out.bytes.data(), static_cast<int>(out.bytes.size()), MPI_BYTE, peer, kWatchdogTag,
-                  MPI_COMM_WORLD, &out.request) != MPI_SUCCESS) {
-      outgoing_.pop_back();
-    }
-  }
-
-  bool all_sent() {
-    const std::lock_guard lock(mpi_mutex());
-    while (!outgoing_.empty()) {
-      int done = 0;
-      if (MPI_Test(&outgoing_.front().request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0) break;
-      outgoing_.pop_front();
-    }
-    return outgoing_.empty();
-  }
-
-  std::optional<Message> receive() {
-    int done = 0;
-    MPI_Status status;
-    call_mpi(MPI_Test, &request_, &done, &status);
-    if (done == 0) return std::nullopt;
-    int length = 0;
-    call_mpi(MPI_Get_count, &status, MPI_BYTE, &length);
-    Message message{status.MPI_SOURCE, {}, incoming_.substr(sizeof(Pulse), length - sizeof(Pulse))};
-    std::memcpy(&message.pulse, incoming_.data(), sizeof(Pulse));
-    listen();
-    return message;
-  }
-
-  void close() {
-    call_mpi(MPI_Cancel, &request_);
-    call_mpi(MPI_Wait, &request_, MPI_STATUS_IGNORE);
-  }
-
- private:
-  struct Outgoing {
-    std::string bytes;
-    MPI_Request request = MPI_REQUEST_NULL;
-  };
-
-  void listen() {
-    call_mpi(MPI_Irecv, incoming_.data(), static_cast<int>(incoming_.size()), MPI_BYTE, MPI_ANY_SOURCE,
-             kWatchdogTag, MPI_COMM_WORLD, &request_);
-  }
-
-  std::string incoming_ = std::string(sizeof(Pulse) + kLongestText, '\0');
-  MPI_Request request_ = MPI_REQUEST_NULL;
-  std::list<Outgoing> outgoing_;
-};
+// The rank that has `rank` as its Neighbour.
+int next_on_host(std::span<const std::string> hosts, int rank) {
+  size_t next = (rank + 1) % hosts.size();
+  while (hosts[next] != hosts[rank]) next = (next + 1) % hosts.size();
+  return static_cast<int>(next);
+}
 
 }  // namespace
 
@@ -145,10 +68,20 @@ class Watchdog::Thread {
       : rank_(rank),
         size_(static_cast<int>(hosts.size())),
         hosts_(std::move(hosts)),
+        parent_(RankTree{size_, kFanOut}.parent(rank)),
+        children_(RankTree{size_, kFanOut}.children(rank)),
         neighbour_(neighbour),
         vitals_(vitals),
-        peers_(size_),
-        thread_([this] { run(); }) {}
+        judge_(hosts_) {
+    listeners_.insert(children_.begin(), children_.end());
+    if (rank_ != 0) listeners_.insert(parent_);
+    for (const int peer : listeners_) watched_[peer];
+    if (neighbour_.rank != rank_) {
+      watched_[neighbour_.rank];
+      listeners_.insert(next_on_host(hosts_, rank_));
+    }
+    thread_ = std::thread([this] { run(); });
+  }
 
   void report(int status, std::string message) {
     const std::lock_guard lock(mutex_);
@@ -173,7 +106,7 @@ class Watchdog::Thread {
       }
       mailbox_.close();
     } catch (const std::exception& error) {
-      end_job(1, fmt::format("{}: {}", describe(rank_, pulse(Kind::beat)), error.what()));
+      end_job(1, fmt::format("{}: {}", describe(rank_, pulse(Kind::beat).activity.data()), error.what()));
     }
   }
 
@@ -183,136 +116,137 @@ class Watchdog::Thread {
       neighbour_.pid = 0;
       death_due_ = now_ + kReasonWindow;
     }
-    while (auto message = mailbox_.receive()) handle(std::move(*message));
-    note(rank_, pulse(Kind::beat));
-    if (death_due_ && now_ >= *death_due_) {
-      death_due_.reset();
-      announce_death(neighbour_.rank);
-    }
+    while (const auto message = mailbox_.receive()) handle(*message);
+    announce_death();
     announce_own_failure();
-
-    if (!said_goodbye_ && (closing_ || now_ >= next_beat_)) {
-      said_goodbye_ = closing_;
-      next_beat_ = now_ + kBeat;
-      const Pulse beat = pulse(said_goodbye_ ? Kind::goodbye : Kind::beat);
-      for (int peer = first_watched(); peer < end_watched(); ++peer) mailbox_.send(peer, beat);
-    }
-
-    judge_failures();
-    judge_silence();
-    if (rank_ == 0) judge_stall();
+    announce_silence();
+    beat();
+    if (rank_ == 0) judge();
     if (last_word_ && now_ >= last_word_->due) end_job(last_word_->status, last_word_->text);
 
     const bool sent = mailbox_.all_sent();
-    return !(said_goodbye_ && sent &&
-             std::all_of(peers_.begin() + first_watched(), peers_.begin() + end_watched(),
-                         [](const Peer& peer) { return peer.gone; }));
+    return !(listeners_.empty() && sent &&
+             std::ranges::all_of(watched_, [](const auto& entry) { return entry.second.gone; }));
   }
 
-  int first_watched() const { return rank_ == 0 ? 1 : 0; }
-  int end_watched() const { return rank_ == 0 ? size_ : 1; }
-
+  // From any thread, so without Pulse::subtree.
   Pulse pulse(Kind kind, int value = 0) const {
     const bool in_tensor = vitals_.tensor_started > vitals_.tensor_finished;
     const bool in_host = vitals_.host_started > vitals_.host_finished;
     Pulse result{.kind = kind,
                  .value = value,
-                 .progress = vitals_.progress,
-                 .started = vitals_.tensor_started + vitals_.host_started - vitals_.discounted,
+                 .own = {.progress = vitals_.progress,
+                         .started = vitals_.tensor_started + vitals_.host_started - vitals_.discounted,
+                         .waiting = in_tensor || (in_host && vitals_.lockstep),
+                         .long_work = vitals_.long_work > 0},
                  .finished = vitals_.tensor_finished + vitals_.host_finished - vitals_.discounted,
-                 .waiting = in_tensor || (in_host && vitals_.lockstep),
-                 .long_work = vitals_.long_work > 0,
                  .activity = {}};
     const std::lock_guard lock(vitals_.activity_mutex);
     vitals_.activity.copy(result.activity.data(), result.activity.size() - 1);
     return result;
   }
 
-  void note(int rank, const Pulse& latest) {
-    Peer& peer = peers_[rank];
-    if (latest.progress != peer.pulse.progress || latest.long_work) peer.moved = now_;
-    peer.heard = now_;
-    peer.pulse = latest;
-    peer.gone |= latest.kind == Kind::goodbye;
+  Pulse heartbeat() const {
+    Pulse result = pulse(Kind::beat);
+    result.subtree = result.own;
+    for (const int child : children_) result.subtree.add(watched_.at(child).pulse.subtree);
+    return result;
   }
 
-  void handle(Mailbox::Message message) {
-    note(message.from, message.pulse);
-    if (message.pulse.kind == Kind::end) leave(message.pulse.value);
-    if (message.pulse.kind == Kind::death) announce_death(message.pulse.value);
-    if (message.pulse.kind == Kind::failure) add({message.from, message.pulse, std::move(message.text)});
+  // Goodbyes go up the tree and then down, so rank 0 stays to judge until every rank is closing.
+  bool may_leave(int listener) const {
+    const auto is_gone = [&](int peer) { return watched_.at(peer).gone; };
+    return closing_ && std::ranges::all_of(children_, is_gone) &&
+           (rank_ == 0 || listener == parent_ || is_gone(parent_));
   }
 
-  void announce_death(int rank) {
-    if (rank_ != 0 && rank != 0) return mailbox_.send(0, pulse(Kind::death, rank));
-    speak(0s, 1,
-          fmt::format("{} has died. It crashed or was killed, perhaps for lack of memory.",
-                      describe(rank, peers_[rank].pulse)));
+  void beat() {
+    const bool due = now_ >= next_beat_;
+    if (!due && !closing_) return;
+    if (due) next_beat_ = now_ + kBeat;
+    Pulse latest = heartbeat();
+    if (rank_ == 0) roots_activity_ = latest.activity.data();
+    for (auto listener = listeners_.begin(); listener != listeners_.end();) {
+      const bool last = may_leave(*listener);
+      latest.kind = last ? Kind::goodbye : Kind::beat;
+      const bool is_child = std::ranges::binary_search(children_, *listener);
+      if (due || last) mailbox_.send(*listener, latest, is_child ? roots_activity_ : "");
+      listener = last ? listeners_.erase(listener) : std::next(listener);
+    }
+  }
+
+  void handle(const Message& message) {
+    const Pulse& got = message.pulse;
+    if (got.kind == Kind::beat || got.kind == Kind::goodbye) {
+      Watched& peer = watched_.at(message.from);
+      peer.pulse = got;
+      peer.heard = now_;
+      peer.gone = got.kind == Kind::goodbye;
+      if (message.from == parent_) roots_activity_ = message.text;
+    } else if (got.kind == Kind::end) {
+      leave(got.value);
+    } else if (got.kind == Kind::death) {
+      speak(0s, 1, describe_death(describe(got.value, message.text)));
+    } else if (got.kind == Kind::roll_call) {
+      mailbox_.send(0, pulse(Kind::answer, got.value));
+    } else {
+      judge_.hear(message, now_);
+    }
+  }
+
+  // Directly and not through the tree, which may be what has broken.
+  void tell_rank_zero(const Pulse& news, const std::string& text) {
+    if (rank_ == 0) return handle({rank_, news, text});
+    mailbox_.send(0, news, text);
+  }
+
+  void announce_death() {
+    if (!death_due_ || now_ < *death_due_) return;
+    death_due_.reset();
+    const std::string activity = watched_.at(neighbour_.rank).pulse.activity.data();
+    if (neighbour_.rank == 0) return speak(0s, 1, describe_death(describe(0, activity)));
+    tell_rank_zero(pulse(Kind::death, neighbour_.rank), activity);
   }
 
   void announce_own_failure() {
     const std::lock_guard lock(mutex_);
     if (!own_failure_ || std::exchange(announced_, true)) return;
-    if (rank_ == 0) return add(*own_failure_);
-    mailbox_.send(0, own_failure_->pulse, own_failure_->text);
-    speak(kVerdictWindow, own_failure_->pulse.value, describe(*own_failure_));
+    const auto& [from, failed, text] = *own_failure_;
+    tell_rank_zero(failed, text);
+    if (rank_ != 0)
+      speak(kVerdictWindow, failed.value,
+            fmt::format("{}: {}", describe(from, failed.activity.data()), text));
   }
 
-  void add(Failure failure) {
-    if (failures_.empty()) first_failure_at_ = now_;
-    failures_.push_back(std::move(failure));
-  }
-
-  void judge_failures() {
-    if (failures_.empty()) return;
-    const Failure& first = failures_.front();
-    const bool alike = std::ranges::all_of(failures_, [&](const Failure& f) { return f.text == first.text; });
-    if (alike && std::ssize(failures_) == size_) end_job(first.pulse.value, first.text);
-    // A rank that has entered a later collective is past the place where the first one failed.
-    const bool passed = std::ranges::any_of(
-        peers_, [&](const Peer& peer) { return peer.pulse.started > first.pulse.started; });
-    if (!alike || passed || now_ - first_failure_at_ >= kAlikeWindow) {
-      speak(0s, first.pulse.value, describe(first));
+  void announce_silence() {
+    for (auto& [rank, peer] : watched_) {
+      if (peer.gone || now_ - peer.heard < timeout() || std::exchange(peer.reported, true)) continue;
+      const std::string activity = peer.pulse.activity.data();
+      if (rank == 0) {
+        speak(0s, 1, describe_silence(describe(0, activity), timeout()));
+        continue;
+      }
+      tell_rank_zero(pulse(Kind::silence, rank), activity);
+      if (rank_ == 0) continue;
+      // If no verdict follows the loss of the parent, rank 0 was lost with it.
+      const std::string who = rank == parent_ ? describe(0, roots_activity_) : describe(rank, activity);
+      speak(kVerdictWindow, 1, describe_silence(who, timeout()));
     }
   }
 
-  void judge_silence() {
-    // Ranks that were lost together were last heard up to a beat apart.
-    std::vector<int> quiet;
-    bool overdue = false;
-    for (int rank = first_watched(); rank < end_watched(); ++rank) {
-      if (peers_[rank].gone) continue;
-      if (now_ - peers_[rank].heard >= timeout() - std::min(2 * kBeat, timeout() / 4)) quiet.push_back(rank);
-      overdue |= now_ - peers_[rank].heard >= timeout();
+  void judge() {
+    if (auto verdict = judge_.decide(heartbeat().subtree, now_, timeout()))
+      return speak(0s, verdict->status, std::move(verdict->text));
+    if (const std::optional<int> number = judge_.take_roll_call()) {
+      tell_all(pulse(Kind::roll_call, *number));
+      tell_rank_zero(pulse(Kind::answer, *number), "");
     }
-    if (!overdue) return;
-    speak(0s, 1,
-          fmt::format("{} has been silent for {}{}. It is frozen, or its host or network is down.",
-                      describe(quiet[0], peers_[quiet[0]].pulse), describe_timeout(),
-                      quiet.size() > 1 ? fmt::format(", like {} more", quiet.size() - 1) : ""));
   }
 
-  void judge_stall() {
-    if (!failures_.empty()) return;  // the failure is why the others wait, and makes the better message
-    const auto moving = [&](const Peer& peer) { return now_ - peer.moved < timeout(); };
-    const auto waiting = [](const Peer& peer) { return peer.pulse.waiting; };
-    const auto fading = [&](const Peer& peer) { return now_ - peer.heard > timeout() / 2; };
-    if (std::ranges::any_of(peers_, moving) || std::ranges::none_of(peers_, waiting) ||
-        std::ranges::any_of(peers_, fading)) {
-      return;
+  void tell_all(const Pulse& news) {
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != rank_) mailbox_.send(peer, news);
     }
-    const auto position = [](const Peer& peer) {
-      return std::tuple(peer.pulse.started > peer.pulse.finished, peer.pulse.finished, peer.pulse.started);
-    };
-    const auto [last, first] = std::ranges::minmax_element(peers_, {}, position);
-    const std::string who = describe(static_cast<int>(last - peers_.begin()), last->pulse);
-    speak(0s, 1,
-          position(*last) == position(*first)
-              ? fmt::format("{} and every other rank have waited in a collective for {}. A device or the "
-                            "network between devices has stopped.",
-                            who, describe_timeout())
-              : fmt::format("{} has made no progress for {}, while other ranks wait for it.", who,
-                            describe_timeout()));
   }
 
   // Ends the job with `text` after `delay` and this rank's turn, unless another rank ends it first.
@@ -325,22 +259,15 @@ class Watchdog::Thread {
     print_error(text);
     const Deadline deadline(10s, status);
     std::fflush(stdout);  // once any rank has exited, the launcher may kill this one
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) mailbox_.send(peer, pulse(Kind::end, status));
-    }
-    for (int tries = 0; tries < 20 && !mailbox_.all_sent(); ++tries) std::this_thread::sleep_for(kTick);
+    tell_all(pulse(Kind::end, status));
+    const auto limit = std::chrono::steady_clock::now() + kEndWindow;
+    while (!mailbox_.all_sent() && std::chrono::steady_clock::now() < limit) std::this_thread::sleep_for(1ms);
     leave(status);
   }
 
   Duration timeout() const { return vitals_.timeout.load(); }
-  std::string describe_timeout() const {
-    return fmt::format("{:g} s (parallel.timeout)", std::chrono::duration<double>(timeout()).count());
-  }
-  std::string describe(int rank, const Pulse& latest) const {
-    return describe_rank(rank, hosts_[rank], latest.activity.data());
-  }
-  std::string describe(const Failure& failure) const {
-    return fmt::format("{}: {}", describe(failure.rank, failure.pulse), failure.text);
+  std::string describe(int rank, std::string_view activity) const {
+    return describe_rank(rank, hosts_[rank], activity);
   }
 
   struct LastWord {
@@ -352,25 +279,27 @@ class Watchdog::Thread {
   const int rank_;
   const int size_;
   const std::vector<std::string> hosts_;
+  const int parent_;
+  const std::vector<int> children_;
   Neighbour neighbour_;
   Vitals& vitals_;
 
   // Shared with other threads.
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::optional<Failure> own_failure_;
+  std::optional<Message> own_failure_;
   std::atomic<bool> closing_ = false;
 
   Mailbox mailbox_;
+  Judge judge_;     // used on rank 0
   Duration now_{};  // the time for which this thread has been running
   Duration next_beat_{};
-  std::vector<Peer> peers_;
-  std::vector<Failure> failures_;  // on rank 0, in order of arrival
-  Duration first_failure_at_{};
+  std::map<int, Watched> watched_;  // the parent, the children and the neighbour
+  std::set<int> listeners_;         // the ranks that watch this one, until it has said goodbye to them
+  std::string roots_activity_ = "starting";
   std::optional<Duration> death_due_;  // when to report the neighbour's death
   std::optional<LastWord> last_word_;
   bool announced_ = false;
-  bool said_goodbye_ = false;
   std::thread thread_;
 };
 

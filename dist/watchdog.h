@@ -16,7 +16,7 @@ namespace upcast::dist {
 // What a rank's other threads tell its watchdog.
 struct Vitals {
   std::atomic<std::chrono::milliseconds> timeout{std::chrono::minutes(10)};
-  std::atomic<uint64_t> progress = 0;  // only its changes matter
+  std::atomic<uint64_t> progress = 0;  // only rises, and only its changes matter
   std::atomic<uint64_t> tensor_started = 0;
   std::atomic<uint64_t> tensor_finished = 0;
   std::atomic<uint64_t> host_started = 0;
@@ -47,7 +47,8 @@ struct Neighbour {
   pid_t pid = 0;
 };
 
-// Every rank exchanges heartbeats with rank 0, which decides when the job has failed and prints the error.
+// A rank exchanges heartbeats with its parent and children in a tree, and sends them to the rank whose
+// Neighbour it is. It reports trouble to rank 0, which decides when the job has failed and prints the error.
 // If rank 0 itself is lost, the lowest surviving rank prints it.
 class Watchdog {
  public:

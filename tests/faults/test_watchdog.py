@@ -61,6 +61,35 @@ def test_one_rank_ends_the_job_with_one_message(action, victim, wait, status, me
     assert "finished" not in result.stdout
 
 
+# Of 11 ranks, 1 to 8 are the children of rank 0 in the watchdogs' tree, and 9 and 10 those of rank 1.
+@pytest.mark.parametrize(
+    ("ranks", "action", "victims", "status", "message"),
+    [
+        (11, "freeze", "1,9,10", 1, r"rank 1 .*\(about to freeze\) has been silent for 2 s .*, like 2 more"),
+        (
+            11,
+            "freeze",
+            "9",
+            1,
+            r"rank 9 .*\(about to freeze\) has been silent for 2 s \(parallel.timeout\)\.",
+        ),
+        (10, "freeze", "0,1,2,3,4,5,6,7,8", 1, r"rank 0 .*\(about to freeze\) has been silent for 2 s"),
+        (11, "hang", "10", 1, r"rank 10 .*\(about to hang\) has made no progress for 2 s"),
+        (11, "crash", "9", 137, r"rank 9 .*\(about to crash\) has died"),
+    ],
+    ids=["a branch", "a leaf", "all that rank 0 hears", "stuck", "dead"],
+)
+def test_ranks_that_rank_0_does_not_hear_are_watched_too(ranks, action, victims, status, message):
+    env = QUIET | {"OMPI_MCA_odls_base_sigkill_timeout": 1}
+    result = play(action, victims, "tensor", status=status, launcher=(*MPIRUN, "-np", ranks), env=env)
+    assert_one_error(result, message)
+
+
+def test_the_progress_of_a_rank_that_rank_0_does_not_hear_counts():
+    result = play("compute", 10, "tensor", status=0, launcher=(*MPIRUN, "-np", 11))
+    assert result.stdout.count("finished") == 11
+
+
 def test_a_bare_mpirun_passes_on_the_status_and_the_one_message():
     assert_one_error(play("fail", 1, "tensor", status=2), r"rank 1 .*: the data is bad")
     assert errors(play("stop", "all", "tensor", status=75)) == []

@@ -1,4 +1,5 @@
-// dist_scenario ACTION VICTIM WAIT: one rank (or "all") misbehaves while the others wait in a collective.
+// dist_scenario ACTION VICTIM WAIT: some ranks ("1", "1,2" or "all") misbehave while the others wait in a
+// collective.
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
@@ -45,7 +46,9 @@ void run(Job& job, std::string_view action, std::string_view victim, std::string
   job.barrier();
   job.set_timeout(kTimeout);
   job.set_lockstep(wait == "lockstep");
-  const bool is_victim = victim == "all" || victim == std::to_string(job.rank());
+  const bool is_victim =
+      victim == "all" ||
+      fmt::format(",{},", victim).find(fmt::format(",{},", job.rank())) != std::string::npos;
   if (is_victim) act(job, action);
   job.set_activity("waiting");
   if (wait == "tensor") {
