@@ -1,6 +1,7 @@
 #include "src/base/saved_base.h"
 
 #include <algorithm>
+#include <set>
 
 #include "src/base/saved_format.h"
 #include "src/support/error.h"
@@ -8,7 +9,10 @@
 
 namespace upcast {
 
-SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
+SavedBase::SavedBase(fs::path folder)
+    : folder_(std::move(folder)),
+      held_folder_(opendir(folder_.c_str()), closedir),
+      files_([this](size_t rank) { return file_path(rank); }) {
   const fs::path path = folder_ / saved_format::kManifest;
   const Json manifest = read_json(path, saved_format::kMaxManifestBytes);
   if (const Json version = manifest.value("format_version", Json());
@@ -16,6 +20,7 @@ SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
     throw InputError("{} has format_version {}, but this Upcast reads {}.", path.string(), brief(version),
                      saved_format::kFormatVersion);
   }
+  if (!held_folder_) throw InputError("cannot list {}", location());
   const auto require = [&](bool holds, std::string_view fault) {
     if (!holds)
       throw InputError("{} is damaged: {}. Restore it, or the original model.", path.string(), fault);
@@ -24,8 +29,12 @@ SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
     fingerprint_ = manifest.at("fingerprint");
     weights_hash_ = manifest.value("weights", "");
     require(manifest.at("config") == hash_file(folder_ / "config.json"), "config.json has changed");
-    for (size_t rank = 0; rank < manifest.at("files").get<size_t>(); ++rank) {
-      files_.push_back(Hdf5File::open(folder_ / saved_format::file_name(rank)));
+    const std::set<fs::path> present(fs::directory_iterator(folder_), {});
+    const auto files = manifest.at("files").get<size_t>();
+    for (size_t rank = 0; rank < files; ++rank) {
+      const fs::path file = folder_ / saved_format::file_name(rank);
+      if (!present.contains(file))
+        throw InputError("{} is missing. Restore it, or the original model.", file.string());
     }
     for (const Json& tensor : manifest.at("tensors")) {
       const std::optional<at::ScalarType> dtype = parse_dtype(tensor.at("dtype").get<std::string>());
@@ -33,12 +42,19 @@ SavedBase::SavedBase(fs::path folder) : folder_(std::move(folder)) {
       TensorInfo info{tensor.at("name"), *dtype, tensor.at("shape")};
       require(tensors_.empty() || tensors_.back().name < info.name, "its tensors are out of order");
       entries_.push_back({tensor.at("file"), tensor.at("bytes"), tensor.value("loaded_as", "")});
-      require(entries_.back().file < files_.size(), "a tensor is in no file");
+      require(entries_.back().file < files, "a tensor is in no file");
       tensors_.push_back(std::move(info));
     }
   } catch (const Json::exception& error) {
     require(false, error.what());
   }
+}
+
+// A job that saves another base sets this one aside, and may go on reading it.
+fs::path SavedBase::file_path(size_t rank) const {
+  const fs::path held = fmt::format("/proc/self/fd/{}", dirfd(held_folder_.get()));
+  std::error_code absent;
+  return (fs::equivalent(folder_, held, absent) ? folder_ : held) / saved_format::file_name(rank);
 }
 
 void SavedBase::read_range(size_t index, int64_t offset, std::span<std::byte> out) const {
@@ -54,8 +70,9 @@ void SavedBase::read_range(size_t index, int64_t offset, std::span<std::byte> ou
 void SavedBase::read_loaded(const std::string& name, int64_t offset, std::span<std::byte> out) const {
   if (out.empty()) return;
   const Entry& saved = entry(name);
-  const Hdf5Dataset data = files_[saved.file].dataset("tensors/" + name);
-  const Hdf5Dataset checksums = files_[saved.file].dataset("checksums/" + name);
+  const Hdf5File file = files_[saved.file];
+  const Hdf5Dataset data = file.dataset("tensors/" + name);
+  const Hdf5Dataset checksums = file.dataset("checksums/" + name);
   const int64_t end = offset + std::ssize(out);
   std::vector<std::byte> piece;
   for (int64_t at = offset / saved_format::kPieceBytes * saved_format::kPieceBytes; at < end;

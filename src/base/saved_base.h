@@ -1,17 +1,20 @@
 // Reads what save_base wrote.
 #pragma once
 
+#include <dirent.h>
+
+#include <memory>
 #include <string>
 #include <vector>
 
-#include "src/formats/hdf5.h"
+#include "src/formats/hdf5_files.h"
 #include "src/formats/tensor_source.h"
 #include "src/support/files.h"
 
 namespace upcast {
 
 // It lists the tensors of the original folder. Those that loading rounded are there only as they were loaded.
-// Every read is checked against checksums.
+// A rank's file is opened when it is first read, and every read is checked against checksums.
 class SavedBase final : public TensorSource {
  public:
   explicit SavedBase(fs::path folder);
@@ -35,13 +38,15 @@ class SavedBase final : public TensorSource {
   };
   const Entry& entry(const std::string& name) const { return entries_[&info(name) - tensors_.data()]; }
   void read_range(size_t index, int64_t offset, std::span<std::byte> out) const override;
+  fs::path file_path(size_t rank) const;
 
   fs::path folder_;
+  std::unique_ptr<DIR, int (*)(DIR*)> held_folder_;
   std::string fingerprint_;
   std::string weights_hash_;
   std::vector<TensorInfo> tensors_;
   std::vector<Entry> entries_;
-  std::vector<Hdf5File> files_;
+  Hdf5Files files_;
 };
 
 }  // namespace upcast

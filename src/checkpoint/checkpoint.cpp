@@ -3,11 +3,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <mutex>
+#include <array>
+#include <cstring>
 
 #include "dist/together.h"
 #include "src/checkpoint/manifest.h"
-#include "src/formats/hdf5.h"
+#include "src/formats/hdf5_files.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
@@ -17,10 +18,20 @@ namespace {
 
 using Kind = CheckpointChoice::Kind;
 
+// Every rank needs all of these groups, which are spread over the files of many ranks. So each slice is read
+// by the rank that verifies its file, and sent to the others.
+constexpr std::array<std::string_view, 2> kCommonGroups = {"reference_logps/", "tokenizer/"};
+
+int verifier_of(int64_t file, const dist::Job& job) {
+  return static_cast<int>(file % job.size());
+}
+
 class StoredCheckpoint final : public Checkpoint {
  public:
   StoredCheckpoint(fs::path folder, Manifest manifest)
-      : folder_(std::move(folder)), manifest_(std::move(manifest)) {}
+      : folder_(std::move(folder)),
+        manifest_(std::move(manifest)),
+        files_([this](size_t rank) { return folder_ / rank_file_name(static_cast<int64_t>(rank)); }) {}
 
   const fs::path& folder() const override { return folder_; }
   const CheckpointState& state() const override { return manifest_.state; }
@@ -28,8 +39,44 @@ class StoredCheckpoint final : public Checkpoint {
   std::string location() const override { return folder_.string(); }
   const std::vector<TensorInfo>& tensors() const override { return manifest_.tensors; }
 
+  // Collective.
+  void share_common_groups(dist::Job& job) {
+    const std::vector<std::string> shares = dist::together(job, [&] {
+      std::string share;
+      for_each_common_slice([&](size_t index, const Manifest::Slice& slice, int64_t width) {
+        if (verifier_of(slice.rank, job) != job.rank()) return;
+        std::string bytes(slice.count * width, '\0');
+        read_range(index, slice.offset * width, std::as_writable_bytes(std::span(bytes)));
+        share += bytes;
+      });
+      return share;
+    });
+    std::vector<std::string_view> unread(shares.begin(), shares.end());
+    for_each_common_slice([&](size_t index, const Manifest::Slice& slice, int64_t width) {
+      std::string_view& share = unread[verifier_of(slice.rank, job)];
+      common_[index] += share.substr(0, slice.count * width);
+      share.remove_prefix(slice.count * width);
+    });
+  }
+
  private:
+  // `visit` gets the tensor's index, the slice, and the bytes of an element.
+  void for_each_common_slice(
+      const std::function<void(size_t, const Manifest::Slice&, int64_t)>& visit) const {
+    for (size_t index = 0; index < manifest_.tensors.size(); ++index) {
+      const TensorInfo& tensor = manifest_.tensors[index];
+      const auto holds = [&](std::string_view group) { return tensor.name.starts_with(group); };
+      if (std::ranges::none_of(kCommonGroups, holds)) continue;
+      for (const Manifest::Slice& slice : manifest_.slices[index])
+        visit(index, slice, static_cast<int64_t>(c10::elementSize(tensor.dtype)));
+    }
+  }
+
   void read_range(size_t index, int64_t offset, std::span<std::byte> out) const override {
+    if (const auto found = common_.find(index); found != common_.end()) {
+      std::memcpy(out.data(), found->second.data() + offset, out.size());
+      return;
+    }
     const TensorInfo& tensor = manifest_.tensors[index];
     const auto width = static_cast<int64_t>(c10::elementSize(tensor.dtype));
     TORCH_CHECK(offset % width == 0 && out.size() % width == 0, "checkpoints are read in whole elements");
@@ -39,26 +86,16 @@ class StoredCheckpoint final : public Checkpoint {
       const int64_t from = std::max(first, slice.offset);
       const int64_t to = std::min(end, slice.offset + slice.count);
       if (from >= to) continue;
-      file(slice.rank)
+      files_[slice.rank]
           .dataset(tensor.name)
           .read(from - slice.offset, tensor.dtype, out.subspan((from - first) * width, (to - from) * width));
     }
   }
 
-  // Files are kept open, so that they stay readable if a running job prunes the checkpoint. Their number is
-  // capped, because a checkpoint from a thousand ranks would use up the file descriptors.
-  Hdf5File file(int64_t rank) const {
-    constexpr size_t kMaxOpen = 64;
-    const std::scoped_lock lock(mutex_);
-    if (const auto found = open_.find(rank); found != open_.end()) return found->second;
-    if (open_.size() == kMaxOpen) open_.clear();
-    return open_.emplace(rank, Hdf5File::open(folder_ / rank_file_name(rank))).first->second;
-  }
-
   fs::path folder_;
   Manifest manifest_;
-  mutable std::mutex mutex_;
-  mutable std::map<int64_t, Hdf5File> open_;
+  Hdf5Files files_;  // one that is open stays readable if a running job prunes the checkpoint
+  std::map<size_t, std::string> common_;  // the bytes of kCommonGroups, by tensor
 };
 
 void verify_file(const fs::path& path, const Manifest::RankFile& expected) {
@@ -128,12 +165,15 @@ std::unique_ptr<Checkpoint> verified_checkpoint(dist::Job& job, const fs::path& 
     Manifest manifest = parse_manifest(text, folder);
     foreign = false;
     dist::together(job, [&] {
-      for (int64_t rank = job.rank(); rank < std::ssize(manifest.files); rank += job.size()) {
-        verify_file(folder / rank_file_name(rank), manifest.files[rank]);
+      for (int64_t rank = 0; rank < std::ssize(manifest.files); ++rank) {
+        if (verifier_of(rank, job) == job.rank())
+          verify_file(folder / rank_file_name(rank), manifest.files[rank]);
       }
       return "";
     });
-    return std::make_unique<StoredCheckpoint>(folder, std::move(manifest));
+    auto checkpoint = std::make_unique<StoredCheckpoint>(folder, std::move(manifest));
+    checkpoint->share_common_groups(job);
+    return checkpoint;
   } catch (const InputError& error) {
     if (foreign) throw;
     damage = error.what();

@@ -156,20 +156,27 @@ struct CheckpointWriter::State {
     parse_manifest(text, draft->path());  // check that it parses before it replaces anything
     write_file(draft->path() / kManifestFile, text);
     lease.check();
-    spare_if_added_to(checkpoint_folder(lease.output(), manifest.state.step));
-    draft->commit();
+    const fs::path folder = checkpoint_folder(lease.output(), manifest.state.step);
+    spare_if_added_to(folder);
+    if (fs::exists(fs::symlink_status(folder))) {
+      draft->commit();
+    } else {
+      // Each rank has synced its file. DraftFolder::commit would open and sync them all again, in turn.
+      sync_path(draft->path());
+      rename_durably(draft->path(), folder);
+    }
     if (keep) prune(lease.output(), *keep, manifest.state.best_step());
     return "committed";
   }
 
   void advance(bool block) {
-    std::vector<std::string> results;
+    std::vector<std::string> done;
     try {
-      results = dist::together(job, [&] {
+      done = dist::together(job, [&] {
         const bool ready =
             task.valid() && (block || task.wait_for(std::chrono::seconds(0)) == std::future_status::ready);
         if (ready) result = task.get();
-        return result;
+        return result.empty() ? "" : "y";
       });
     } catch (const std::exception& error) {
       if (task.valid()) task.wait();
@@ -179,9 +186,10 @@ struct CheckpointWriter::State {
       throw SystemError("the checkpoint of step {} was not saved, and earlier ones are intact: {}",
                         manifest.state.step, error.what());
     }
-    if (std::ranges::any_of(results, &std::string::empty)) return;
+    if (std::ranges::any_of(done, &std::string::empty)) return;
     if (phase == Phase::writing) {
-      begin(Phase::committing, [this, reports = std::move(results)] { return commit(reports); });
+      begin(Phase::committing,
+            [this, reports = dist::gather_on_rank_zero(job, result)] { return commit(reports); });
     } else {
       draft.reset();
       phase = Phase::idle;
@@ -207,13 +215,16 @@ void CheckpointWriter::save(const CheckpointState& state, const std::vector<Save
   dist::Job& job = state_->job;
   const dist::Job::LongWork work(job, fmt::format("saving the checkpoint of step {}", state.step));
   auto snapshot = std::make_shared<Snapshot>(take_snapshot(tensors, job.rank(), job.size()));
-  const std::vector<std::string> hashes = job.all_gather(snapshot->replica_hash);
-  for (size_t rank = 1; rank < hashes.size(); ++rank) {
-    if (hashes[rank] == hashes[0]) continue;
+  const std::vector<std::string> hashes = dist::gather_on_rank_zero(job, snapshot->replica_hash);
+  const auto differing =
+      std::ranges::find_if(hashes, [&](const std::string& hash) { return hash != hashes[0]; });
+  const std::string faulty =
+      job.broadcast(differing == hashes.end() ? "" : std::to_string(differing - hashes.begin()));
+  if (!faulty.empty()) {
     throw SystemError(
         "at step {} the replica of rank {} differs from that of rank 0, which points to faulty hardware. "
         "Nothing was saved; run the command again to go on from the last checkpoint",
-        state.step, rank);
+        state.step, faulty);
   }
 
   state_->manifest = {state, snapshot->tensors};

@@ -198,5 +198,23 @@ TEST_F(Loading, ASavedBaseIsWrittenOnceAndAFlippedBitIsNoticed) {
   expect_refusal([&] { saved.read(WeightId{1, 3}); }, "q.weight does not match its checksum");
 }
 
+TEST_F(Loading, ASavedBaseThatIsSetAsideStaysReadable) {
+  const auto save = [&](Storage storage) {
+    save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), declare(model(tensors_), storage), root_ / "base",
+              {"f"});
+  };
+  save(Storage::automatic);
+  const BaseSource first = BaseSource::from_saved(root_ / "base");
+  save(Storage::nf4);
+  EXPECT_TRUE(first.tensors().read("q.weight").equal(tensors_["q.weight"]));
+}
+
+TEST_F(Loading, ASavedBaseThatLacksAFileIsRefusedBeforeAnyRead) {
+  save_base(lone_job(), at::kCPU, kernels::cpu_kernels(), declare(model(tensors_), Storage::automatic),
+            root_ / "base", {"f"});
+  fs::remove(root_ / "base" / "rank-00000.h5");
+  expect_refusal([&] { BaseSource::from_saved(root_ / "base"); }, "rank-00000.h5 is missing");
+}
+
 }  // namespace
 }  // namespace upcast::testing

@@ -35,17 +35,21 @@ NamedTensors values_at(int64_t step) {
           {"adapter/none", values.slice(0, 0, 0)},
           {"adapter/scalar", values[1]},
           {"exp_avg/codes", values.remainder(251).to(at::kByte)},
-          {"exp_avg_sq/split", values.slice(0, 0, 512).view({2, 256})}};
+          {"exp_avg_sq/split", values.slice(0, 0, 512).view({2, 256})},
+          {"reference_logps/kept", values.view({1500, 2})},
+          {"tokenizer/empty", values.slice(0, 0, 0).to(at::kByte)},
+          {"tokenizer/words", values.repeat({2}).remainder(241).to(at::kByte)}};
 }
 
 std::vector<SavedTensor> tensors_at(int64_t step) {
   std::vector<SavedTensor> tensors;
   for (const auto& [name, whole] : values_at(step)) tensors.push_back({name, whole});
-  // The last is split as a sharded optimizer's moments are. One of three ranks has none of it.
+  // One is split as a sharded optimizer's moments are. One of three ranks has none of it.
   const int64_t first = 256 * (2 * job().rank() / job().size());
   const int64_t end = 256 * (2 * (job().rank() + 1) / job().size());
-  tensors.back().part = {{2, 256}, first};
-  tensors.back().data = tensors.back().data.view(-1).slice(0, first, end);
+  SavedTensor& split = *std::ranges::find(tensors, "exp_avg_sq/split", &SavedTensor::name);
+  split.part = {{2, 256}, first};
+  split.data = split.data.view(-1).slice(0, first, end);
   return tensors;
 }
 
@@ -113,6 +117,21 @@ TEST_F(Checkpoints, EverythingComesBackExactly) {
   EXPECT_EQ(checkpoint->state().trainer, state.trainer);
   EXPECT_EQ(checkpoint->state().fingerprints, state.fingerprints);
   EXPECT_EQ(checkpoint->read_group("adapter/").size(), 4);
+}
+
+TEST_F(Checkpoints, WhatEveryRankNeedsIsInMemoryOnceItIsOpen) {
+  save_steps(output, {{1}});
+  const auto checkpoint = open();
+  job().barrier();
+  dist::on_rank_zero(job(), [&] {
+    for (const auto& file : fs::directory_iterator(checkpoint->folder())) fs::resize_file(file, 0);
+    return "";
+  });
+  for (const char* name : {"reference_logps/kept", "tokenizer/words"})
+    EXPECT_TRUE(checkpoint->read(name).equal(values_at(1)[name])) << name;
+  float value = 0;
+  checkpoint->read("reference_logps/kept", 2000 * sizeof value, std::as_writable_bytes(std::span(&value, 1)));
+  EXPECT_EQ(value, 2001);
 }
 
 TEST_F(Checkpoints, TensorsMayChangeOnceSaveReturns) {
@@ -211,7 +230,7 @@ TEST_F(Checkpoints, ASecondJobIsRefusedUntilTheFirstEnds) {
 
 TEST_F(ManyRanks, SlicesHoldWholeBlocks) {
   save_steps(output, {{1}});
-  const Hdf5File file = Hdf5File::open(checkpoint_folder(output, 1) / rank_file_name(job().size() - 1));
+  const Hdf5File file = Hdf5File::open(checkpoint_folder(output, 1) / rank_file_name(1));
   const Hdf5Dataset codes = file.dataset("exp_avg/codes");
   const int64_t offset = codes.integers_attribute("offset").at(0);
   EXPECT_GT(offset, 0);
