@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <queue>
 #include <stdexcept>
 
 namespace upcast {
@@ -106,8 +107,14 @@ ExampleIndices BatchPlan::batch(int64_t step) const {
 
 std::vector<ExampleIndices> deal_to_ranks(std::span<const int64_t> batch,
                                           std::span<const int32_t> token_counts, int ranks) {
-  return fill_bins(batch, token_counts, ranks, [](const std::vector<int64_t>& loads, int64_t) -> size_t {
-    return std::ranges::min_element(loads) - loads.begin();
+  using Load = std::pair<int64_t, size_t>;  // tokens, and the rank
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
+  for (int rank = 0; rank < ranks; ++rank) lightest.emplace(0, rank);
+  return fill_bins(batch, token_counts, ranks, [&](const std::vector<int64_t>&, int64_t tokens) {
+    const auto [load, rank] = lightest.top();
+    lightest.pop();
+    lightest.emplace(load + tokens, rank);
+    return rank;
   });
 }
 
