@@ -61,17 +61,17 @@ class HostCollective {
     constexpr size_t kOpeningBytes = 32000;
     std::vector<std::string> openings(letters.size());
     std::vector<std::string> texts(senders.size(), std::string(sizeof(Length) + kOpeningBytes, '\0'));
-    std::vector<Send> sends;
-    std::vector<Receive> receives;
+    std::vector<Send> sends(letters.size());
+    std::vector<Receive> receives(senders.size());
     for (size_t i = 0; i < letters.size(); ++i) {
       const Length length = letters[i].text.size();
       openings[i]
           .assign(reinterpret_cast<const char*>(&length), sizeof length)
           .append(letters[i].text.substr(0, kOpeningBytes));
-      sends.push_back({letters[i].peer, std::as_bytes(std::span(openings[i]))});
+      sends[i] = {letters[i].peer, std::as_bytes(std::span(openings[i]))};
     }
     for (size_t i = 0; i < senders.size(); ++i)
-      receives.push_back({senders[i], std::as_writable_bytes(std::span(texts[i]))});
+      receives[i] = {senders[i], std::as_writable_bytes(std::span(texts[i]))};
     exchange(sends, receives, kHostTag, vitals_.progress);
 
     const auto rest = [&](auto bytes) { return bytes.subspan(std::min(bytes.size(), kOpeningBytes)); };
