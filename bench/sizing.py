@@ -95,6 +95,7 @@ COLUMNS = [
     "Expert size",
     "Shard size",
     "Recomputes",
+    "Two at a time",
     "GiB per rank",
     "Gathered, GiB",
     "All-to-all, GiB",
@@ -125,13 +126,14 @@ class Plan:
     def cells(self, ranks: int, is_auto: bool) -> list[str]:
         total = f"{self.gib('total'):.1f}"
         if "It fits" not in self.text:
-            return ["`auto`" if is_auto else "1", "", "", f"{total}: does not fit", "", "", "", "", ""]
+            return ["`auto`" if is_auto else "1", "", "", "", f"{total}: does not fit", "", "", "", "", ""]
         *_, least, most = self.seconds()
         rates = [float(f"{ranks * EXAMPLES * LENGTH / 1000 / seconds:.2g}") for seconds in (most, least)]
         return [
             f"`auto`: {self.ranks_that('divide')}" if is_auto else "1",
             str(self.ranks_that("share")),
             "Yes" if "with recomputation" in self.text else "No",
+            "Yes" if "two at a time" in self.text else "" if self.ranks_that("divide") == 1 else "No",
             total,
             f"{self.gib('gathered'):.0f}",
             f"{self.gib('all-to-all'):.0f}",

@@ -105,6 +105,14 @@ void Parameters::freeze(const Parameters& other) {
   make_views();
 }
 
+void Parameters::move_to(at::Device device) {
+  if (!values_.defined() || values_.device() == device) return;
+  values_ = values_.to(device);
+  working_ = values_.to(working_.scalar_type());
+  if (gradients_.defined()) gradients_ = gradients_.to(device);
+  make_views();
+}
+
 void Parameters::make_views() {
   std::array next = {regions_[kCommon].first, regions_[kDivided].first};
   for (Parameter& parameter : parameters_) {

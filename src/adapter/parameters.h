@@ -111,6 +111,7 @@ class Parameters {
   void share(const Parameters& other);
   // Another: takes a copy of the present values of `other`, and has no gradients.
   void freeze(const Parameters& other);
+  void move_to(at::Device device);
   // Updates the copy in the activation dtype. Call it whenever values() has changed.
   void refresh_working() const;
 

@@ -20,7 +20,7 @@ using Kind = CheckpointChoice::Kind;
 
 // Every rank needs all of these groups, which are spread over the files of many ranks. So each slice is read
 // by the rank that verifies its file, and sent to the others.
-constexpr std::array<std::string_view, 2> kCommonGroups = {"reference_logps/", "tokenizer/"};
+constexpr std::array kCommonGroups = {kReferenceValuesGroup, kTokenizerGroup};
 
 int verifier_of(int64_t file, const dist::Job& job) {
   return static_cast<int>(file % job.size());
@@ -36,6 +36,7 @@ class StoredCheckpoint final : public Checkpoint {
   const fs::path& folder() const override { return folder_; }
   const CheckpointState& state() const override { return manifest_.state; }
   int ranks() const override { return static_cast<int>(manifest_.files.size()); }
+  void close_files() const override { files_.close(); }
   std::string location() const override { return folder_.string(); }
   const std::vector<TensorInfo>& tensors() const override { return manifest_.tensors; }
 

@@ -23,6 +23,9 @@ using Fingerprints = std::map<std::string, std::string>;
 inline constexpr std::string_view kAdapterGroup = "adapter/";
 // And the values that they started with, if those make the objective's reference model.
 inline constexpr std::string_view kReferenceGroup = "reference/";
+// Every rank needs the whole of these two.
+inline constexpr std::string_view kReferenceValuesGroup = "reference_logps/";
+inline constexpr std::string_view kTokenizerGroup = "tokenizer/";
 
 // All that a checkpoint holds besides tensors. It is the same on every rank; rank 0's is stored.
 struct CheckpointState {
@@ -46,6 +49,8 @@ class Checkpoint : public TensorSource {
   virtual const fs::path& folder() const = 0;
   virtual const CheckpointState& state() const = 0;
   virtual int ranks() const = 0;  // the number of ranks that wrote it
+  // A later read opens them again. The members of a sweep would otherwise use up the file descriptors.
+  virtual void close_files() const = 0;
 };
 
 // Collective. Null if the checkpoint is damaged, which `damage` then describes.

@@ -158,13 +158,7 @@ struct CheckpointWriter::State {
     lease.check();
     const fs::path folder = checkpoint_folder(lease.output(), manifest.state.step);
     spare_if_added_to(folder);
-    if (fs::exists(fs::symlink_status(folder))) {
-      draft->commit();
-    } else {
-      // Each rank has synced its file. DraftFolder::commit would open and sync them all again, in turn.
-      sync_path(draft->path());
-      rename_durably(draft->path(), folder);
-    }
+    draft->commit_synced();
     if (keep) prune(lease.output(), *keep, manifest.state.best_step());
     return "committed";
   }

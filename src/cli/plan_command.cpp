@@ -189,7 +189,8 @@ void print_cost(const UpdateCost& cost, const Hardware& hardware) {
   fmt::print(", {:g} GB/s within a node and {:g} GB/s between nodes:\n", speeds.link / kGiga,
              speeds.network / kGiga);
   fmt::print(
-      "  {:.3g} s of compute and {:.3g} s of traffic: from {:.3g} s if they overlap, to {:.3g} s if not.\n",
+      "  {:.3g} s of compute and {:.3g} s of traffic: from {:.3g} s if they overlap where they can, to "
+      "{:.3g} s if not.\n",
       cost.compute_seconds, cost.wire_seconds(), cost.least_seconds(), cost.most_seconds());
 }
 

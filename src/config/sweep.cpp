@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <regex>
-#include <set>
 
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -78,15 +77,25 @@ std::string words_of(const Json& value) {
   return words.empty() ? "none" : fmt::to_string(fmt::join(words, "+"));
 }
 
-// "learning_rate-0.0001_r-8". A hash tells apart the names that are cut short, or taken.
-std::string name_for(const Json& values, const std::set<std::string>& taken) {
+// "learning_rate-0.0001_r-8".
+std::string name_for(const Json& values) {
   static const std::regex unsafe("[^A-Za-z0-9_.+-]+");
   std::vector<std::string> parts;
   for (const auto& [key, value] : values.items())
     parts.push_back(key.substr(key.rfind('.') + 1) + "-" + words_of(value).substr(0, kLongestName));
-  std::string name = std::regex_replace(fmt::to_string(fmt::join(parts, "_")), unsafe, "-");
-  if (name.size() < kLongestName && !taken.contains(name)) return name;
-  return name.substr(0, kLongestName) + "-" + hash_hex(values.dump()).substr(0, 8);
+  return std::regex_replace(fmt::to_string(fmt::join(parts, "_")), unsafe, "-");
+}
+
+// A hash tells apart the names that are cut short, or alike. So the order of the values decides no name.
+std::vector<std::string> distinct_names(const std::vector<Json>& members) {
+  std::vector<std::string> plain;
+  std::ranges::transform(members, std::back_inserter(plain), name_for);
+  std::vector<std::string> names = plain;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (plain[i].size() >= kLongestName || std::ranges::count(plain, plain[i]) > 1)
+      names[i] = plain[i].substr(0, kLongestName) + "-" + hash_hex(members[i].dump()).substr(0, 8);
+  }
+  return names;
 }
 
 void move_into(Config& member, const std::string& name) {
@@ -107,8 +116,7 @@ Config expand_sweep(const Collector& collected, const std::vector<Key>& keys, co
   std::ranges::sort(swept_keys, {}, [&](const std::string& key) { return find_key(keys, key); });
 
   Config whole;
-  std::set<std::string> names;
-  std::set<std::string> combinations;
+  std::vector<Json> combinations;
   for (size_t index = 0; index < count; ++index) {
     Collector own = collected;
     for (size_t stride = count; const SweptKey& swept : collected.sweep) {
@@ -121,13 +129,15 @@ Config expand_sweep(const Collector& collected, const std::vector<Key>& keys, co
     const std::vector<Key> its_keys = schema(member);
     Json values = Json::object();
     for (const std::string& key : swept_keys) values[key] = find_key(its_keys, key)->field.get();
-    if (!combinations.insert(values.dump()).second) {
+    if (std::ranges::count(combinations, values) > 0) {
       throw InputError("{}: sweep has two members with the same values, {}. List each value once",
                        collected.sweep.front().list.origin, brief(values));
     }
-    move_into(member, *names.insert(name_for(values, names)).first);
+    combinations.push_back(std::move(values));
     whole.members.push_back(std::move(member));
   }
+  for (size_t index = 0; const std::string& name : distinct_names(combinations))
+    move_into(whole.members[index++], name);
   return whole;
 }
 

@@ -133,12 +133,12 @@ int64_t sum_of(std::span<const int64_t> examples, std::span<const int32_t> token
 }
 
 std::vector<Round> cut_rounds(std::span<const int64_t> share, std::span<const int32_t> token_counts,
-                              int64_t token_budget, int64_t round_budget) {
+                              int64_t token_budget, int64_t round_budget, int64_t most) {
   std::vector<Round> rounds;
   int64_t tokens = 0;
   for (ExampleIndices& micro_batch : cut_micro_batches(share, token_counts, token_budget)) {
     const int64_t size = sum_of(micro_batch, token_counts);
-    if (rounds.empty() || tokens + size > round_budget) {
+    if (rounds.empty() || tokens + size > round_budget || std::ssize(rounds.back()) == most) {
       rounds.emplace_back();
       tokens = 0;
     }

@@ -63,10 +63,11 @@ std::vector<ExampleIndices> deal_to_ranks(std::span<const int64_t> batch,
 std::vector<ExampleIndices> cut_micro_batches(std::span<const int64_t> share,
                                               std::span<const int32_t> token_counts, int64_t token_budget);
 
-// cut_rounds() groups those micro-batches into rounds of at most `round_budget` tokens. A round always has at
-// least one micro-batch, even if that is over the budget.
+// cut_rounds() groups those micro-batches into rounds of at most `round_budget` tokens, and of at most `most`
+// micro-batches unless that is 0. A round always has at least one micro-batch, even if that is over the
+// budget.
 using Round = std::vector<ExampleIndices>;
 std::vector<Round> cut_rounds(std::span<const int64_t> share, std::span<const int32_t> token_counts,
-                              int64_t token_budget, int64_t round_budget);
+                              int64_t token_budget, int64_t round_budget, int64_t most = 0);
 
 }  // namespace upcast

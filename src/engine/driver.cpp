@@ -152,7 +152,7 @@ void Driver::run_lanes(const PlacedStage* stage, std::span<Lane> lanes,
            (exchanges ? lane->task == first.task : lane->shares_from == first.shares_from);
          ++lane)
       bodies.emplace_back([&run, own = &*lane] { run(*own); });
-    exchanges ? run_in_turns(bodies, kOverlappingLanes) : shared_.run(bodies);
+    exchanges ? run_in_turns(bodies, plan_.lanes) : shared_.run(bodies);
   }
 }
 

@@ -34,10 +34,11 @@ PackedBatch Engine::pack(const TokenStore& store, std::span<const int64_t> examp
   std::iota(places.begin(), places.end(), 0);
 
   const std::vector<ExampleIndices> shares = deal_to_ranks(places, lengths, platform().job.size());
+  const MemoryPlan& plan = walker_.plan;
   std::vector<Round> mine;
   for (int rank = 0; rank < platform().job.size(); ++rank) {
-    std::vector<Round> rounds =
-        cut_rounds(shares[rank], lengths, walker_.plan.micro_batch_tokens, walker_.plan.round_tokens);
+    std::vector<Round> rounds = cut_rounds(shares[rank], lengths, plan.micro_batch_tokens, plan.round_tokens,
+                                           plan.round_micro_batches);
     batch.rounds.resize(std::max(batch.rounds.size(), rounds.size()));
     batch.most_micro_batches.resize(batch.rounds.size());
     for (size_t round = 0; round < rounds.size(); ++round)

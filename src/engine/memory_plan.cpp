@@ -5,7 +5,6 @@
 #include "dist/gather_cache.h"
 #include "kernels/arithmetic.h"
 #include "kernels/spare.h"
-#include "src/support/error.h"
 
 namespace upcast {
 namespace {
@@ -13,17 +12,6 @@ namespace {
 constexpr int64_t kMiB = int64_t{1} << 20;
 // The resident set of a rank that has loaded LibTorch's CUDA build and trains a model of negligible size.
 constexpr int64_t kProgramBytes = 400 * kMiB;
-
-// Larger micro-batches gain no speed, and below the smaller size recomputation is the cheaper way to fit.
-struct MicroBatchRange {
-  int64_t largest;
-  int64_t smallest;
-  int64_t starving;  // up to here, a product's time goes into reading its weights
-};
-
-MicroBatchRange useful_micro_batches(at::DeviceType device) {
-  return device != at::kCPU ? MicroBatchRange{16384, 2048, 512} : MicroBatchRange{512, 256, 128};
-}
 
 int64_t spare_columns(const Model& model, const Hardware& hardware) {
   if (hardware.device == at::kCPU || hardware.compute == kernels::Compute::fp16) return 0;
@@ -94,7 +82,7 @@ const MemoryModel::Sizes& MemoryModel::sizes(int expert_size) const {
     if (expert_size > 1) pass.experts = &experts;
     for (const PlacedStage& placed : model_.stages()) {
       const Footprint own = placed.stage->footprint(pass);
-      if (!set.is_reference) all.kept += own.kept;
+      (set.is_reference ? all.kept_of_references : all.kept) += own.kept;
       all.shared += own.shared;
       largest = {std::max(largest.kept, own.kept), std::max(largest.temporary, own.temporary),
                  std::max(largest.scratch, own.scratch)};
@@ -130,8 +118,7 @@ int64_t MemoryModel::micro_batch(const MemoryPlan& plan) const {
 int64_t MemoryModel::tokens_in_a_block(const MemoryPlan& plan) const {
   const int64_t tokens = micro_batch(plan);
   const int64_t sets = std::ssize(model_.adapters());
-  if (plan.expert_size > 1 && (plan.recompute || !workload_.training))
-    return tokens < workload_.rank_tokens ? tokens * static_cast<int64_t>(kOverlappingLanes) : tokens;
+  if (plan.lanes > 1) return plan.lanes * tokens;
   return std::max(
       tokens, std::min(plan.micro_batch_tokens, sets * std::min(plan.sharing_tokens, workload_.rank_tokens)));
 }
@@ -153,9 +140,11 @@ MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
 
   const int64_t tokens = micro_batch(plan);
   const int64_t at_once = tokens_in_a_block(plan);
+  const int64_t kept_by_all_blocks =
+      plan.lanes * tokens * all.kept + std::min(tokens, plan.sharing_tokens) * all.kept_of_references;
   bytes.activations =
-      std::max(tokens, plan.round_tokens) * round_bytes_per_token(plan) +
-      (plan.recompute || !workload_.training ? at_once * all.largest.kept : tokens * all.kept);
+      std::max(plan.lanes * tokens, plan.round_tokens) * round_bytes_per_token(plan) +
+      (plan.recompute || !workload_.training ? at_once * all.largest.kept : kept_by_all_blocks);
   bytes.scratch = at_once * all.largest.temporary + all.largest.scratch;
 
   for (const AdapterSet& set : model_.adapters()) {
@@ -184,120 +173,13 @@ MemoryEstimate MemoryModel::estimate(const MemoryPlan& plan) const {
   return bytes;
 }
 
-std::vector<int> MemoryModel::shard_sizes() const {
-  const ShardSize& wanted = config_.parallel.shard_size;
-  const int ranks = hardware_.ranks;
-  if (wanted.kind == ShardSize::Kind::all) return {ranks};
-  if (wanted.kind == ShardSize::Kind::node) return {hardware_.node_size};
-  if (wanted.kind == ShardSize::Kind::fixed) {
-    if (ranks % wanted.ranks != 0) {
-      throw InputError(
-          "parallel.shard_size is {}, which does not divide the job's {} rank(s). "
-          "Use a divisor, or auto",
-          wanted.ranks, ranks);
-    }
-    return {static_cast<int>(wanted.ranks)};
-  }
-  std::vector<int> sizes;
-  for (int size = hardware_.node_size; size <= ranks; size += hardware_.node_size) {
-    if (ranks % size == 0) sizes.push_back(size);
-  }
-  return sizes;
-}
-
-std::vector<int> MemoryModel::expert_sizes() const {
-  const std::vector<LayerFacts::Experts>& layers = model_.facts().experts;
-  if (layers.empty()) return {1};
-  for (const AdapterSet& set : model_.adapters()) {
-    if (set.parameters.values().defined() && set.parameters.has_experts())
-      return {set.parameters.placement().experts.size};
-  }
-  const int ranks = hardware_.ranks;
-  if (const std::optional<int64_t> wanted = config_.parallel.expert_size) {
-    if (ranks % *wanted == 0) return {static_cast<int>(*wanted)};
-    throw InputError(
-        "parallel.expert_size is {}, which does not divide the job's {} rank(s). Use a divisor, or auto",
-        *wanted, ranks);
-  }
-  std::vector<int> sizes;
-  for (int size = 1; size <= std::min<int64_t>(ranks, layers.front().count); ++size) {
-    if (ranks % size == 0) sizes.push_back(size);
-  }
-  return sizes;
-}
-
-// From the fastest to the one that needs least memory.
-std::vector<MemoryPlan> MemoryModel::candidates(int shard_size, int expert_size) const {
-  const TrainConfig& train = config_.train;
-  const MicroBatchRange range = useful_micro_batches(hardware_.device);
-  // Only the block inputs that recomputation keeps are offloaded, so offloading turns `recompute: auto` on.
-  const std::optional<bool> wanted = !workload_.training         ? false
-                                     : train.offload_activations ? train.recompute.value_or(true)
-                                                                 : train.recompute;
-  std::vector<MemoryPlan> plans;
-  for (const bool recompute : {false, true}) {
-    if (wanted.value_or(recompute) != recompute) continue;
-    const int64_t smallest = wanted || recompute ? range.smallest / 8 : range.smallest;
-    for (int64_t tokens = range.largest; tokens >= smallest; tokens /= 2) {
-      MemoryPlan plan{.shard_size = shard_size,
-                      .expert_size = expert_size,
-                      .micro_batch_tokens = train.micro_batch_tokens.value_or(tokens),
-                      .recompute = recompute,
-                      .offload = train.offload_activations,
-                      .spare = spare_,
-                      .sharing_tokens = workload_.is_sweep && expert_size == 1 ? range.starving : 0};
-      plan.largest_micro_batch = micro_batch(plan);
-      plans.push_back(plan);
-    }
-  }
-  return plans;
-}
-
-MemoryPlan MemoryModel::choose_with(int expert_size) const {
-  std::vector<MemoryPlan> plans;
-  for (const int shard_size : shard_sizes())
-    std::ranges::copy(candidates(shard_size, expert_size), std::back_inserter(plans));
-  const auto fitting = std::ranges::find_if(plans, [&](const MemoryPlan& plan) { return fits(plan); });
-  if (fitting == plans.end()) return plans.back();
-
-  MemoryPlan plan = *fitting;
-  // Where nothing is gathered, sent or widened, a longer round would cost memory and save nothing.
-  if ((plan.shard_size > 1 || expert_size > 1 || sizes(expert_size).widened > 0) &&
-      (plan.recompute || !workload_.training)) {
-    const int64_t unused = hardware_.usable_bytes() - estimate(plan).total();
-    // Count offloaded inputs as if they stayed on the GPU, or a round could pin any amount of host memory.
-    const int64_t per_token =
-        round_bytes_per_token({.expert_size = expert_size, .recompute = plan.recompute});
-    plan.round_tokens = std::min(workload_.rank_tokens, micro_batch(plan) + unused / per_token);
-  }
-  return plan;
-}
-
-MemoryPlan MemoryModel::choose() const {
-  std::vector<MemoryPlan> plans;
-  for (const int expert_size : expert_sizes()) plans.push_back(choose_with(expert_size));
-  if (plans.size() == 1) return plans.front();
-  const MemoryPlan smallest =
-      std::ranges::min(plans, {}, [&](const MemoryPlan& plan) { return estimate(plan).total(); });
-  std::erase_if(plans, [&](const MemoryPlan& plan) { return !fits(plan); });
-  if (plans.empty()) return smallest;
-
-  // An all-to-all between nodes suffers most from a busy network, so the estimate alone does not decide.
-  const auto leaves_node = [&](const MemoryPlan& plan) {
-    return hardware_.node_size % plan.expert_size != 0;
-  };
-  if (std::ranges::any_of(plans,
-                          [&](const MemoryPlan& plan) { return plan.expert_size > 1 && !leaves_node(plan); }))
-    std::erase_if(plans, leaves_node);
-  return std::ranges::min(plans, {}, [&](const MemoryPlan& plan) { return cost(plan).most_seconds(); });
-}
-
 UpdateCost MemoryModel::cost(const MemoryPlan& plan) const {
   UpdateShape shape{.mesh = {hardware_.ranks, plan.shard_size, plan.expert_size},
                     .units = sizes(plan.expert_size).layout.placed_units(plan.shard_size),
                     .rounds = rounds(plan),
                     .micro_batches = kernels::divide_up(workload_.rank_tokens, micro_batch(plan)),
-                    .recompute = plan.recompute};
+                    .recompute = plan.recompute,
+                    .hides_exchange = plan.lanes > 1};
   for (const AdapterSet& set : model_.adapters()) {
     if (set.is_reference) continue;
     const auto [common, divided] = regions(set, plan);
@@ -308,7 +190,9 @@ UpdateCost MemoryModel::cost(const MemoryPlan& plan) const {
 }
 
 int64_t MemoryModel::rounds(const MemoryPlan& plan) const {
-  return kernels::divide_up(workload_.rank_tokens, std::max(plan.round_tokens, micro_batch(plan)));
+  if (plan.round_tokens >= workload_.rank_tokens) return 1;
+  const int64_t tokens = micro_batch(plan);
+  return kernels::divide_up(workload_.rank_tokens, std::max<int64_t>(plan.round_tokens / tokens, 1) * tokens);
 }
 
 std::vector<std::string> MemoryModel::advice(const MemoryPlan& plan) const {
@@ -319,9 +203,9 @@ std::vector<std::string> MemoryModel::advice(const MemoryPlan& plan) const {
   };
   const bool quantised = std::ranges::any_of(model_.layout().weights(),
                                              [](const Weight& weight) { return weight.format.quantised(); });
-  offer(true, bytes.base, plan.shard_size < hardware_.ranks ? "parallel.shard_size=all" : "more ranks");
   offer(!model_.facts().experts.empty() && config_.parallel.expert_size, bytes.base,
         "parallel.expert_size=auto");
+  offer(true, bytes.base, plan.shard_size < hardware_.ranks ? "parallel.shard_size=all" : "more ranks");
   offer(!quantised, bytes.base, "model.storage=fp8_e4m3 or nf4");
   offer(!plan.recompute, bytes.activations, "train.recompute=true");
   offer(!plan.offload && hardware_.device != at::kCPU, bytes.activations, "train.offload_activations=true");

@@ -27,11 +27,12 @@ struct MemoryPlan {
   int64_t largest_micro_batch = 0;
   // Micro-batches of up to this many tokens share their frozen products with others of their round.
   int64_t sharing_tokens = 0;
+  // With divided experts, this many micro-batches of a round take turns in a block, so that one computes
+  // while the tokens of another travel.
+  int64_t lanes = 1;
+  // The most in a round. 0: as many as round_tokens allows.
+  int64_t round_micro_batches = 0;
 };
-
-// With divided experts, this many micro-batches of a round take turns, so that one computes while the tokens
-// of another travel.
-inline constexpr size_t kOverlappingLanes = 2;
 
 // Bytes per rank, at the peak.
 struct MemoryEstimate {
@@ -67,17 +68,19 @@ class MemoryModel {
   // What depends on the expert size, for the rank that has the most experts.
   struct Sizes {
     BaseLayout layout;
-    int64_t widened = 0;  // the bytes of weights that a visit widens
-    int64_t kept = 0;     // activation bytes per token that all the blocks keep for backward
-    int64_t shared = 0;   // and that stages hand to later ones
-    Footprint largest;    // each figure is the largest of any block
+    int64_t widened = 0;             // the bytes of weights that a visit widens
+    int64_t kept = 0;                // activation bytes per token that all the blocks keep for backward
+    int64_t shared = 0;              // and that stages hand to later ones
+    int64_t kept_of_references = 0;  // if their rows lie in one tensor with those of a set that trains
+    Footprint largest;               // each figure is the largest of any block
   };
 
   const Sizes& sizes(int expert_size) const;
   std::vector<int> shard_sizes() const;
   std::vector<int> expert_sizes() const;
   std::vector<MemoryPlan> candidates(int shard_size, int expert_size) const;
-  MemoryPlan choose_with(int expert_size) const;
+  MemoryPlan with_longest_round(MemoryPlan plan) const;
+  std::vector<MemoryPlan> fitting_plans(int expert_size) const;
   StagePass pass_of(const AdapterSet& set) const;  // for footprints: it has no tensors
   Parameters::Regions regions(const AdapterSet& set, const MemoryPlan& plan) const;
   int64_t micro_batch(const MemoryPlan& plan) const;
@@ -93,6 +96,10 @@ class MemoryModel {
   int64_t trained_sets_;
   mutable std::map<int, Sizes> sizes_;
 };
+
+// That of choose(). It also serves a command that may never load the base, and so accepts a
+// parallel.shard_size that was meant for another job.
+int choose_expert_size(const Model& model, Config config, const Hardware& hardware, const Workload& workload);
 
 // The base as it lies in the memory of a rank with that share of the experts, and that many spare columns.
 BaseLayout layout_in_memory(const Model& model, dist::Share experts, int64_t spare, kernels::Compute compute);

@@ -19,7 +19,7 @@ constexpr double kDivergedValue = 1e3;
 
 // Collective, like the next: a rank may hold only some of the experts.
 double largest_value(dist::Job& job, const Parameters& parameters) {
-  const double own = parameters.size() == 0 ? 0 : parameters.values().abs().max().item<double>();
+  const double own = parameters.values().numel() == 0 ? 0 : parameters.values().abs().max().item<double>();
   double largest = 0;
   for (const std::string& text : job.all_gather(fmt::to_string(own))) {
     const double other = std::strtod(text.c_str(), nullptr);

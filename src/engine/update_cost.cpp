@@ -118,6 +118,7 @@ UpdateCost update_cost(const Model& model, const Hardware& hardware, const Workl
   cost.exchanged = {bytes / ranks * (ranks - 1),
                     wires.all_to_all_seconds(static_cast<double>(bytes), Axis::expert) +
                         static_cast<double>(calls) * kExchangeLatency};
+  if (!shape.hides_exchange) cost.exposed_seconds = cost.exchanged.seconds;
   return cost;
 }
 

@@ -10,4 +10,9 @@ Hdf5File Hdf5Files::operator[](size_t number) const {
   return open_.emplace(number, Hdf5File::open(path_of_(number))).first->second;
 }
 
+void Hdf5Files::close() const {
+  const std::scoped_lock lock(mutex_);
+  open_.clear();
+}
+
 }  // namespace upcast

@@ -16,6 +16,7 @@ class Hdf5Files {
   explicit Hdf5Files(std::function<std::filesystem::path(size_t)> path_of) : path_of_(std::move(path_of)) {}
 
   Hdf5File operator[](size_t number) const;
+  void close() const;
 
  private:
   std::function<std::filesystem::path(size_t)> path_of_;

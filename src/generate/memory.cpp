@@ -68,7 +68,8 @@ int64_t GenerationMemory::slots(const MemoryPlan& plan, bool beside_training) co
   const MemoryPlan one_micro_batch{.shard_size = plan.shard_size,
                                    .expert_size = plan.expert_size,
                                    .micro_batch_tokens = plan.micro_batch_tokens,
-                                   .spare = plan.spare};
+                                   .spare = plan.spare,
+                                   .lanes = plan.lanes};
   int64_t used = MemoryModel(model_, config_, hardware_, workload_).estimate(one_micro_batch).total();
   if (beside_training)
     used += MemoryModel(model_, config_, hardware_, {.training = true}).estimate(plan).moments;

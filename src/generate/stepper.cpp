@@ -21,6 +21,7 @@ Stepper::Stepper(Walker& walker, const AdapterSet& set, Caches caches, const ker
       model_(walker.model),
       base_(walker.base),
       spare_(walker.plan.spare),
+      lanes_at_once_(walker.plan.lanes),
       experts_(expert_group(walker.platform, walker.mesh, walker.plan)),
       set_(set),
       caches_(std::move(caches)),
@@ -63,7 +64,7 @@ void Stepper::forward(const PlacedStage& stage, const StagePass& pass,
   }
   std::vector<std::function<void()>> bodies;
   for (std::optional<Lane>& lane : lanes) bodies.emplace_back([&] { run(lane); });
-  run_in_turns(bodies, kOverlappingLanes);
+  run_in_turns(bodies, lanes_at_once_);
 }
 
 // Returns the logits of all the lanes' sequences, or nothing if there are none.

@@ -25,6 +25,7 @@ class Stepper {
   const Model& model_;
   FrozenBase& base_;
   int64_t spare_;
+  int64_t lanes_at_once_;
   std::optional<ExpertGroup> experts_;
   const AdapterSet& set_;
   Caches caches_;

@@ -4,6 +4,7 @@
 
 #include "dist/communicator.h"
 #include "dist/placement.h"
+#include "dist/together.h"
 #include "kernels/random.h"
 #include "src/base/codecs/codec.h"
 #include "src/base/loader.h"
@@ -28,13 +29,14 @@ Matrix moved(Matrix matrix, at::Device device) {
 }
 
 // Collective. Each rank reads one part, straight into its place.
-at::Tensor gather_unit(dist::Job& job, dist::Communicator& group, at::Device device,
-                       const kernels::Kernels& kernels, const BaseLayout& layout, int unit, int64_t size) {
+at::Tensor gather_unit(dist::Communicator& group, at::Device device, const kernels::Kernels& kernels,
+                       const BaseLayout& layout, int unit, int64_t size,
+                       const std::function<void()>& wait_for_writer) {
   const dist::Shard shard = dist::shard_of(size, group.rank(), group.size());
   at::Tensor all = at::empty({shard.stride * group.size()}, at::TensorOptions(device).dtype(at::kByte));
   const at::Tensor mine = all.narrow(0, shard.stride * group.rank(), shard.stride);
   Loader(layout, device, kernels).load(unit, shard.offset, mine);
-  job.barrier();  // rank 0 may still be writing, for longer than a collective should wait
+  wait_for_writer();  // which may take longer than a collective should wait
   group.all_gather(all, mine)->wait();
   group.synchronize();
   return all;
@@ -199,6 +201,15 @@ MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernel
   std::vector<std::vector<const Piece*>> pieces_of(layout.weights().size());
   for (const Piece& piece : plan.pieces) pieces_of[piece.weight].push_back(&piece);
 
+  // Every rank throws the writer's error, so that a sweep can go on with its other members.
+  std::exception_ptr failure;
+  const auto wait_for_writer = [&] {
+    dist::together(job, [&] {
+      if (failure) std::rethrow_exception(failure);
+      return "";
+    });
+  };
+
   const auto group = dist::make_world(job, device);
   const std::vector<int64_t> sizes = layout.unit_sizes();
   for (int unit = 0; unit < layout.units(); ++unit) {
@@ -206,15 +217,21 @@ MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernel
     if (std::ranges::all_of(weights, [&](int index) { return pieces_of[index].empty(); })) continue;
     if (options.check_stop) options.check_stop();
     job.set_activity("merging " + layout.unit_name(unit));
-    const UnitView view(layout, unit, gather_unit(job, *group, device, kernels, layout, unit, sizes[unit]));
+    const UnitView view(layout, unit,
+                        gather_unit(*group, device, kernels, layout, unit, sizes[unit], wait_for_writer));
     if (!writer) continue;
-    for (const int index : weights) {
-      for (const Piece* piece : pieces_of[index]) writer->write(*piece, view.matrix({unit, index}));
+    try {
+      for (const int index : weights) {
+        for (const Piece* piece : pieces_of[index]) writer->write(*piece, view.matrix({unit, index}));
+      }
+    } catch (const NumericalError&) {
+      failure = std::current_exception();
     }
   }
 
   MergeReport report{options.settings};
-  if (writer) {
+  wait_for_writer();
+  dist::on_rank_zero(job, [&] {
     job.set_activity("writing the merged model");
     for (const Piece& piece : plan.pieces) {
       const Weight& weight = layout.weights()[piece.weight];
@@ -223,8 +240,8 @@ MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernel
     }
     for (const TensorInfo& tensor : plan.copies) writer->copy(tensor);
     report = writer->finish();
-  }
-  job.barrier();
+    return "";
+  });
   return report;
 }
 

@@ -69,7 +69,7 @@ std::vector<Cohort> form_cohorts(std::span<const Candidate> candidates) {
 }
 
 int expert_size_for(const Candidate& run) {
-  return MemoryModel(*run.built.model, run.config, run.hardware, run.workload).choose().expert_size;
+  return choose_expert_size(*run.built.model, run.config, run.hardware, run.workload);
 }
 
 std::string member_name(const Config& member) {

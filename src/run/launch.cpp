@@ -170,6 +170,7 @@ void Launch::open(const Platform& platform, KnownBases& known) {
                              }});
   is_idle_ = has_nothing_to_do(*training_, folder_);
   outcome_ = {progress.ending(config_).value_or(Ending::interrupted), progress, folder_.summary};
+  if (start_.checkpoint) start_.checkpoint->close_files();
 }
 
 std::vector<const TokenStore*> Launch::stores() const {
@@ -196,6 +197,7 @@ Trained Launch::trained() const {
 void Launch::load(int expert_size) {
   load_adapter(platform(), config_, start_, *base_, built_, expert_size);
   start_.share.clear();
+  if (start_.checkpoint) start_.checkpoint->close_files();
   // Now, rather than fail after training.
   dist::on_rank_zero(job_, "checking the outputs", [&] {
     check_export(trained());
@@ -230,6 +232,11 @@ void Launch::train(Engine& engine, const TrainingPlan& plan, Trace* trace) {
     write_summary(config_, outcome_, /*outputs_written=*/false);
     return "";
   });
+}
+
+void Launch::move_parameters_to(at::Device device) {
+  for (size_t set = 0; set < model().adapters().size(); ++set)
+    built_.model->adapter(set).parameters.move_to(device);
 }
 
 const Outcome& Launch::finish() {

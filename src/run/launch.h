@@ -38,6 +38,8 @@ class Launch {
 
   // Whether finish() may merge, which loads the base again.
   bool may_merge() const { return config_.merge.after_training; }
+  // So that they leave the device to the merges of other runs, and come back for finish().
+  void move_parameters_to(at::Device device);
   // Writes the outputs that are owed, the summary and the report. Returns how the run ended.
   const Outcome& finish();
 

@@ -11,7 +11,6 @@ namespace upcast {
 namespace {
 
 // The group of a checkpoint's tensors that holds the tokenizer's files, as bytes.
-constexpr std::string_view kTokenizerGroup = "tokenizer/";
 
 }  // namespace
 

@@ -131,7 +131,12 @@ void Sweep::train_cohort(Cohort cohort, std::span<Member* const> members) {
   }
   cohort.model.reset();
   for (Member* member : members) {
-    if (member->launch) as_member(member->name, [&] { finish(*member); });
+    if (member->launch) member->launch->move_parameters_to(at::kCPU);
+  }
+  for (Member* member : members) {
+    if (!member->launch) continue;
+    member->launch->move_parameters_to(member->launch->platform().device());
+    as_member(member->name, [&] { finish(*member); });
   }
 }
 
@@ -178,11 +183,17 @@ void Sweep::pass_on_stop_file(std::span<Member* const> members) const {
 }
 
 void Sweep::finish(Member& member) {
+  pass_on_stop_file(std::array{&member});
   Outcome outcome{};
   try {
     outcome = member.launch->finish();
   } catch (const MergeRefused& error) {
     return fail(member, kExitBadInput, error.what());
+  } catch (const NumericalError& error) {
+    return fail(member, kExitNumerical, error.what());
+  } catch (const StoppedError& error) {
+    info("{}", error.what());
+    outcome.ending = Ending::interrupted;
   }
   if (outcome.has_diverged()) return fail(member, kExitNumerical, diverged_error(outcome.progress).what());
   is_stopped_ |= outcome.ending == Ending::interrupted;

@@ -253,6 +253,10 @@ DraftFolder::~DraftFolder() {
 
 void DraftFolder::commit() {
   for (const auto& entry : fs::recursive_directory_iterator(path_)) sync_path(entry.path());
+  commit_synced();
+}
+
+void DraftFolder::commit_synced() {
   sync_path(path_);
   if (!fs::exists(destination_)) {
     rename_durably(path_, destination_);

@@ -87,6 +87,8 @@ class DraftFolder {
   const fs::path& path() const { return path_; }  // write here
   // Syncs every file, then renames. It deletes what is at the destination, so first set aside what must stay.
   void commit();
+  // The same, if each file has been synced by its writer.
+  void commit_synced();
 
  private:
   fs::path destination_;

@@ -53,7 +53,7 @@ int expert_size_to_evaluate(const Platform& platform, const Config& config, cons
     workload = workload_of(std::array{&store}, config.train.global_batch_size, platform.job.size(),
                            /*training=*/false, model.facts().can_share_prompts);
   }
-  return MemoryModel(model, config, platform.hardware(), workload).choose().expert_size;
+  return choose_expert_size(model, config, platform.hardware(), workload);
 }
 
 std::vector<Evaluation> evaluate_model(const Platform& platform, const Config& config, const Model& model,

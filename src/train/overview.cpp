@@ -87,11 +87,11 @@ std::string describe(const MemoryPlan& plan) {
   const bool divides = plan.expert_size > 1;
   const char* whole = divides ? "rest" : "base";
   return fmt::format(
-      "{}{}; micro-batches of up to {} tokens, {} recomputation{}",
+      "{}{}; micro-batches of up to {} tokens, {}{} recomputation{}",
       divides ? fmt::format("{} ranks divide each layer's experts among them. ", plan.expert_size) : "",
       plan.shard_size == 1 ? fmt::format("Each rank holds {}", divides ? "all the rest" : "the whole base")
                            : fmt::format("{} ranks share each copy of the {}", plan.shard_size, whole),
-      plan.micro_batch_tokens, plan.recompute ? "with" : "without",
+      plan.micro_batch_tokens, plan.lanes > 1 ? "two at a time, " : "", plan.recompute ? "with" : "without",
       plan.recompute && plan.offload ? " from inputs in host memory" : "");
 }
 

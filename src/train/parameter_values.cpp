@@ -81,12 +81,20 @@ void set_parameters(const Platform& platform, const Parameters& parameters,
   parameters.refresh_working();
 }
 
+// Neighbours lie in the same files, so each rank takes those that start in its share of the bytes.
 NamedTensors read_share(const dist::Job& job, const Checkpoint& checkpoint) {
+  std::vector<const TensorInfo*> parameters;
+  int64_t bytes = 0;
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    if (!tensor.name.starts_with(kAdapterGroup) && !tensor.name.starts_with(kReferenceGroup)) continue;
+    parameters.push_back(&tensor);
+    bytes += tensor.bytes();
+  }
+  const dist::Range own = dist::Share{job.rank(), job.size()}.of(bytes + 1);  // the last may be empty
   NamedTensors share;
-  for (int turn = 0; const TensorInfo& tensor : checkpoint.tensors()) {
-    const bool is_parameter =
-        tensor.name.starts_with(kAdapterGroup) || tensor.name.starts_with(kReferenceGroup);
-    if (is_parameter && turn++ % job.size() == job.rank()) share[tensor.name] = checkpoint.read(tensor.name);
+  for (int64_t start = 0; const TensorInfo* tensor : parameters) {
+    if (own.first <= start && start < own.end()) share[tensor->name] = checkpoint.read(tensor->name);
+    start += tensor->bytes();
   }
   return share;
 }

@@ -99,7 +99,7 @@ void TaskRunner::survey(Engine& engine, std::span<Task> tasks, const Walk& walk,
 
 std::optional<SavedTensor> TaskRunner::saved(const std::string& model) const {
   if (!kept_.defined()) return std::nullopt;
-  return SavedTensor{"reference_logps/" + Hasher().add(model).add(fingerprint_).hex(), kept_};
+  return SavedTensor{std::string(kReferenceValuesGroup) + Hasher().add(model).add(fingerprint_).hex(), kept_};
 }
 
 void TaskRunner::restore(const Checkpoint& checkpoint, const std::string& model) {

@@ -104,6 +104,7 @@ Trainer::Trainer(Engine& engine, const Training& training, const TrainingPlan& p
     train_.restore(*training.resumed, training.base);
     if (eval_) eval_->restore(*training.resumed, training.base);
     if (scaler_.enabled() && progress_.scaler) scaler_.restore(*progress_.scaler);
+    training.resumed->close_files();
   }
   engine_.should_stop = [this] {
     return stop_reason(config_, job_.rank() == 0, !ignores_time_limit_).has_value();

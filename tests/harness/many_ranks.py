@@ -89,12 +89,12 @@ def count_training(job, ranks, overrides=()):
     return count_calls([PROGRAM, "train", job.config, *overrides], ranks, job.folder)
 
 
-def train_and_resume(job, ranks, on_resume=()):
+def train_and_resume(job, ranks):
     """Starts the run afresh, stops it, and finishes it from its saved base. Returns both launches' counts."""
     shutil.rmtree(job.output, ignore_errors=True)
     first = count_training(job, ranks, [f"train.stop_after_steps={STOP}"])
     hidden = (job.folder / "model").rename(job.folder / "hidden")
     try:
-        return first, count_training(job, ranks, on_resume)
+        return first, count_training(job, ranks)
     finally:
         hidden.rename(job.folder / "model")

@@ -153,6 +153,24 @@ def test_the_nan_report_names_the_expert_its_rank_and_an_example(make_job, tiny_
     compare.assert_nan_report(job.run(status=3, ranks=3), "forward", "train.jsonl", None, *words)
 
 
+def test_the_nan_report_is_made_when_a_rank_has_no_parameters(make_job, tiny_model, tmp_path):
+    name = "model.layers.1.block_sparse_moe.experts.2.w2.weight"
+    three = tiny_model("mixtral", num_local_experts=3)
+    model = edited(three, tmp_path / "model", lambda tensors: tensors[name][0].fill_(math.nan))
+    adapter = {"adapter.target_modules": [], "adapter.target_parameters": EXPERTS}
+    job = make_job(model, adapter | {"data.eval": None, "parallel.expert_size": 4}, adapter=False)
+    assert "expert 2" in job.run(status=3, ranks=4).stderr
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_shard_size_for_other_ranks_stops_no_command_that_loads_no_base(make_job, family):
+    job = make_job(family, {"parallel.shard_size": 2, "data.eval": None, "train.max_steps": 2})
+    job.run(ranks=2)
+    assert "nothing to train" in job.run(ranks=None).stderr
+    job.run("merge", ranks=None)
+    assert (job.merged / "config.json").exists()
+
+
 def test_four_ranks_gather_and_hold_a_quarter(make_job, tiny_model):
     model = tiny_model("mixtral", num_local_experts=16)
     adapter = {"target_modules": [], "target_parameters": EXPERTS}

@@ -24,10 +24,7 @@ def counts(job):
     """counts[ranks][launch][rank]. The job's output is that of the larger run."""
     if psutil.virtual_memory().total < 20 << 30:
         unavailable(f"{MANY} ranks need 16 GiB of memory to themselves")
-    return {
-        ranks: many_ranks.train_and_resume(job, ranks, ["parallel.shard_optimizer=true"])
-        for ranks in (FEW, MANY)
-    }
+    return {ranks: many_ranks.train_and_resume(job, ranks) for ranks in (FEW, MANY)}
 
 
 def growth(counts, launch, figure, first_rank=0):

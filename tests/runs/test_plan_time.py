@@ -41,6 +41,14 @@ def test_the_range_is_from_whole_overlap_to_none():
     assert most == pytest.approx(compute + traffic, rel=PRINTED)
 
 
+def test_only_a_second_micro_batch_hides_the_all_to_alls():
+    words = ["parallel.expert_size=8", "train.recompute=true"]
+    two, one = (plan("gpt-oss-120b", 8, *words, f"train.micro_batch_tokens={n}") for n in (4096, 8192))
+    assert "two at a time" in two.text and "two at a time" not in one.text
+    assert two.seconds()[2] == two.seconds()[0] == one.seconds()[0] < one.seconds()[2]
+    assert "4096 tokens, two at a time" in plan("gpt-oss-120b", 8, *words).text
+
+
 def test_twice_the_flops_halve_the_compute():
     compute, traffic, *_ = seconds(16)
     assert seconds(16, "--tflops=800")[:2] == pytest.approx([compute / 2, traffic], rel=PRINTED)

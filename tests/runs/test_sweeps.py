@@ -7,6 +7,7 @@ import shutil
 import signal
 
 import numpy
+import psutil
 import pytest
 import safetensors.numpy
 import yaml
@@ -211,6 +212,33 @@ def test_a_stopped_sweep_goes_on(tmp_path, how):
     assert not list(job.output.rglob("STOP"))
     job.run()
     assert_members_are_their_solos(job)
+
+
+def test_a_stop_file_also_stops_the_merge_of_a_member_that_has_finished(tmp_path):
+    job = make_sweep(tmp_path, {"train.max_steps": [2, 3000]}, {"merge.after_training": True})
+    short = member(job, "max_steps-2")
+    with job.start(ranks=2) as process:
+        wait_until((short.output / "summary.json").exists, process)
+        (job.output / "STOP").touch()
+        assert "[max_steps-2] the merge was stopped" in process.wait(status=75).stderr
+    assert not list(job.output.rglob("STOP"))
+    assert (job.output / "compare.html").exists() and not short.merged.exists()
+    job.run("train", {"sweep.train.max_steps": [2]})
+    assert short.merged.exists()
+
+
+def test_a_resumed_sweep_keeps_no_checkpoint_open(tmp_path):
+    job = make_sweep(
+        tmp_path, {RATE: [1e-4, 2e-4]}, {"train.max_steps": 3000, "checkpoint.every_steps": 3000}
+    )
+    job.run("train", {"train.stop_after_steps": 2})
+    last = member(job, "learning_rate-0.0002")
+    with job.start() as process:
+        wait_until(lambda: (last.output / "metrics.jsonl").read_text().count("\n") > 10, process)
+        held = [file.path for file in psutil.Process(process.popen.pid).open_files()]
+        process.kill()
+    assert any("metrics.jsonl" in path for path in held)
+    assert not [path for path in held if path.endswith(".h5")]
 
 
 def test_samples_and_traces_are_each_members_own(tmp_path):

@@ -58,8 +58,10 @@ TEST(Sweep, TheCommandLineChangesOneEntryOrAll) {
 }
 
 TEST(Sweep, NamesAreDistinctSafeAndShort) {
-  EXPECT_THAT(names_in(sweep_of("sweep: {data.train: [/a/x.jsonl, /b/x.jsonl]}")),
-              ElementsAre("train-x", MatchesRegex("train-x-[0-9a-f]{8}")));
+  const auto alike = names_in(sweep_of("sweep: {data.train: [/a/x.jsonl, /b/x.jsonl]}"));
+  ASSERT_THAT(alike, ElementsAre(MatchesRegex("train-x-[0-9a-f]{8}"), testing::Ne(alike[0])));
+  EXPECT_THAT(names_in(sweep_of("sweep: {data.train: [/b/x.jsonl, /a/x.jsonl]}")),
+              ElementsAre(alike[1], alike[0]));
   EXPECT_THAT(names_in(sweep_of("sweep: {adapter.target_modules: ['../\u00e9 .*', [" + std::string(300, 'q') +
                                 "]]}")),
               ElementsAre("target_modules-..-.-", MatchesRegex("target_modules-q{85}-[0-9a-f]{8}")));
