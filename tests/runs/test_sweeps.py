@@ -238,7 +238,7 @@ def test_a_resumed_sweep_keeps_no_checkpoint_open(tmp_path):
         held = [file.path for file in psutil.Process(process.popen.pid).open_files()]
         process.kill()
     assert any("metrics.jsonl" in path for path in held)
-    assert not [path for path in held if path.endswith(".h5")]
+    assert not [path for path in held if "/checkpoints/" in path]
 
 
 def test_samples_and_traces_are_each_members_own(tmp_path):

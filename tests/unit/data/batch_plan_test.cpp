@@ -168,6 +168,19 @@ TEST(CutMicroBatches, OnlyALoneExamplePassesTheBudgetAndNoTwoPartsCouldBeJoined)
   }
 }
 
+TEST(CutRounds, KeepsToTheTokensAndToTheNumberOfMicroBatches) {
+  const std::vector<int32_t> counts(5, 10);
+  const auto sizes = [&](int64_t tokens, int64_t most) {
+    std::vector<size_t> result;
+    for (const Round& round : cut_rounds(first_indices(5), counts, 10, tokens, most))
+      result.push_back(round.size());
+    return result;
+  };
+  EXPECT_THAT(sizes(0, 0), ElementsAre(1, 1, 1, 1, 1));
+  EXPECT_THAT(sizes(39, 0), ElementsAre(3, 2));
+  EXPECT_THAT(sizes(39, 2), ElementsAre(2, 2, 1));
+}
+
 TEST(CutMicroBatches, AnEmptyShareHasNone) {
   EXPECT_TRUE(cut_micro_batches({}, {}, 16).empty());
 }
