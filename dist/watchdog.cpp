@@ -38,6 +38,9 @@ constexpr int kLastTurn = 8;
 constexpr Duration kReasonWindow = 200ms;
 // How long a Kind::end may take to leave. Most ranks have had no message from its sender, which must connect.
 constexpr Duration kEndWindow = 1s;
+// A launcher that ends a job wakes its frozen ranks, before it kills them. They may have missed the
+// Kind::end, and must not blame the ranks that obeyed it.
+constexpr Duration kThawWindow = 4s;
 // With this many, one child of rank 0 outlives a first host of eight ranks.
 constexpr int kFanOut = 8;
 
@@ -102,7 +105,9 @@ class Watchdog::Thread {
         std::unique_lock lock(mutex_);
         wake_.wait_for(lock, closing_ ? Duration(1ms) : kTick);
         const auto time = std::chrono::steady_clock::now();
-        now_ += std::min(time - std::exchange(last, time), kLongestTick);
+        const Duration gap = time - std::exchange(last, time);
+        now_ += std::min(gap, kLongestTick);
+        if (gap >= timeout()) quiet_until_ = now_ + kThawWindow;
       }
       mailbox_.close();
     } catch (const std::exception& error) {
@@ -251,7 +256,7 @@ class Watchdog::Thread {
 
   // Ends the job with `text` after `delay` and this rank's turn, unless another rank ends it first.
   void speak(Duration delay, int status, std::string text) {
-    const Duration due = now_ + delay + kTurn * std::clamp(rank_ - 1, 0, kLastTurn);
+    const Duration due = std::max(now_ + delay, quiet_until_) + kTurn * std::clamp(rank_ - 1, 0, kLastTurn);
     if (!last_word_ || due < last_word_->due) last_word_ = {due, status, std::move(text)};
   }
 
@@ -294,6 +299,7 @@ class Watchdog::Thread {
   Judge judge_;     // used on rank 0
   Duration now_{};  // the time for which this thread has been running
   Duration next_beat_{};
+  Duration quiet_until_{};
   std::map<int, Watched> watched_;  // the parent, the children and the neighbour
   std::set<int> listeners_;         // the ranks that watch this one, until it has said goodbye to them
   std::string roots_activity_ = "starting";

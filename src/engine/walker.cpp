@@ -3,21 +3,13 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <cstring>
 
+#include "dist/numbers.h"
 #include "src/engine/tally.h"
 #include "src/pass/transfer.h"
 
 namespace upcast {
 namespace {
-
-std::vector<std::vector<double>> all_gather(dist::Job& job, std::span<const double> mine) {
-  std::vector<std::vector<double>> all;
-  for (const std::string& bytes :
-       job.all_gather({reinterpret_cast<const char*>(mine.data()), mine.size_bytes()}))
-    std::memcpy(all.emplace_back(mine.size()).data(), bytes.data(), mine.size_bytes());
-  return all;
-}
 
 // Every rank's report, read from the front.
 class Reports {
@@ -118,7 +110,7 @@ void Walker::run(std::span<WalkRequest* const> requests) {
   for (size_t i = 0; i < tasks.size(); ++i)
     std::ranges::copy(tallies[i].rank_figures(figures_of(i)), std::back_inserter(mine));
 
-  Reports reports(all_gather(platform.job, mine));
+  Reports reports(dist::all_gather_numbers(platform.job, mine));
   const auto peak_memory_bytes = static_cast<int64_t>(reports.take_largest());
   for (WalkRequest* request : requests) {
     request->result = {.stop_requested = reports.take_largest() != 0,

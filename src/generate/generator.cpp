@@ -1,8 +1,8 @@
 #include "src/generate/generator.h"
 
 #include <algorithm>
-#include <cstring>
 
+#include "dist/numbers.h"
 #include "kernels/random.h"
 #include "kernels/ranges.h"
 #include "src/generate/memory.h"
@@ -11,14 +11,6 @@
 
 namespace upcast {
 namespace {
-
-std::vector<std::vector<int64_t>> all_gather(dist::Job& job, std::span<const int64_t> mine) {
-  std::vector<std::vector<int64_t>> all;
-  for (const std::string& bytes :
-       job.all_gather({reinterpret_cast<const char*>(mine.data()), mine.size_bytes()}))
-    std::memcpy(all.emplace_back(bytes.size() / sizeof(int64_t)).data(), bytes.data(), bytes.size());
-  return all;
-}
 
 kernels::Sampling sampling_of(const GenerateConfig& config) {
   return {static_cast<float>(config.temperature), config.top_k, static_cast<float>(config.top_p),
@@ -61,7 +53,7 @@ std::vector<Answer> Generator::answer(const AdapterSet& set, std::span<const Ids
     std::vector<int64_t> report = stepper.run(steps, keys);
     report.push_back(should_stop && should_stop());
 
-    const std::vector<std::vector<int64_t>> reports = all_gather(job, report);
+    const std::vector<std::vector<int64_t>> reports = dist::all_gather_numbers(job, report);
     for (size_t rank = 0; rank < steps.size(); ++rank) {
       for (size_t row = 0; row < steps[rank].size(); ++row)
         scheduler.record(steps[rank][row], reports[rank][row]);

@@ -108,7 +108,7 @@ def test_the_check_goes_on_after_a_failure_and_a_hang(tmp_path):
 
 @pytest.mark.parametrize("wrong", [{"loss": 2.01}, {"grad_norm": 3.0}, {"loss": float("nan")}])
 def test_a_run_that_leaves_the_cpus_figures_fails(check, wrong):
-    updates = [{"loss": 2.0, "grad_norm": 1.0}] * 2
+    updates = [{"step": step, "loss": 2.0, "grad_norm": 1.0} for step in (1, 2)]
     assert "loss within 0" in check.compare(updates, updates, "fp32")
     with pytest.raises(check.Failed, match="at step 2"):
         check.compare([updates[0], updates[1] | wrong], updates, "fp32")

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import safetensors.numpy
 import yaml
-from harness import small_runs
+from harness import launch, small_runs
 from harness.compare import GRAD_NORM_TOLERANCE, LOSS_TOLERANCE
-from harness.launch import run, write_jsonl
+from harness.launch import write_jsonl
 from harness.small_runs import SmallJob, counting, snapshot
 from harness.waiting import wait_until
 
@@ -284,7 +284,7 @@ def test_a_plan_splits_members_that_do_not_fit_together(tmp_path):
     config = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32} | shape
     write_jsonl(tmp_path / "config.json", [config])
     overrides = {"model.path": tmp_path, "adapter.r": 128, "sweep.train.seed": list(range(16))}
-    text = run("plan", "--gpu-memory", "80", overrides=overrides, ranks=None, cwd=tmp_path).stdout
+    text = launch.run("plan", "--gpu-memory", "80", overrides=overrides, ranks=None, cwd=tmp_path).stdout
     sizes = [int(size) for size in re.findall(r"(\d+) of the sweep's 16", text)]
     assert sum(sizes) == 16 and 1 < min(sizes) <= max(sizes) < 16
     assert text.count("It fits") == len(sizes)

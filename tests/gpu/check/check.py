@@ -109,7 +109,8 @@ def compare(found, expected, compute):
         for step, error in enumerate(errors):
             if not error <= tolerance:
                 raise Failed(
-                    f"{key} {found[step][key]:.6g} instead of {expected[step][key]:.6g} at step {found[step]['step']}"
+                    f"{key} {found[step][key]:.6g} instead of {expected[step][key]:.6g} "
+                    f"at step {found[step]['step']}"
                 )
         remarks.append(f"{key} within {max(errors):.1e}")
     return ", ".join(remarks)
