@@ -22,10 +22,10 @@ void require_model_and_data(const Config& config) {
 }
 
 // Before the output's folder is made.
-const Config& checked(const Config& given) {
+fs::path checked_output(const Config& given) {
   if (!fs::exists(given.output) && given.checkpoint.from.kind != CheckpointChoice::Kind::path)
     require_model_and_data(given);
-  return given;
+  return given.output;
 }
 
 RunRecord new_record(dist::Job& job, const Config& config, const ChosenAdapter& start, const OpenedBase& base,
@@ -115,7 +115,7 @@ void report_failure_of(const dist::Job& job, const Config& config, const std::fu
 Launch::Launch(dist::Job& job, const Config& given)
     : job_(job),
       sets_template_(given.set_at.contains("data.chat_template")),
-      lease_(job, checked(given).output, written_by_training(given)),
+      lease_(job, checked_output(given), written_by_training(given)),
       folder_(read_run_folder(job, given.output)),
       start_(choose_training_start(job, given, folder_)),
       config_(start_.config) {
@@ -175,6 +175,7 @@ void Launch::open(const Platform& platform, KnownBases& known) {
 
 std::vector<const TokenStore*> Launch::stores() const {
   std::vector<const TokenStore*> all;
+  all.reserve(stores_.size());
   for (const TokenStore& store : stores_) all.push_back(&store);
   return all;
 }

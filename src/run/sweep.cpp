@@ -211,6 +211,7 @@ int Sweep::end() const {
   dist::on_rank_zero(job_, "comparing the runs", [&] {
     remove_stop_file(config_);
     std::vector<fs::path> runs;
+    runs.reserve(config_.members.size());
     for (const Config& member : config_.members) runs.push_back(member.output);
     const fs::path page = config_.output / kComparisonFile;
     fmt::print("{}", compare_runs(runs, page));

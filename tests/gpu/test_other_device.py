@@ -3,10 +3,12 @@
 import re
 
 import pytest
+import torch
 from harness import compare, reference
 from harness.classifiers import make_labelled
 from harness.families import DISTINCT
 from harness.launch import PROGRAM
+from harness.models import read_tensors
 from harness.preferences import with_objective
 
 
@@ -87,3 +89,13 @@ def test_recent_layers_keep_their_tensors_on_the_device(make_job, family):
     job = make_job(family, settings | {"data.eval": None})
     assert host_waits(job.run(ranks=None)) > 0
     compare.assert_same_metrics(job, reference.train(job))
+
+
+def test_a_sweeps_members_wait_on_the_host_for_their_merges(make_job):
+    job = make_job("llama", {"merge.after_training": True, "train.max_steps": 3})
+    sweep = job.variant("sweep", {"sweep": {"train.max_steps": [2, 3]}})
+    for each in (job, sweep):
+        each.run(ranks=2)
+    merged = read_tensors(sweep.output / "max_steps-3/merged")
+    for name, expected in read_tensors(job.merged).items():
+        torch.testing.assert_close(merged[name], expected, rtol=0, atol=1e-5)

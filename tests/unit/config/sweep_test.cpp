@@ -17,6 +17,7 @@ Config sweep_of(const std::string& yaml, const std::vector<std::string>& overrid
 
 std::vector<std::string> names_in(const Config& sweep) {
   std::vector<std::string> names;
+  names.reserve(sweep.members.size());
   for (const Config& member : sweep.members) names.push_back(member.output.lexically_relative(sweep.output));
   return names;
 }
