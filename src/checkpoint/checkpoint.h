@@ -23,7 +23,7 @@ using Fingerprints = std::map<std::string, std::string>;
 inline constexpr std::string_view kAdapterGroup = "adapter/";
 // And the values that they started with, if those make the objective's reference model.
 inline constexpr std::string_view kReferenceGroup = "reference/";
-// Every rank needs the whole of these two.
+// Every rank needs the whole of these two. The second holds the tokenizer's files, as bytes.
 inline constexpr std::string_view kReferenceValuesGroup = "reference_logps/";
 inline constexpr std::string_view kTokenizerGroup = "tokenizer/";
 

@@ -156,8 +156,7 @@ struct CheckpointWriter::State {
     parse_manifest(text, draft->path());  // check that it parses before it replaces anything
     write_file(draft->path() / kManifestFile, text);
     lease.check();
-    const fs::path folder = checkpoint_folder(lease.output(), manifest.state.step);
-    spare_if_added_to(folder);
+    spare_if_added_to(checkpoint_folder(lease.output(), manifest.state.step));
     draft->commit_synced();
     if (keep) prune(lease.output(), *keep, manifest.state.best_step());
     return "committed";

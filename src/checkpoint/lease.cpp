@@ -240,6 +240,10 @@ void OutputLease::check() const {
       output_.string());
 }
 
+bool has_lease(const fs::path& output) {
+  return !starting_with(lease_of_output(output)).empty();
+}
+
 WriteLease::WriteLease(const fs::path& path, const std::function<void()>& waiting) {
   const fs::path real = real_path(path);
   const fs::path lease = lease_of_path(real);

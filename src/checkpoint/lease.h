@@ -40,6 +40,10 @@ class OutputLease {
   std::unique_ptr<LeaseFile> holder_;  // on rank 0
 };
 
+// A job that trains holds an OutputLease, and one that is killed leaves its file behind. One that fails does
+// not.
+bool has_lease(const std::filesystem::path& output);
+
 // The same kind of lease, on one file or folder that several commands may write. Not collective.
 class WriteLease {
  public:

@@ -7,9 +7,8 @@
 namespace upcast {
 namespace {
 
-void train_alone(Launch& launch) {
+void train_alone(Launch& launch, const Candidate& run) {
   const Platform& platform = launch.platform();
-  const Candidate run = launch.candidate();
   launch.announce();
   const TrainingPlan plan = plan_training(run.hardware, run.config, launch.model(), run.workload);
   launch.check_memory();
@@ -33,8 +32,9 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   const Platform platform(job, launch.config());
   KnownBases known;
   launch.open(platform, known);
-  launch.load(expert_size_for(launch.candidate()));
-  if (!launch.is_idle()) train_alone(launch);
+  const Candidate run = launch.candidate();
+  launch.load(expert_size_for(run));
+  if (!launch.is_idle()) train_alone(launch, run);
   const Outcome& outcome = launch.finish();
   if (outcome.has_diverged()) throw diverged_error(outcome.progress);
   return outcome.ending == Ending::interrupted ? kExitRunAgain : kExitFinished;

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "dist/numbers.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -21,9 +22,8 @@ constexpr double kDivergedValue = 1e3;
 double largest_value(dist::Job& job, const Parameters& parameters) {
   const double own = parameters.values().numel() == 0 ? 0 : parameters.values().abs().max().item<double>();
   double largest = 0;
-  for (const std::string& text : job.all_gather(fmt::to_string(own))) {
-    const double other = std::strtod(text.c_str(), nullptr);
-    if (std::isnan(other) || other > largest) largest = other;
+  for (const std::vector<double>& other : dist::all_gather_numbers<double>(job, {own})) {
+    if (std::isnan(other.front()) || other.front() > largest) largest = other.front();
   }
   return largest;
 }
@@ -34,9 +34,8 @@ std::optional<std::string> first_not_finite(dist::Job& job, const Parameters& pa
     const at::Tensor& values = parameter.*tensor;  // a frozen set has no gradients
     return values.defined() && !values.isfinite().all().item<bool>();
   });
-  size_t first = parameters.all().size();
-  for (const std::string& index : job.all_gather(std::to_string(own - parameters.all().begin())))
-    first = std::min(first, std::stoul(index));
+  const auto index = static_cast<size_t>(own - parameters.all().begin());
+  const size_t first = std::ranges::min(dist::all_gather_numbers<size_t>(job, {index})).front();
   return first < parameters.all().size() ? std::optional(parameters.all()[first].name) : std::nullopt;
 }
 

@@ -41,15 +41,6 @@ void share_out(int64_t bytes, std::span<WalkRequest* const> requests) {
     request->result.gathered_bytes = dist::Share{index++, static_cast<int>(sharing.size())}.of(bytes).size;
 }
 
-}  // namespace
-
-dist::Mesh make_mesh(const Platform& platform, const MemoryPlan& plan) {
-  return {platform.job,
-          platform.device(),
-          *platform.world,
-          {platform.job.size(), plan.shard_size, plan.expert_size}};
-}
-
 FrozenBase load_base(const Platform& platform, dist::Mesh& mesh, const Model& model, const MemoryPlan& plan) {
   dist::Communicator& group = mesh.group(dist::Axis::shard);
   const dist::Share experts = mesh.shape().share(dist::Axis::expert, platform.job.rank());
@@ -58,11 +49,14 @@ FrozenBase load_base(const Platform& platform, dist::Mesh& mesh, const Model& mo
           *platform.kernels};
 }
 
+}  // namespace
+
 Walker::Walker(const Platform& platform, const Model& model, const MemoryPlan& plan)
     : platform(platform),
       model(model),
       plan(plan),
-      mesh(make_mesh(platform, plan)),
+      mesh(platform.job, platform.device(), *platform.world,
+           {platform.job.size(), plan.shard_size, plan.expert_size}),
       base(load_base(platform, mesh, model, plan)),
       driver_(platform, model, mesh, base, plan) {
   platform.keep_freed_memory();

@@ -37,16 +37,9 @@ struct WalkRequest {
   WalkResult result;
 };
 
-// The ranks in the plan's shard and expert groups.
-dist::Mesh make_mesh(const Platform& platform, const MemoryPlan& plan);
-
-// Collective. Loads this rank's share of the model's frozen weights, for any of its adapter sets. `mesh` must
-// outlive the result.
-FrozenBase load_base(const Platform& platform, dist::Mesh& mesh, const Model& model, const MemoryPlan& plan);
-
 class Walker {
  public:
-  // Collective. Loads the base.
+  // Collective. Loads this rank's share of the model's frozen weights, for any of its adapter sets.
   Walker(const Platform& platform, const Model& model, const MemoryPlan& plan);
 
   // Collective. Fills in each request's result. A task that trains leaves its gradients, summed over their

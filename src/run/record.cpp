@@ -8,11 +8,6 @@
 #include "src/run/migrate.h"
 
 namespace upcast {
-namespace {
-
-// The group of a checkpoint's tensors that holds the tokenizer's files, as bytes.
-
-}  // namespace
 
 RunRecord read_record(const Checkpoint& checkpoint, Json& progress) {
   const CheckpointState& state = checkpoint.state();

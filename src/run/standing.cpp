@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "src/checkpoint/lease.h"
 #include "src/checkpoint/manifest.h"
 #include "src/config/schema.h"
 #include "src/config/settings.h"
@@ -16,14 +17,6 @@
 
 namespace upcast {
 namespace {
-
-// A job that trains holds an OutputLease, and one that is killed leaves its file behind. One that fails does
-// not.
-bool has_lease(const fs::path& folder) {
-  return std::ranges::any_of(fs::directory_iterator(folder), [](const fs::directory_entry& entry) {
-    return entry.path().filename().string().starts_with(".lease-");
-  });
-}
 
 RunState state_of(const Json& summary, bool is_leased) {
   if (summary.is_null()) return is_leased ? RunState::running_or_killed : RunState::failed;

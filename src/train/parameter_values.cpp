@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "dist/numbers.h"
 #include "src/engine/replicas.h"
 #include "src/support/error.h"
 #include "src/support/hash.h"
@@ -36,11 +37,12 @@ struct ExpertCounts {
 // Into the gradients of one replica. `wholes` are the divided parameters that this rank has read, by index.
 void scatter_experts(const Platform& platform, dist::Mesh& mesh, const Parameters& parameters,
                      const std::map<size_t, at::Tensor>& wholes) {
-  Json own = Json::array();
+  std::vector<size_t> own;
+  own.reserve(wholes.size());
   for (const auto& entry : wholes) own.push_back(entry.first);
   std::map<size_t, int> holders;
-  for (int rank = 0; const std::string& indices : platform.job.all_gather(own.dump())) {
-    for (const Json& index : Json::parse(indices)) holders[index] = rank;
+  for (int rank = 0; const std::vector<size_t>& indices : dist::all_gather_numbers(platform.job, own)) {
+    for (const size_t index : indices) holders[index] = rank;
     ++rank;
   }
   for (const auto& [index, holder] : holders) {
@@ -93,7 +95,7 @@ NamedTensors read_share(const dist::Job& job, const Checkpoint& checkpoint) {
   const dist::Range own = dist::Share{job.rank(), job.size()}.of(bytes + 1);  // the last may be empty
   NamedTensors share;
   for (int64_t start = 0; const TensorInfo* tensor : parameters) {
-    if (own.first <= start && start < own.end()) share[tensor->name] = checkpoint.read(tensor->name);
+    if (own.contains(start)) share[tensor->name] = checkpoint.read(tensor->name);
     start += tensor->bytes();
   }
   return share;
@@ -152,10 +154,10 @@ std::string hash_parameters(dist::Job& job, const Parameters& parameters) {
   }
   if (!parameters.has_experts()) return hasher.hex();
 
-  const std::vector<std::string> of_ranks = job.all_gather(std::to_string(own));
+  const auto of_ranks = dist::all_gather_numbers<uint64_t>(job, {own});
   uint64_t sum = 0;
   for (int rank = 0; rank < job.size(); ++rank) {
-    if (rank < share.size) sum += std::stoull(of_ranks[rank]);
+    if (rank < share.size) sum += of_ranks[rank].front();
     if (of_ranks[rank] == of_ranks[rank % share.size]) continue;
     throw SystemError(
         "the experts' adapters on rank {} differ from their replica on rank {}, which points to faulty "
