@@ -12,6 +12,7 @@ std::unique_ptr<LinearAdapter> add_other_type(AdapterSet& set, const LinearShape
     case AdapterType::oft:
       return add_oft(set, shape);
     case AdapterType::lora:
+    case AdapterType::full:
       break;
   }
   return add_dora(set, shape);

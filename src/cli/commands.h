@@ -27,6 +27,7 @@ int plan_command(dist::Job& job, const Arguments& arguments);
 int inspect_command(dist::Job& job, const Arguments& arguments);
 int compare_command(dist::Job& job, const Arguments& arguments);
 int doctor_command(dist::Job& job, const Arguments& arguments);
+int config_command(dist::Job& job, const Arguments& arguments);
 int init_command(dist::Job& job, const Arguments& arguments);
 
 }  // namespace upcast

@@ -1,6 +1,7 @@
 // upcast init: a commented config to start from, in a new file or on stdout.
 #include "src/cli/shared_config.h"
 #include "src/config/reference.h"
+#include "src/config/sources.h"
 #include "src/formats/model_folder.h"
 #include "src/model/families/registry.h"
 #include "src/support/error.h"
@@ -15,7 +16,7 @@ void check_inputs(const Config& config) {
   require_key(config, "model.path");
   require_key(config, "data.train");
   if (fs::path(config.model.path).is_absolute()) read_model_spec(read_model_config(config.model.path));
-  for (const std::string& file : config.data.train) {
+  for (const std::string& file : files_of(config.data.train)) {
     const bool is_plain_path = file.starts_with('/') && file.find_first_of("*?[") == std::string::npos;
     if (is_plain_path && !fs::exists(file)) throw InputError("data.train: {} does not exist", file);
   }

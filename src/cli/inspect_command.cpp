@@ -11,6 +11,7 @@
 #include "src/checkpoint/manifest.h"
 #include "src/cli/shared_config.h"
 #include "src/config/settings.h"
+#include "src/config/sources.h"
 #include "src/config/yaml.h"
 #include "src/formats/model_folder.h"
 #include "src/formats/safetensors.h"
@@ -139,7 +140,7 @@ void describe_origin(const fs::path& folder, const std::optional<Origin>& result
 void describe_run(const fs::path& folder) {
   const Config config = load_config(folder.string(), {});
   show("model", config.model.path);
-  show("data", fmt::to_string(fmt::join(config.data.train, ", ")));
+  show("data", fmt::to_string(fmt::join(files_of(config.data.train), ", ")));
   if (!fs::exists(folder / "summary.json")) {
     show("summary", "none: the run is under way, or was killed");
     return;

@@ -9,6 +9,7 @@
 #include "dist/together.h"
 #include "src/cli/commands.h"
 #include "src/config/reference.h"
+#include "src/data/python.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/support/printable.h"
@@ -37,6 +38,19 @@ constexpr std::array kCommands = {
     Command{"compare", compare_command, "Show what differs between runs, how each did, and which is best"},
     Command{"doctor", doctor_command, "Check each rank's device, libraries and collectives"},
     Command{"init", init_command, "Write a starter config for model.path and data.train"},
+    Command{"config", config_command, "Check a config, and print all its settings as JSON"},
+};
+
+// Commands that a module of the Python package carries out. It reads the arguments, and gives the help.
+struct PythonCommand {
+  std::string_view name;
+  std::string_view module;
+  std::string_view summary;
+};
+
+constexpr std::array kPythonCommands = {
+    PythonCommand{"import", "upcast.importing", "Translate a config of Axolotl, LLaMA-Factory or TRL"},
+    PythonCommand{"push", "upcast.pushing", "Upload an adapter or a merged model to the Hub"},
 };
 
 constexpr std::string_view kPlanOptions = R"(
@@ -63,7 +77,11 @@ with their curves. A folder that holds runs, such as a sweep's output, stands fo
 std::string usage() {
   std::string text =
       "Usage: [mpirun -np N] upcast COMMAND [CONFIG.yaml | RUN_DIR] [key=value ...]\n\nCommands:\n";
-  for (const Command& command : kCommands) text += fmt::format("  {:<9}{}\n", command.name, command.summary);
+  const auto add = [&](const auto& command) {
+    text += fmt::format("  {:<9}{}\n", command.name, command.summary);
+  };
+  std::ranges::for_each(kCommands, add);
+  std::ranges::for_each(kPythonCommands, add);
   return text + "\n`upcast COMMAND --help` lists every key. `upcast --version` prints the version.\n";
 }
 
@@ -73,6 +91,7 @@ const Command& find_command(const std::string& name) {
     if (command.name == name) return command;
     names.emplace_back(command.name);
   }
+  for (const PythonCommand& command : kPythonCommands) names.emplace_back(command.name);
   throw InputError("'{}' is not a command.{}\n\n{}", name, did_you_mean(name, names), usage());
 }
 
@@ -149,6 +168,10 @@ int dispatch(dist::Job& job, const std::vector<std::string>& words) {
 }
 
 void run_job(const std::vector<std::string>& words) {
+  for (const PythonCommand& command : kPythonCommands) {
+    if (!words.empty() && words[0] == command.name)
+      become_python(command.module, std::span(words).subspan(1));
+  }
   const std::string_view remedy = !words.empty() && words[0] == "generate"
                                       ? "Try a lower generate.batch_size or generate.max_new_tokens, "
                                         "parallel.shard_size=all or a narrower model.storage"

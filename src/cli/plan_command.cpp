@@ -7,6 +7,7 @@
 #include "dist/together.h"
 #include "kernels/arithmetic.h"
 #include "src/cli/shared_config.h"
+#include "src/config/sources.h"
 #include "src/data/data_files.h"
 #include "src/data/tokenizer_entry.h"
 #include "src/engine/memory_check.h"
@@ -88,8 +89,8 @@ std::string why_no_data(const Config& config) {
   if (config.data.train.empty()) return "data.train is not set";
   Python unused;
   for (const auto& [key, patterns] :
-       {std::pair{"data.train", &config.data.train}, {"data.eval", &config.data.eval.files}}) {
-    for (const std::string& pattern : *patterns) {
+       {std::pair{"data.train", &config.data.train}, {"data.eval", &config.data.eval.sources}}) {
+    for (const std::string& pattern : files_of(*patterns)) {
       if (pattern.starts_with("hf://")) return fmt::format("a plan does not download {}", pattern);
       if (std::error_code ignored; fs::exists(pattern, ignored)) continue;
       try {

@@ -2,7 +2,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
 #include "src/config/schema.h"
@@ -151,13 +150,20 @@ void check_run(const Config& config, const std::vector<Key>& keys, Checker& chec
   check.refuse_if(scale.initial < scale.minimum, "precision.loss_scale.initial",
                   fmt::format("is {}, below precision.loss_scale.minimum, {}.", scale.initial, scale.minimum),
                   "precision.loss_scale.minimum");
-  const double warmup = config.optimizer.warmup_steps;
-  check.refuse_if(warmup > 1 && warmup != std::floor(warmup), "optimizer.warmup_steps",
-                  fmt::format("must be a whole number, or a fraction below 1; found {}.", warmup));
-  check.refuse_if(config.train.eval_every && !config.evaluates(), "train.eval_every",
-                  "needs data.eval: a file, or a fraction of data.train to hold out.");
-  check.refuse_if(config.train.early_stopping && !config.train.eval_every, "train.early_stopping",
-                  "counts evaluations, so it needs train.eval_every and data.eval.");
+  const TrainConfig& train = config.train;
+  const bool by_epoch = train.eval_strategy == Strategy::epoch;
+  constexpr const char* kNeedsEval = "needs data.eval: a file, or a fraction of data.train to hold out.";
+  check.refuse_if(train.eval_every && !config.evaluates(), "train.eval_every", kNeedsEval);
+  check.refuse_if(by_epoch && !config.evaluates(), "train.eval_strategy", kNeedsEval);
+  check.refuse_if(by_epoch && train.eval_every, "train.eval_every",
+                  "has no effect, since train.eval_strategy is epoch. Remove one of them.");
+  check.refuse_if(config.checkpoint.save_strategy == Strategy::epoch &&
+                      config.checkpoint.every_steps != CheckpointConfig().every_steps,
+                  "checkpoint.every_steps",
+                  "has no effect, since checkpoint.save_strategy is epoch. Remove one of them.");
+  check.refuse_if(
+      train.early_stopping && !train.eval_every && !by_epoch, "train.early_stopping",
+      "counts evaluations, so it needs data.eval, and train.eval_every or train.eval_strategy=epoch.");
 
   for (const std::string& allowed : config.checkpoint.allow_changes) {
     const bool known =

@@ -25,12 +25,12 @@ template <> inline constexpr auto kWords<Storage> =
     std::array{"auto", "fp32", "bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "nf4"};
 enum class UntrainedRows { repair, error, keep };
 template <> inline constexpr auto kWords<UntrainedRows> = std::array{"repair", "error", "keep"};
-enum class AdapterType { lora, loha, lokr, oft };
-template <> inline constexpr auto kWords<AdapterType> = std::array{"lora", "loha", "lokr", "oft"};
+enum class AdapterType { lora, loha, lokr, oft, full };
+template <> inline constexpr auto kWords<AdapterType> = std::array{"lora", "loha", "lokr", "oft", "full"};
 enum class TrainedBias { none, all, adapted_only };  // the last is PEFT's lora_only or oft_only
 template <> inline constexpr auto kWords<TrainedBias> = std::array{"none", "all", "lora_only"};
-enum class LoraInit { uniform, gaussian };           // PEFT's true and "gaussian"
-template <> inline constexpr auto kWords<LoraInit> = std::array{"true", "gaussian"};
+enum class LoraInit { uniform, gaussian, pissa, loftq };  // the first is PEFT's true
+template <> inline constexpr auto kWords<LoraInit> = std::array{"true", "gaussian", "pissa", "loftq"};
 enum class ObjectiveType { sft, dpo, orpo, simpo, kto, reward, classify };
 template <> inline constexpr auto kWords<ObjectiveType> =
     std::array{"sft", "dpo", "orpo", "simpo", "kto", "reward", "classify"};
@@ -53,8 +53,12 @@ template <> inline constexpr auto kWords<DataFormat> =
     std::array{"auto", "jsonl", "json", "csv", "tsv", "parquet", "text", "txt", "md"};
 enum class OptimizerName { adamw, adamw_8bit };
 template <> inline constexpr auto kWords<OptimizerName> = std::array{"adamw", "adamw_8bit"};
-enum class Schedule { cosine, linear, constant };
-template <> inline constexpr auto kWords<Schedule> = std::array{"cosine", "linear", "constant"};
+enum class Schedule { cosine, linear, constant, wsd };
+template <> inline constexpr auto kWords<Schedule> = std::array{"cosine", "linear", "constant", "wsd"};
+enum class DecayType { cosine, linear, one_minus_sqrt };
+template <> inline constexpr auto kWords<DecayType> = std::array{"cosine", "linear", "1-sqrt"};
+enum class Strategy { steps, epoch };
+template <> inline constexpr auto kWords<Strategy> = std::array{"steps", "epoch"};
 enum class DeviceChoice { automatic, cpu, cuda };
 template <> inline constexpr auto kWords<DeviceChoice> = std::array{"auto", "cpu", "cuda"};
 enum class KernelChoice { tuned, reference };
@@ -65,6 +69,8 @@ enum class MergeBase { trained, original };
 template <> inline constexpr auto kWords<MergeBase> = std::array{"trained", "original"};
 enum class MergeRounding { automatic, nearest, stochastic };
 template <> inline constexpr auto kWords<MergeRounding> = std::array{"auto", "nearest", "stochastic"};
+enum class Tracker { wandb, mlflow };
+template <> inline constexpr auto kWords<Tracker> = std::array{"wandb", "mlflow"};
 // clang-format on
 
 template <class Enum>
@@ -125,6 +131,8 @@ struct AdapterConfig {
   bool use_dora = false;
   bool lora_bias = false;
   LoraInit init_lora_weights = LoraInit::uniform;
+  int64_t pissa_niter = 0;  // of "pissa_niter_N". 0: an exact SVD
+  int64_t loftq_iter = 1;
   std::vector<std::string> target_parameters;
   TokenIndices trainable_token_indices;
   bool ensure_weight_tying = false;
@@ -172,17 +180,27 @@ struct PrecisionConfig {
   LossScaleConfig loss_scale;
 };
 
+// Files that are read and tokenised together. A list of files without any settings is one source, unnamed.
+struct DataSource {
+  std::vector<std::string> files;  // absolute paths or globs, not expanded; hf:// addresses are kept as given
+  std::string name;
+  std::map<std::string, std::string> columns;  // in place of data.columns, unless it is empty
+  std::vector<std::string> ignore;             // besides data.ignore
+  std::optional<double> weight;
+  std::optional<int64_t> limit;  // the most records to read
+};
+
 // data.eval. At most one of the two is set.
 struct EvalData {
-  std::vector<std::string> files;
-  std::optional<double> fraction;  // of data.train, to hold out
+  std::vector<DataSource> sources;
+  std::optional<double> fraction;  // of each source of data.train, to hold out
 };
 
 struct DataConfig {
   // Under `max_length: auto`, the length of a plain text's windows.
   static constexpr int64_t kUsualLength = 2048;
 
-  std::vector<std::string> train;  // absolute paths or globs, not expanded; hf:// addresses are kept as given
+  std::vector<DataSource> train;
   EvalData eval;
   DataFormat format = DataFormat::automatic;
   TextUnit text_unit = TextUnit::automatic;
@@ -198,7 +216,8 @@ struct DataConfig {
 };
 
 struct TrainConfig {
-  int64_t global_batch_size = 16;
+  int64_t global_batch_size = 16;  // unused if the next is set
+  std::optional<int64_t> global_batch_tokens;
   std::optional<int64_t> micro_batch_tokens;  // unset: auto
   std::optional<bool> recompute;              // unset: auto
   bool offload_activations = false;
@@ -206,7 +225,8 @@ struct TrainConfig {
   std::optional<int64_t> max_steps;
   std::optional<int64_t> stop_after_steps;
   std::optional<std::chrono::milliseconds> time_limit;
-  std::optional<int64_t> eval_every;
+  Strategy eval_strategy = Strategy::steps;
+  std::optional<double> eval_every;  // below 1, a fraction of all steps; otherwise whole
   std::optional<int64_t> early_stopping;
   int64_t seed = 0;
   bool trace = false;
@@ -220,11 +240,15 @@ struct OptimizerConfig {
   double weight_decay = 0;
   double max_grad_norm = 1;  // 0: no clipping
   Schedule schedule = Schedule::cosine;
-  double warmup_steps = 0;  // below 1, a fraction; otherwise whole
+  double warmup_steps = 0;   // below 1, a fraction; otherwise whole
+  double decay_steps = 0.1;  // likewise
+  DecayType decay_type = DecayType::cosine;
+  double min_lr_ratio = 0;
+  std::vector<std::pair<std::string, double>> rate_multipliers;
 };
 
 struct GenerateConfig {
-  std::vector<std::string> prompts;  // as DataConfig::train. Empty: data.eval
+  std::vector<std::string> prompts;  // as DataSource::files. Empty: data.eval
   int64_t max_new_tokens = 256;
   double temperature = 0;  // 0: greedy
   int64_t top_k = 0;       // 0: all
@@ -258,7 +282,8 @@ struct CheckpointChoice {
 };
 
 struct CheckpointConfig {
-  int64_t every_steps = 200;
+  Strategy save_strategy = Strategy::steps;
+  double every_steps = 200;  // below 1, a fraction of all steps; otherwise whole
   std::chrono::milliseconds every = std::chrono::minutes(30);
   std::optional<int64_t> keep = 3;  // unset: all
   RunResult result = RunResult::automatic;
@@ -280,6 +305,12 @@ struct ExportConfig {
   std::filesystem::path output;  // resolved: OUTPUT/adapter by default
 };
 
+struct ReportConfig {
+  std::vector<Tracker> to;
+  std::string project;   // empty: the tracker's own default
+  std::string run_name;  // empty: that of the output
+};
+
 struct Config {
   std::filesystem::path output;
   std::filesystem::path cache_dir;  // resolved
@@ -295,6 +326,7 @@ struct Config {
   CheckpointConfig checkpoint;
   MergeConfig merge;
   ExportConfig export_adapter;
+  ReportConfig report;
   // Of a sweep: a config for each combination of its values, whose output is a folder in this one's. The
   // other settings here are then the first member's.
   std::vector<Config> members;
@@ -305,7 +337,7 @@ struct Config {
   // Every key that the file or the command line names, those of a run's config.yaml and nulls included.
   std::set<std::string> named;
 
-  bool evaluates() const { return data.eval.fraction || !data.eval.files.empty(); }
+  bool evaluates() const { return data.eval.fraction || !data.eval.sources.empty(); }
   bool on_command_line(const std::string& key) const;
 };
 

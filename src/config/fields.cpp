@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "src/config/limits.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -159,6 +160,23 @@ Field pattern(std::vector<std::pair<std::string, T>>& value, const std::string& 
           .is_map = true};
 }
 
+template <class Enum>
+Field choices(std::vector<Enum>& value) {
+  const std::vector<std::string> words(kWords<Enum>.begin(), kWords<Enum>.end());
+  const auto read = [words](const Given& item) -> std::optional<Enum> {
+    const auto found = std::ranges::find_if(words, [&](const std::string& word) { return item.is(word); });
+    if (found == words.end()) return std::nullopt;
+    return static_cast<Enum>(found - words.begin());
+  };
+  return {fmt::format("one or a list of {}", fmt::join(words, ", ")),
+          [&] {
+            Json names = Json::array();
+            for (const Enum item : value) names.push_back(choice_name(item));
+            return names;
+          },
+          [&value, read](const Given& given) { return assign_list(value, given, read); }, words};
+}
+
 }  // namespace
 
 bool Given::is(std::string_view word) const {
@@ -243,6 +261,21 @@ Field number(double& value, Range range) {
 Field numbers(std::vector<double>& value) {
   return {"a list of numbers", [&] { return Json(value); },
           [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::number)); }};
+}
+
+Field steps(double& value, Range range) {
+  Field field = number(value, range);
+  field.type = "a whole number, or a fraction below 1";
+  field.set = [&value, set = field.set](const Given& given) {
+    return set(given) && (value < 1 || is_whole(value));
+  };
+  return at_most(field, std::numeric_limits<int32_t>::max());
+}
+
+Field steps(std::optional<double>& value) {
+  double unused = 0;
+  return {steps(unused, Range::positive).type, [&] { return value ? number_json(*value) : Json(); },
+          [&](const Given& given) { return steps(value.emplace(), Range::positive).set(given); }};
 }
 
 Field limit(double& value) {
@@ -367,16 +400,6 @@ Field files(std::vector<std::string>& value) {
           }};
 }
 
-Field files_or_fraction(EvalData& value) {
-  return {"a file, a glob, a list of them, or a fraction between 0 and 1",
-          [&] { return value.fraction ? Json(*value.fraction) : files(value.files).get(); },
-          [&](const Given& given) {
-            value.fraction = given.number();
-            return value.fraction ? *value.fraction > 0 && *value.fraction < 1
-                                  : files(value.files).set(given);
-          }};
-}
-
 Field modules(ModuleSelector& value, bool offer_all_linear) {
   return {
       std::string(offer_all_linear ? "all-linear, " : "") + "a list of names or a regular expression",
@@ -409,6 +432,11 @@ Field alpha_pattern(std::vector<std::pair<std::string, double>>& value) {
   return pattern(value, "numbers above 0", [](const Given& item) { return in_range(item, Range::positive); });
 }
 
+Field factors(std::vector<std::pair<std::string, double>>& value) {
+  return pattern(value, "numbers, 0 or more",
+                 [](const Given& item) { return in_range(item, Range::not_negative); });
+}
+
 Field token_indices(TokenIndices& value) {
   return {.type = "a list of token ids, or a map from module names to such lists",
           .get =
@@ -429,20 +457,20 @@ Field token_indices(TokenIndices& value) {
 }
 
 Field loss_types(std::vector<LossType>& value) {
-  const std::vector<std::string> words(kWords<LossType>.begin(), kWords<LossType>.end());
-  const auto read = [words](const Given& item) -> std::optional<LossType> {
-    const auto found = std::ranges::find_if(words, [&](const std::string& word) { return item.is(word); });
-    if (found == words.end()) return std::nullopt;
-    return static_cast<LossType>(found - words.begin());
+  Field field = choices(value);
+  field.get = [get = field.get] { return get().size() == 1 ? get()[0] : get(); };
+  field.set = [&value, set = field.set](const Given& given) { return set(given) && !value.empty(); };
+  return field;
+}
+
+Field trackers(std::vector<Tracker>& value) {
+  Field field = choices(value);
+  field.set = [&value, set = field.set](const Given& given) {
+    const bool valid = set(given);
+    make_set(value);
+    return valid;
   };
-  return {fmt::format("one or a list of {}", fmt::join(words, ", ")),
-          [&] {
-            Json names = Json::array();
-            for (const LossType type : value) names.push_back(choice_name(type));
-            return names.size() == 1 ? names[0] : names;
-          },
-          [&value, read](const Given& given) { return assign_list(value, given, read) && !value.empty(); },
-          words};
+  return field;
 }
 
 Field shard_size(ShardSize& value) {

@@ -49,6 +49,9 @@ Field integer(int64_t& value, int64_t minimum, int64_t maximum = std::numeric_li
 Field count(std::optional<int64_t>& value, const std::string& word = "");
 Field number(double& value, Range range);
 Field numbers(std::vector<double>& value);
+// A whole number of steps, or a fraction of all the steps.
+Field steps(double& value, Range range);
+Field steps(std::optional<double>& value);
 Field limit(double& value);  // null or 0: none
 Field betas(std::pair<double, double>& value);
 Field duration(std::chrono::milliseconds& value);
@@ -66,14 +69,15 @@ Field path(fs::path& value);
 Field path(std::optional<fs::path>& value);
 Field folder_or_hub_id(std::string& value);
 Field files(std::vector<std::string>& value);
-Field files_or_fraction(EvalData& value);
 
 Field modules(ModuleSelector& value, bool offer_all_linear);
 Field index_set(std::vector<int64_t>& value);
 Field rank_pattern(std::vector<std::pair<std::string, int64_t>>& value);
 Field alpha_pattern(std::vector<std::pair<std::string, double>>& value);
+Field factors(std::vector<std::pair<std::string, double>>& value);
 Field token_indices(TokenIndices& value);
 Field loss_types(std::vector<LossType>& value);
+Field trackers(std::vector<Tracker>& value);
 Field shard_size(ShardSize& value);
 Field checkpoint_choice(CheckpointChoice& value);
 Field sweep();  // only describes the key. Its entries become the members' own values (sweep.h)

@@ -5,6 +5,7 @@
 
 #include "src/config/limits.h"
 #include "src/config/peft_patterns.h"
+#include "src/config/sources.h"
 
 namespace upcast {
 namespace {
@@ -229,8 +230,9 @@ std::vector<Key> precision_keys(PrecisionConfig& precision) {
 
 std::vector<Key> data_keys(DataConfig& data) {
   return {
-      {"data.train", location, files(data.train), "The training data. Required for training."},
-      {"data.eval", location, files_or_fraction(data.eval),
+      {"data.train", location, sources(data.train),
+       "The training data. Required for training. Sources with weights give those shares of the examples."},
+      {"data.eval", location, sources_or_fraction(data.eval),
        "The evaluation data, or the share of data.train to hold out. A run keeps its share."},
       {"data.format", result, one_of(data.format),
        "The format of files whose ending does not say, .txt among them. "
@@ -259,9 +261,13 @@ std::vector<Key> data_keys(DataConfig& data) {
 }
 
 std::vector<Key> train_keys(TrainConfig& train) {
+  Field batch_size = integer(train.global_batch_size, 1, 10'000'000);
+  batch_size.get = [&train, get = batch_size.get] { return train.global_batch_tokens ? Json() : get(); };
   return {
-      {"train.global_batch_size", result, integer(train.global_batch_size, 1, 10'000'000),
+      {"train.global_batch_size", result, batch_size,
        "Examples per update, over all ranks. An epoch's last batch may be short."},
+      {"train.global_batch_tokens", result, count(train.global_batch_tokens),
+       "In place of global_batch_size: an update takes whole examples, up to this many tokens."},
       {"train.micro_batch_tokens", neutral, count(train.micro_batch_tokens, "auto"),
        "Tokens that a rank computes on at once. It changes memory and speed only."},
       {"train.recompute", neutral, boolean_or_auto(train.recompute),
@@ -275,7 +281,9 @@ std::vector<Key> train_keys(TrainConfig& train) {
        "Checkpoint and stop at this step. The schedule is unchanged."},
       {"train.time_limit", neutral, duration(train.time_limit),
        "Checkpoint and stop, with status 75, this long after the process started."},
-      {"train.eval_every", neutral, count(train.eval_every),
+      {"train.eval_strategy", neutral, one_of(train.eval_strategy),
+       "epoch evaluates after each epoch, in place of eval_every."},
+      {"train.eval_every", neutral, steps(train.eval_every),
        "Steps between evaluations. There is always one at the start and at the end."},
       {"train.early_stopping", neutral, count(train.early_stopping),
        "Finish after this many evaluations without improvement."},
@@ -300,9 +308,15 @@ std::vector<Key> optimizer_keys(OptimizerConfig& optimizer) {
        "Clip gradients to this global norm. 0 or null: no clipping."},
       {"optimizer.schedule", result, one_of(optimizer.schedule),
        "The rate after warm-up, by transformers' formulas."},
-      {"optimizer.warmup_steps", result,
-       at_most(number(optimizer.warmup_steps, not_negative), std::numeric_limits<int32_t>::max()),
-       "Steps of linear warm-up, under every schedule. Below 1, a fraction of all steps."},
+      {"optimizer.warmup_steps", result, steps(optimizer.warmup_steps, not_negative),
+       "Steps of linear warm-up, under every schedule."},
+      {"optimizer.decay_steps", result, steps(optimizer.decay_steps, not_negative),
+       "Under wsd, the last steps, in which the rate falls."},
+      {"optimizer.decay_type", result, one_of(optimizer.decay_type), "Under wsd, the shape of that fall."},
+      {"optimizer.min_lr_ratio", result, at_most(number(optimizer.min_lr_ratio, not_negative), 1),
+       "The share of the peak rate that the schedule ends at."},
+      {"optimizer.rate_multipliers", result, at_most(factors(optimizer.rate_multipliers), 1e6),
+       "Factors on the rate of the parameters whose names match. LoRA+ is {lora_B: 16}."},
   };
 }
 
@@ -349,7 +363,9 @@ std::vector<Key> parallel_keys(ParallelConfig& parallel) {
 
 std::vector<Key> checkpoint_keys(CheckpointConfig& checkpoint) {
   return {
-      {"checkpoint.every_steps", neutral, integer(checkpoint.every_steps, 1),
+      {"checkpoint.save_strategy", neutral, one_of(checkpoint.save_strategy),
+       "epoch saves after each epoch, in place of every_steps."},
+      {"checkpoint.every_steps", neutral, steps(checkpoint.every_steps, positive),
        "Steps between checkpoints. There is always one at the end."},
       {"checkpoint.every", neutral, duration(checkpoint.every),
        "The longest time between checkpoints, however few steps it holds."},
@@ -382,6 +398,17 @@ std::vector<Key> merge_keys(MergeConfig& merge) {
       {"merge.base", neutral, one_of(merge.base),
        "Merge into the bits that were trained against, or into the weights before loading quantised them."},
       {"merge.rounding", neutral, one_of(merge.rounding), "How sums are rounded to that type."},
+  };
+}
+
+std::vector<Key> report_keys(ReportConfig& report) {
+  return {
+      {"report.to", neutral, trackers(report.to),
+       "Trackers to send the metrics to. TensorBoard and metrics.jsonl are always written."},
+      {"report.project", neutral, optional_text(report.project),
+       "W&B's project, and MLflow's experiment. Default: as the tracker's environment variables say."},
+      {"report.run_name", neutral, optional_text(report.run_name),
+       "The run's name there. Default: that of the output folder."},
   };
 }
 
@@ -421,7 +448,7 @@ std::vector<Key> schema(Config& config) {
        {model_keys(config.model), adapter_keys(config.adapter), objective_keys(config.objective),
         precision_keys(config.precision), data_keys(config.data), train_keys(config.train),
         optimizer_keys(config.optimizer), generate_keys(config.generate), parallel_keys(config.parallel),
-        checkpoint_keys(config.checkpoint), merge_keys(config.merge)}) {
+        checkpoint_keys(config.checkpoint), report_keys(config.report), merge_keys(config.merge)}) {
     keys.insert(keys.end(), section.begin(), section.end());
   }
   keys.push_back({"export.output", neutral, fields::path(config.export_adapter.output),

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "src/config/sources.h"
 #include "src/data/cache.h"
 #include "src/data/generation_config.h"
 #include "src/data/store_entry.h"
@@ -60,11 +61,11 @@ FoundStores find_or_build_stores(Python& python, StoreMaker& maker, const Config
         choice_name(config.objective.type));
   }
   const EvalData& eval = config.data.eval;
-  const std::vector<DataFile> eval_files = find_data_files(python, "data.eval", eval.files);
+  const std::vector<DataFile> eval_files = find_data_files(python, "data.eval", files_of(eval.sources));
   std::vector<DataFile> train_files;
   if (parts == DataParts::kTrainAndEval || eval.fraction) {
     require_key(config, "data.train");
-    train_files = find_data_files(python, "data.train", config.data.train, eval_files);
+    train_files = find_data_files(python, "data.train", files_of(config.data.train), eval_files);
   }
   FoundStores stores{.labels = config.objective.labels};
   if (config.objective.type == ObjectiveType::classify) {

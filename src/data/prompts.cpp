@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "src/config/sources.h"
 #include "src/data/store_entry.h"
 
 namespace upcast {
@@ -50,7 +51,7 @@ struct Prompts::State {
     require_key(config, "data.train");
     const StoreEntry entry =
         StoreMaker(python, config, facts, tokenizer, date)
-            .find_or_build("data.train", find_data_files(python, "data.train", config.data.train),
+            .find_or_build("data.train", find_data_files(python, "data.train", files_of(config.data.train)),
                            config.data.eval.fraction);
     return {{"key", "data.eval"}, {"files", entry.files}, {"entry", entry.path}};
   }
@@ -58,9 +59,9 @@ struct Prompts::State {
   Json records() {
     if (!config.generate.prompts.empty()) return listed_files("generate.prompts", config.generate.prompts);
     if (config.data.eval.fraction) return held_out_records();
-    if (config.data.eval.files.empty())
+    if (config.data.eval.sources.empty())
       throw InputError("There are no prompts. Set generate.prompts to a file of records, or set data.eval.");
-    return listed_files("data.eval", config.data.eval.files);
+    return listed_files("data.eval", files_of(config.data.eval.sources));
   }
 };
 

@@ -26,12 +26,6 @@
 namespace upcast {
 namespace {
 
-// Removes the working directory from sys.path, where a user's json.py or tokenizers/
-// would shadow real modules.
-constexpr const char* kBootstrap =
-    "import sys; sys.path = [sys.argv[1], *filter(None, sys.path)]; "
-    "from upcast.data.__main__ import main; main()";
-
 fs::path program_folder() {
   return fs::read_symlink("/proc/self/exe").parent_path();
 }
@@ -57,6 +51,19 @@ std::string interpreter() {
         file.string());
   }
   return program_folder() / path;  // an absolute path replaces the folder
+}
+
+// Calls main() of `module`. It removes the working directory from sys.path, where a user's json.py or
+// tokenizers/ would shadow real modules.
+std::vector<std::string> command_for(std::string_view module) {
+  return {interpreter(),
+          "-X",
+          "utf8",
+          "-c",
+          fmt::format("import sys; sys.path = [sys.argv.pop(1), *filter(None, sys.path)]; "
+                      "from {} import main; main()",
+                      module),
+          share_folder() / "python"};
 }
 
 std::vector<char*> c_strings(std::vector<std::string>& strings) {
@@ -187,6 +194,15 @@ std::string python_package_hash() {
   return hasher.hex();
 }
 
+void become_python(std::string_view module, std::span<const std::string> arguments) {
+  std::vector<std::string> command = command_for(module);
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  setenv("UPCAST_PROGRAM", fs::read_symlink("/proc/self/exe").c_str(), /*replace=*/1);
+  execvp(command[0].c_str(), c_strings(command).data());
+  throw SystemError("Cannot start {}: {}. Run launch/setup, or set UPCAST_PYTHON to an interpreter.",
+                    command[0], std::strerror(errno));
+}
+
 Python::Python(std::optional<std::chrono::milliseconds> time_limit) : time_limit_(time_limit) {}
 
 Python::~Python() = default;
@@ -205,10 +221,7 @@ void Python::begin(const Json& request) {
   } catch (const Json::type_error& error) {
     throw InputError("A path or a setting under model or data is not UTF-8 ({}). Rename it.", error.what());
   }
-  if (!child_) {
-    child_ = std::make_unique<Child>(
-        std::vector<std::string>{interpreter(), "-X", "utf8", "-c", kBootstrap, share_folder() / "python"});
-  }
+  if (!child_) child_ = std::make_unique<Child>(command_for("upcast.data.__main__"));
   child_->write(line);
   is_waiting_ = true;
 }

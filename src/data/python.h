@@ -4,6 +4,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "src/support/error.h"
@@ -14,6 +15,10 @@ namespace upcast {
 // A hash of the package's source. It is part of the cache's keys, so a change of the
 // code rebuilds the entries.
 std::string python_package_hash();
+
+// Replaces this process with Python, which calls main() of `module` with the arguments, and with this
+// program's path in UPCAST_PROGRAM. Throws SystemError if it cannot.
+[[noreturn]] void become_python(std::string_view module, std::span<const std::string> arguments);
 
 // One interpreter, started by the first request, so that what it has imported serves the next. It is
 // $UPCAST_PYTHON, or else the one that the build or installation names in share/upcast/interpreter.

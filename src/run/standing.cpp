@@ -83,7 +83,7 @@ void catch_up(Progress& progress, Series& series) {
 bool scores_alike(const Config& launched, const Config& saved) {
   const Json now = result_settings(launched);
   const Json before = result_settings(saved);
-  return launched.data.eval.files == saved.data.eval.files && launched.model.path == saved.model.path &&
+  return now.at("data.eval") == before.at("data.eval") && launched.model.path == saved.model.path &&
          std::ranges::all_of(changed_settings(before, now), [](const Change& change) {
            return change.is_length() || change.key.starts_with("optimizer.") ||
                   change.key.starts_with("precision.");

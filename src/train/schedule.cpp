@@ -8,8 +8,7 @@ namespace upcast {
 namespace {
 
 double warmup_of(const RateCurve& curve) {
-  const double steps = curve.config.warmup_steps;
-  return steps < 1 ? std::ceil(steps * static_cast<double>(curve.total_steps)) : steps;
+  return static_cast<double>(whole_steps(curve.config.warmup_steps, curve.total_steps));
 }
 
 double scheduled_share(const RateCurve& curve, int64_t step) {
@@ -24,6 +23,10 @@ double scheduled_share(const RateCurve& curve, int64_t step) {
 }
 
 }  // namespace
+
+int64_t whole_steps(double steps, int64_t total_steps) {
+  return static_cast<int64_t>(steps < 1 ? std::ceil(steps * static_cast<double>(total_steps)) : steps);
+}
 
 // A ramp rises geometrically: from nearly 0, a linear ramp's first step would itself multiply
 // the rate many times.

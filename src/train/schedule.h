@@ -7,6 +7,9 @@
 
 namespace upcast {
 
+// A setting in steps, which below 1 is a fraction of all the steps. That rounds up, as in transformers.
+int64_t whole_steps(double steps, int64_t total_steps);
+
 // A second warm-up, for a run that resumes under a changed schedule, as when it is extended.
 struct Ramp {
   int64_t after_step = 0;

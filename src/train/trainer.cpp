@@ -44,7 +44,9 @@ class Trainer {
   void save();
   Json figures() const;
 
-  bool every(std::optional<int64_t> period) const { return period && progress_.step % *period == 0; }
+  bool every(std::optional<double> period) const {
+    return period && progress_.step % whole_steps(*period, curve_.total_steps) == 0;
+  }
   std::optional<Ending> ending() const;
 
   const Platform& platform_;

@@ -62,8 +62,8 @@ TEST(Config, PathsAreRelativeToWhereTheyAreWritten) {
   const Config config = load_config(file, {"data.eval=*.jsonl"});
   EXPECT_EQ(config.model.path, folder / "configs/local");
   EXPECT_EQ(config.model.tokenizer, "org/name");
-  EXPECT_THAT(config.data.train, ElementsAre(folder / "x.jsonl", "hf://datasets/a/b/c.csv"));
-  EXPECT_THAT(config.data.eval.files, ElementsAre(fs::current_path() / "*.jsonl"));
+  EXPECT_THAT(config.data.train.at(0).files, ElementsAre(folder / "x.jsonl", "hf://datasets/a/b/c.csv"));
+  EXPECT_THAT(config.data.eval.sources.at(0).files, ElementsAre(fs::current_path() / "*.jsonl"));
 }
 
 TEST(Config, OverridesWinAndNullRestoresTheDefault) {
@@ -99,7 +99,7 @@ TEST(Config, EachObjectiveHasItsOwnDefaults) {
 TEST(Config, AnchorsAndMergeKeysWork) {
   const Config config =
       from_text("data: {train: &files [/a], eval: *files}\nadapter: {<<: {r: 2, lora_alpha: 3}, r: 4}");
-  EXPECT_THAT(config.data.eval.files, ElementsAre("/a"));
+  EXPECT_THAT(config.data.eval.sources.at(0).files, ElementsAre("/a"));
   EXPECT_EQ(config.adapter.r, 4);
   EXPECT_EQ(config.adapter.lora_alpha, 3);
 }
@@ -144,7 +144,7 @@ TEST(Config, MistakesGiveTheLineAndTheRemedy) {
       {"optimizer: {learning_rate: inf}", "must be a number"},
       {"optimizer: {betas: [0.9]}", "found ['0.9']"},
       {"optimizer: {schedule: cosin}",
-       "must be cosine, linear or constant; found 'cosin'. Did you mean 'cosine'?"},
+       "must be cosine, linear, constant or wsd; found 'cosin'. Did you mean 'cosine'?"},
       {"model: gpt2", ":1: model is a section with keys such as model.path"},
       {"data: {eval: 2}", "a fraction between 0 and 1"},
       {"train: {time_limit: 3 hours}", "a duration such as"},
@@ -161,7 +161,7 @@ TEST(Config, MistakesGiveTheLineAndTheRemedy) {
       {"precision:\n  loss_scale: {minimum: 1e9}", ":2: precision.loss_scale.initial is 65536, below"},
       {"optimizer: {warmup_steps: 2.5}", "a whole number, or a fraction below 1"},
       {"train: {eval_every: 5}", "needs data.eval"},
-      {"train: {early_stopping: 2}", "needs train.eval_every"},
+      {"train: {early_stopping: 2}", "train.eval_every or train.eval_strategy"},
       {"checkpoint: {allow_changes: [max_steps]}", "Did you mean 'train.max_steps'?"},
       {"output: \"runs/a\ntrain:\n  seed: 1\n", "a quotation is never closed"},
       {"train:\n\tseed: 1\n  epochs: 2: 3", "tabs"},

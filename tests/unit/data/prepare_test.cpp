@@ -46,8 +46,9 @@ class Prepare : public testing::Test {
 };
 
 TEST_F(Prepare, RecordsOfIdsAreUsedAsTheyAre) {
-  config.data.train = {scratch.write("a.jsonl", "{\"input_ids\": [5, 6, 7], \"labels\": [1, -100, 9]}\n"),
-                       scratch.write("b.jsonl", "\n{\"input_ids\": [3, 5]}\n{\"input_ids\": [4]}\n")};
+  config.data.train = {
+      {.files = {scratch.write("a.jsonl", "{\"input_ids\": [5, 6, 7], \"labels\": [1, -100, 9]}\n"),
+                 scratch.write("b.jsonl", "\n{\"input_ids\": [3, 5]}\n{\"input_ids\": [4]}\n")}}};
   const PreparedData data = prepare();
   EXPECT_FALSE(data.eval);
   EXPECT_TRUE(data.tokenizer.folder.empty());
@@ -58,7 +59,7 @@ TEST_F(Prepare, RecordsOfIdsAreUsedAsTheyAre) {
   EXPECT_THAT(store.example(0).ids, ElementsAre(5, 6, 7));
   EXPECT_THAT(store.example(0).labels, ElementsAre(1, -100, 9));
   EXPECT_THAT(store.example(1).labels, ElementsAre(3, 5));
-  EXPECT_EQ(store.origin(1), config.data.train[1] + ":2");
+  EXPECT_EQ(store.origin(1), config.data.train[0].files[1] + ":2");
   EXPECT_THAT(store.used_ids(), ElementsAre(3, 4, 5, 6, 7));
 
   facts.embedding_rows = 9;
@@ -66,7 +67,7 @@ TEST_F(Prepare, RecordsOfIdsAreUsedAsTheyAre) {
 }
 
 TEST_F(Prepare, ADamagedStoreIsBuiltAgain) {
-  config.data.train = {scratch.write("a.jsonl", R"({"input_ids": [5, 6]})")};
+  config.data.train = {{.files = {scratch.write("a.jsonl", R"({"input_ids": [5, 6]})")}}};
   const fs::path store = prepare().train->path;
   fs::resize_file(store, fs::file_size(store) / 2);
   EXPECT_THAT(TokenStore(*prepare().train).example(0).ids, ElementsAre(5, 6));
@@ -74,14 +75,15 @@ TEST_F(Prepare, ADamagedStoreIsBuiltAgain) {
 
 TEST_F(Prepare, AnEncoderDecoderCountsBothSequences) {
   facts.encoder_decoder = true;
-  config.data.eval.files = {scratch.write("a.json", R"([{"input_ids": [5, 6, 7], "labels": [8, 1]}])")};
+  config.data.eval.sources = {
+      {.files = {scratch.write("a.json", R"([{"input_ids": [5, 6, 7], "labels": [8, 1]}])")}}};
   const PreparedData data = prepare(DataParts::kEvalOnly);
   EXPECT_FALSE(data.train);
   const TokenStore store(*data.eval);
   EXPECT_THAT(store.token_counts(), ElementsAre(5));
   EXPECT_THAT(store.supervised_counts(), ElementsAre(2));
   EXPECT_THAT(store.used_ids(), ElementsAre(1, 5, 6, 7, 8));
-  EXPECT_EQ(store.origin(0), config.data.eval.files[0] + ", record 1");
+  EXPECT_EQ(store.origin(0), config.data.eval.sources[0].files[0] + ", record 1");
 }
 
 TEST_F(Prepare, EvaluationDataIsNumberedWithTheTrainingDatasClasses) {
@@ -92,8 +94,8 @@ TEST_F(Prepare, EvaluationDataIsNumberedWithTheTrainingDatasClasses) {
     return scratch.write(name, lines);
   };
   config.objective.type = ObjectiveType::classify;
-  config.data.train = {labelled("train.jsonl", {"c", "a", "b"})};
-  config.data.eval.files = {labelled("eval.jsonl", {"c", "b"})};
+  config.data.train = {{.files = {labelled("train.jsonl", {"c", "a", "b"})}}};
+  config.data.eval.sources = {{.files = {labelled("eval.jsonl", {"c", "b"})}}};
   const PreparedData data = prepare();
   EXPECT_THAT(data.labels, ElementsAre("a", "b", "c"));
   EXPECT_FALSE(data.pad_token);
@@ -119,11 +121,11 @@ TEST_F(Prepare, AScorerLearnsItsTokenizersPadAndEndTokens) {
 
 TEST_F(Prepare, TheFingerprintFollowsTheTokensAlone) {
   write_tokenizer(folders.model, 10);
-  config.data.train = {scratch.write("a.txt", "w5 w6\n")};
+  config.data.train = {{.files = {scratch.write("a.txt", "w5 w6\n")}}};
   const std::string fingerprint = prepare().train->fingerprint;
 
   config.cache_dir = scratch / "other-cache";
-  config.data.train = {scratch.write("b.jsonl", R"({"input_ids": [5, 6, 1]})")};
+  config.data.train = {{.files = {scratch.write("b.jsonl", R"({"input_ids": [5, 6, 1]})")}}};
   EXPECT_EQ(prepare().train->fingerprint, fingerprint);
   scratch.write("b.jsonl", R"({"input_ids": [5, 7, 1]})");
   EXPECT_NE(prepare().train->fingerprint, fingerprint);
@@ -149,7 +151,7 @@ TEST_F(Prepare, AnImageTokenBeyondTheTableDoesNotGrowIt) {
   write_tokenizer(folders.model, 10);
   write_file(folders.model / "tokenizer_config.json",
              R"({"eos_token": "w1", "extra_special_tokens": {"image_token": "<image>"}})");
-  config.data.train = {scratch.write("a.txt", "w5 w6\n")};
+  config.data.train = {{.files = {scratch.write("a.txt", "w5 w6\n")}}};
   const PreparedTokenizer tokenizer = prepare().tokenizer;
   EXPECT_EQ(tokenizer.size, 10);
   EXPECT_TRUE(tokenizer.new_token_ids.empty());
@@ -159,7 +161,7 @@ TEST_F(Prepare, LearnedPositionsCapTheLength) {
   facts.context = 3;
   facts.learned_positions = true;
   config.data.max_length = 4;
-  config.data.train = {scratch.write("a.jsonl", R"({"input_ids": [1, 2, 3, 4, 5]})")};
+  config.data.train = {{.files = {scratch.write("a.jsonl", R"({"input_ids": [1, 2, 3, 4, 5]})")}}};
   testing::internal::CaptureStderr();
   EXPECT_THAT(TokenStore(*prepare().train).example(0).ids, ElementsAre(1, 2, 3));
   EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("truncated to the model's 3 positions"));
@@ -167,7 +169,7 @@ TEST_F(Prepare, LearnedPositionsCapTheLength) {
 
 TEST_F(Prepare, BadInputIsNamed) {
   const auto refused = [&](const std::string& train, const auto& message) {
-    config.data.train = {train};
+    config.data.train = {{.files = {train}}};
     EXPECT_THAT(refusal([&] { prepare(); }), message);
   };
   refused(scratch / "absent.jsonl", HasSubstr("absent.jsonl does not exist"));

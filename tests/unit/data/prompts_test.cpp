@@ -79,7 +79,7 @@ TEST_F(Generation, AHeldOutFractionGivesItsRecordsEvenThoseTooLongToScore) {
     records +=
         fmt::format(R"({{"input_ids": [{0}, 1{1}], "labels": [-100, 1{1}]}})", id, id % 2 ? ", 2" : "") +
         "\n";
-  config.data.train = {scratch.write("a.jsonl", records)};
+  config.data.train = {{.files = {scratch.write("a.jsonl", records)}}};
   config.data.eval.fraction = 0.3;
   const TokenStore whole(*prepare(DataParts::kEvalOnly).eval);
 

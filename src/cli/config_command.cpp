@@ -1,0 +1,28 @@
+// upcast config: checks a config, and prints every setting as a run would take it.
+#include "src/cli/commands.h"
+#include "src/config/schema.h"
+#include "src/support/error.h"
+#include "src/support/printable.h"
+
+namespace upcast {
+namespace {
+
+Json settings_of(Config config) {
+  Json settings = Json::object();
+  for (const Key& key : schema(config)) {
+    if (key.applies_to(config) && key.name != "sweep") settings[key.name] = key.field.get();
+  }
+  return settings;
+}
+
+}  // namespace
+
+int config_command(dist::Job& job, const Arguments& arguments) {
+  const Config config = load_config(arguments.target, arguments.overrides);
+  Json settings = settings_of(config);
+  for (const Config& member : config.members) settings["members"].push_back(settings_of(member));
+  if (job.rank() == 0) fmt::print("{}\n", printable_json(settings.dump()));
+  return kExitFinished;
+}
+
+}  // namespace upcast
