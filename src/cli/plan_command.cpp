@@ -8,6 +8,7 @@
 #include "kernels/arithmetic.h"
 #include "src/cli/shared_config.h"
 #include "src/config/sources.h"
+#include "src/data/batching.h"
 #include "src/data/data_files.h"
 #include "src/data/tokenizer_entry.h"
 #include "src/engine/memory_check.h"
@@ -160,8 +161,10 @@ Workload workload_for(const Planned& planned, const Hardware& hardware, bool say
   if (!data.train) {
     // At worst, both sides of a pair are that long and share next to nothing.
     workload.longest_example = assumed_length(planned, say) * (workload.has_pairs ? 2 : 1);
+    const auto [most, in_tokens] = batch_size(config);
+    const int64_t share = kernels::divide_up(most, hardware.ranks);
     workload.rank_tokens =
-        kernels::divide_up(config.train.global_batch_size, hardware.ranks) * workload.longest_example;
+        in_tokens ? std::max(share, workload.longest_example) : share * workload.longest_example;
     return workload;
   }
   const TokenStore train(*data.train);
@@ -203,12 +206,15 @@ void print_plan(const Cohort& cohort, bool has_data) {
   const MemoryPlan plan = memory.choose();
   const MemoryEstimate bytes = memory.estimate(plan);
 
+  const auto [most, in_tokens] = batch_size(config);
+  const std::string examples = in_tokens
+                                   ? fmt::format("up to {} tokens, in examples", workload.rank_tokens)
+                                   : fmt::format("{} example(s)", kernels::divide_up(most, hardware.ranks));
   fmt::print(
-      "An estimate for {} {} rank(s) computing in {}, each with {} example(s) of {}{} tokens per "
-      "update.\n{}.\n\nPer rank:\n",
-      hardware.ranks, hardware.device == at::kCUDA ? "GPU" : "CPU", compute_name(hardware.compute),
-      kernels::divide_up(config.train.global_batch_size, hardware.ranks), has_data ? "up to " : "",
-      workload.longest_example, describe(plan));
+      "An estimate for {} {} rank(s) computing in {}, each with {} of {}{} tokens per update.\n{}.\n\nPer "
+      "rank:\n",
+      hardware.ranks, hardware.device == at::kCUDA ? "GPU" : "CPU", compute_name(hardware.compute), examples,
+      has_data ? "up to " : "", workload.longest_example, describe(plan));
   print_bytes("base", bytes.base);
   print_bytes("gather buffers", bytes.gather_buffers);
   print_bytes("adapter", bytes.adapter);
@@ -235,10 +241,8 @@ void print_plan(const Cohort& cohort, bool has_data) {
     if (const auto remedy = length_remedy(model, config, hardware, workload))
       fmt::print("Shorter examples fit: {}.\n", *remedy);
   }
-  if (config.train.global_batch_size < hardware.ranks) {
-    fmt::print("Only {} ranks get an example: raise train.global_batch_size.\n",
-               config.train.global_batch_size);
-  }
+  if (!in_tokens && most < hardware.ranks)
+    fmt::print("Only {} ranks get an example: raise train.global_batch_size.\n", most);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "src/cli/shared_config.h"
+#include "src/data/batching.h"
 #include "src/data/prepare.h"
 #include "src/data/store_summary.h"
 #include "src/run/cohort.h"
@@ -18,19 +19,18 @@ namespace upcast {
 namespace {
 
 // A held-out fraction has no records of its own to show.
-void print_store(std::string_view key, const StoreRef& store, const ObjectiveConfig& objective,
+void print_store(std::string_view key, const SourceStore& store, const ObjectiveConfig& objective,
                  bool with_records) {
   const StoreSummary summary(store);
-  fmt::print("\n{}: {}\n  store: {}\n", key, summary.totals(store), printable_line(store.path.string()));
+  fmt::print("\n{}: {}\n  store: {}\n", source_label(key, store.name), summary.totals(store),
+             printable_line(store.path.string()));
   if (const auto classes = summary.classes(store)) fmt::print("  {}\n", *classes);
-  if (key == "data.train") {
-    if (const auto balance = summary.balance_remark(objective)) fmt::print("  {}\n", *balance);
-  }
   if (with_records) {
     for (const std::string& remark : summary.remarks()) fmt::print("  {}\n", remark);
     if (!summary.lost_tokens()) fmt::print("  nothing was truncated or dropped\n");
   }
-  fmt::print("Examples by length in tokens:\n{}", length_histogram(TokenStore(store).token_counts()));
+  fmt::print("Examples by length in tokens:\n{}",
+             length_histogram(TokenStore(StoreRef{{store}}).token_counts()));
   if (!with_records) return;
   // Under mpirun, isatty(stdout) is true even when mpirun's own output goes to a file.
   const bool colour = isatty(STDOUT_FILENO) && terminal_columns() > 0 && !std::getenv("NO_COLOR");
@@ -45,11 +45,16 @@ void print_data(const Config& config, const ModelFolders& folders, const Prepare
     fmt::print("tokenizer: {} tokens, {} of them new\n  files: {}\n", data.tokenizer.size,
                data.tokenizer.new_token_ids.size(), printable_line(data.tokenizer.folder.string()));
   }
-  print_store("data.train", *data.train, config.objective, true);
-  if (data.eval) print_store("data.eval", *data.eval, config.objective, !config.data.eval.fraction);
-  if (data.eval && !config.data.eval.fraction) {
-    if (const auto overlap = overlap_remark(*data.train, *data.eval)) fmt::print("data.eval: {}\n", *overlap);
-  }
+  for (const SourceStore& source : data.train->sources)
+    print_store("data.train", source, config.objective, true);
+  for (const SourceStore& source : data.eval.value_or(StoreRef()).sources)
+    print_store("data.eval", source, config.objective, !config.data.eval.fraction);
+}
+
+void print_run(const Config& config, const PreparedData& data) {
+  fmt::print("\n");
+  for (const std::string& line : describe_batches(config, TokenStore(*data.train))) fmt::print("{}\n", line);
+  for (const std::string& remark : remarks_on_the_whole(config, data)) fmt::print("{}\n", remark);
   std::fflush(stdout);
 }
 
@@ -84,11 +89,12 @@ int prepare_command(dist::Job& job, const Arguments& arguments) {
       if (job.rank() != 0) return;
       const PreparedData& data = rehearsal.data;
       const bool is_new =
-          shown.insert(data.train->fingerprint + (data.eval ? data.eval->fingerprint : "")).second;
+          shown.insert(data.train->fingerprint() + (data.eval ? data.eval->fingerprint() : "")).second;
       if (!name.empty())
         fmt::print("{}{}:{}\n", is_new && shown.size() > 1 ? "\n" : "", name,
                    is_new ? "" : " data that is shown above");
       if (is_new) print_data(rehearsal.config, base.folders, data);
+      print_run(rehearsal.config, data);
     });
   }
   job.barrier();

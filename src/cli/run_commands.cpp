@@ -103,7 +103,7 @@ int merge_command(dist::Job& job, const Arguments& arguments) {
       if (!config.evaluates()) throw;
       throw InputError(
           "{}\nA merge reads data.eval only to check its loss. To go without, add data.eval= "
-          "train.eval_every= train.early_stopping=",
+          "train.eval_every= train.eval_strategy= train.early_stopping=",
           error.what());
     }
   };

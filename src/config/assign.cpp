@@ -128,7 +128,8 @@ void check_objective(const Config& config, Checker& check) {
   check.refuse_if(is_dpo && smoothing == 0 && uses({exo_pair}), "objective.label_smoothing",
                   "must be above 0 for the exo_pair loss, which is infinite without it. 0.001 is usual.",
                   "objective.loss_type");
-  check.refuse_if(objective.type == ObjectiveType::kto && uses({kto}) && config.train.global_batch_size == 1,
+  check.refuse_if(objective.type == ObjectiveType::kto && uses({kto}) &&
+                      config.train.global_batch_size == 1 && !config.train.global_batch_tokens,
                   "train.global_batch_size",
                   "must be 2 or more for KTO, which pairs each prompt with another example's completion.");
   check.refuse_if(has_repeats(objective.labels), "objective.labels", "lists a name twice.");

@@ -30,7 +30,7 @@ void forget_default_folders(Assignments& assignments) {
 // text, but a relative path may have been resolved against a folder whose name is not UTF-8.
 void require_utf8(const std::vector<Key>& keys) {
   for (const Key& key : keys) {
-    for (const Json& value : key.field.get()) {
+    for (const Json& value : key.field.get().flatten()) {
       if (!value.is_string() || is_utf8(value.get_ref<const std::string&>())) continue;
       throw InputError("{} is {}, which is not UTF-8. Rename that folder, or give a path outside it",
                        key.name, value.get_ref<const std::string&>());
@@ -49,6 +49,21 @@ std::optional<fs::path> run_named_by(const fs::path& target) {
   return std::nullopt;
 }
 
+// A batch is sized by one of two keys. One that the user sets takes the place of the other, whether that is
+// in a run's record or, for the command line, in the config file.
+void settle_batch_size(Config& config) {
+  const std::string size = "train.global_batch_size";
+  const std::string tokens = "train.global_batch_tokens";
+  if (!config.set_at.contains(size)) return;
+  if (config.set_at.contains(tokens) && config.on_command_line(size) == config.on_command_line(tokens)) {
+    throw InputError("{}: {} takes the place of {}, which is set too, at {}. Remove one of them.",
+                     config.set_at[tokens], tokens, size, config.set_at[size]);
+  }
+  if (config.set_at.contains(tokens) && config.on_command_line(tokens)) return;
+  config.train.global_batch_tokens.reset();
+  config.named.insert(tokens);
+}
+
 Config config_of(const Collector& collected, const std::string& target, bool target_is_run) {
   Config config;
   std::vector<std::string> problems = collected.problems;
@@ -60,6 +75,7 @@ Config config_of(const Collector& collected, const std::string& target, bool tar
     const bool by_user = !target_is_run || assignment.origin == kCommandLine;
     if (by_user && assignment.value.kind != Kind::null) config.set_at[name] = assignment.origin;
   }
+  settle_batch_size(config);
   if (config.output.empty()) {
     config.output = fs::current_path() / "runs" / (target.empty() ? "run" : fs::path(target).stem());
   }

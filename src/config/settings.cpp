@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "src/config/schema.h"
+#include "src/config/sources.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -34,6 +35,12 @@ Json settings_where(Config config, const std::function<bool(const Key&)>& wanted
     if (wanted(key) && key.applies_to(config)) settings[key.name] = key.field.get();
   }
   return settings;
+}
+
+std::string shares_text(const Json& sources) {
+  std::vector<double> shares = recorded_shares(sources);
+  for (double& share : shares) share *= 100;
+  return shares.empty() ? "those of their sizes" : fmt::format("{:.4g}%", fmt::join(shares, "% + "));
 }
 
 Assignment assignment_of(const Json& value, std::string_view source) {
@@ -87,6 +94,12 @@ std::vector<Change> changed_settings(const Json& saved, const Json& current) {
     // A key that is newer than the checkpoint had its default.
     const Json before = saved.contains(key.name) ? saved[key.name] : key.field.get();
     const Json& now = current[key.name];
+    if (key.name == "data.train" && recorded_shares(before) != recorded_shares(now)) {
+      changes.push_back({key.name, fmt::format("the sources' shares were {}, now {}", shares_text(before),
+                                               shares_text(now))});
+    }
+    // It is null under train.global_batch_tokens, whose change says it all.
+    if (key.name == "train.global_batch_size" && (before.is_null() || now.is_null())) continue;
     // Skip paths. data.eval is a path too, except when it is a number: the fraction of
     // data.train to hold out.
     if (key.role == KeyRole::location && !before.is_number() && !now.is_number()) continue;

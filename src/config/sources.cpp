@@ -15,7 +15,7 @@ namespace {
 
 using Kind = YamlNode::Kind;
 
-constexpr size_t kMostSources = 500;  // each keeps a file open on every rank
+constexpr size_t kMostSources = 256;  // each keeps a file open on every rank
 constexpr size_t kLongestName = 100;
 
 // A source's own keys. The fields refer to `source` and `weight`.
@@ -78,12 +78,16 @@ std::vector<std::string> name_candidates(const std::string& file) {
 
 // A source without a name takes the first of its candidates that no other source could take or has.
 void name_sources(std::vector<DataSource>& sources) {
-  std::set<std::string> taken;
+  // With these, eval_NAME_loss or eval_NAME_token_accuracy would be another figure.
+  const std::set<std::string> reserved = {"end", "nll"};
+  std::set<std::string> taken = reserved;
   std::multiset<std::string> offered;
   for (const DataSource& source : sources) {
     if (source.name.empty()) {
       const std::vector<std::string> names = name_candidates(source.files.front());
       for (const std::string& name : std::set(names.begin(), names.end())) offered.insert(name);
+    } else if (reserved.contains(source.name)) {
+      throw InputError("the name {} is part of a metric's name. Choose another", brief(source.name));
     } else if (!taken.insert(source.name).second) {
       throw InputError("two sources have the name {}", brief(source.name));
     }
@@ -137,6 +141,27 @@ std::vector<std::string> files_of(std::span<const DataSource> sources) {
   for (const DataSource& source : sources)
     files.insert(files.end(), source.files.begin(), source.files.end());
   return files;
+}
+
+std::vector<double> shares_of(std::span<const DataSource> sources) {
+  if (sources.size() < 2 ||
+      std::ranges::none_of(sources, [](const DataSource& source) { return source.weight.has_value(); }))
+    return {};
+  double total = 0;
+  for (const DataSource& source : sources) total += source.weight.value_or(1);
+  std::vector<double> shares(sources.size());
+  std::ranges::transform(sources, shares.begin(),
+                         [&](const DataSource& source) { return source.weight.value_or(1) / total; });
+  return shares;
+}
+
+std::vector<double> recorded_shares(const Json& value) {
+  std::vector<DataSource> sources;
+  for (const Json& entry : value) {
+    DataSource& source = sources.emplace_back();
+    if (entry.contains("weight")) source.weight = entry["weight"].get<double>();
+  }
+  return shares_of(sources);
 }
 
 namespace fields {

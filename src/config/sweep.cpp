@@ -64,13 +64,20 @@ size_t count_members(const std::vector<SweptKey>& sweep) {
   return count;
 }
 
-// A path is known by its file's stem.
+// A path is known by its file's stem, and a data source by its name, its weight and its limit.
 std::string words_of(const Json& value) {
   if (value.is_string()) {
     const fs::path path = value.get<std::string>();
     return path.is_absolute() ? path.stem().string() : path.string();
   }
   if (!value.is_structured()) return value.is_null() ? "none" : value.dump();
+  if (value.contains("path") && value.contains("name")) {
+    std::string source = value["name"].get<std::string>();
+    for (const char* key : {"weight", "limit"}) {
+      if (value.contains(key)) source += fmt::format("-{}", value[key].get<double>());
+    }
+    return source;
+  }
   std::vector<std::string> words;
   for (const auto& item : value.items())
     words.push_back((value.is_object() ? item.key() + "-" : "") + words_of(item.value()));

@@ -1,7 +1,6 @@
 #include "src/data/batch_plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <numeric>
 #include <queue>
@@ -9,35 +8,6 @@
 
 namespace upcast {
 namespace {
-
-// SplitMix64's output function.
-uint64_t mix(uint64_t value) {
-  value += 0x9e3779b97f4a7c15;
-  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
-  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
-  return value ^ (value >> 31);
-}
-
-// Where a keyed permutation of [0, size) sends `position`, without building the permutation: a Feistel
-// network permutes the enclosing power of four, and is applied again until the value is back in range.
-// Resumed runs depend on these values, so they must never change.
-int64_t permute(int64_t position, int64_t size, uint64_t key) {
-  constexpr int kRounds = 8;
-  // Narrower halves than 4 bits reach too few permutations to shuffle a small data set evenly.
-  const int half = std::max(4, (static_cast<int>(std::bit_width(static_cast<uint64_t>(size - 1))) + 1) / 2);
-  const uint64_t mask = (uint64_t{1} << half) - 1;
-  auto value = static_cast<uint64_t>(position);
-  do {
-    uint64_t left = value >> half;
-    uint64_t right = value & mask;
-    for (int round = 0; round < kRounds; ++round) {
-      left ^= mix(mix(key + round) ^ right) & mask;
-      std::swap(left, right);
-    }
-    value = left << half | right;
-  } while (value >= static_cast<uint64_t>(size));
-  return static_cast<int64_t>(value);
-}
 
 // Puts the examples into bins, longest first. `choose` gets each bin's tokens so far and the example's, and
 // returns a bin, or the number of bins to open another. Each bin keeps the examples' order.
@@ -66,43 +36,67 @@ std::vector<ExampleIndices> fill_bins(std::span<const int64_t> examples,
 
 }  // namespace
 
-BatchPlan::BatchPlan(int64_t examples, int64_t batch_size, Order order, Position start)
-    : examples_(examples), batch_size_(std::min(batch_size, examples)), order_(order), start_(start) {
-  if (batch_size_ < 1) throw std::invalid_argument("A batch plan needs examples and a positive batch size");
+BatchPlan::BatchPlan(ExampleOrder order, BatchSize size, std::span<const int32_t> token_counts)
+    : order_(std::move(order)), size_(size), token_counts_(token_counts) {
+  if (size.most < 1) throw std::invalid_argument("A batch plan needs a positive batch size");
+  if (size.in_tokens && std::ssize(token_counts) != order_.examples())
+    throw std::invalid_argument("A batch in tokens needs the examples' lengths");
+  if (!size.in_tokens) size_.most = std::min(size.most, order_.examples());
+}
+
+void BatchPlan::cut_next_epoch() const {
+  constexpr int64_t kChunk = 1 << 16;
+  int64_t taken = taken_.back();
+  const int64_t end = taken + order_.examples() - order_.position_after(taken, 0).data.offset;
+  for (int64_t tokens = 0; taken < end;) {
+    for (const int64_t example : order_.next(taken, std::min(kChunk, end - taken))) {
+      if (tokens > 0 && tokens + token_counts_[example] > size_.most) {
+        taken_.push_back(taken);
+        tokens = 0;
+      }
+      tokens += token_counts_[example];
+      ++taken;
+    }
+  }
+  taken_.push_back(end);
+}
+
+int64_t BatchPlan::taken_after(int64_t step) const {
+  const int64_t done = step - order_.start().step;
+  if (done < 0) throw std::invalid_argument("Steps count from the plan's start");
+  if (size_.in_tokens) {
+    while (std::ssize(taken_) <= done) cut_next_epoch();
+    return taken_[done];
+  }
+  const int64_t examples = order_.examples();
+  const int64_t unseen = examples - order_.start().data.offset;
+  const int64_t later = done - steps_for(unseen);
+  if (later < 0) return done * size_.most;
+  return unseen + later / steps_for(examples) * examples + later % steps_for(examples) * size_.most;
 }
 
 int64_t BatchPlan::last_step(double epochs) const {
-  const double left = epochs - static_cast<double>(start_.epoch);
-  const auto steps = [](double count) {
+  const int64_t first = order_.start().step;
+  const int64_t examples = order_.examples();
+  const int64_t offset = order_.start().data.offset;
+  const double left = epochs - static_cast<double>(order_.start().data.epoch);
+  const double unseen = left * static_cast<double>(examples) - static_cast<double>(offset);
+  const auto whole = [](double count) {
     return std::max<int64_t>(0, static_cast<int64_t>(std::ceil(count)));
   };
-  const auto per_epoch = static_cast<double>(steps_per_epoch());
-  if (start_.offset == 0) return start_.step + steps(left * per_epoch);
-  if (left >= 1) return start_.step + steps_for(examples_ - start_.offset) + steps((left - 1) * per_epoch);
-  const double unseen = left * static_cast<double>(examples_) - static_cast<double>(start_.offset);
-  return start_.step + steps(unseen / static_cast<double>(batch_size_));
-}
-
-Position BatchPlan::position_after(int64_t step) const {
-  if (step < start_.step) throw std::invalid_argument("Steps count from the plan's start");
-  const int64_t done = step - start_.step;
-  const int64_t later = done - steps_for(examples_ - start_.offset);
-  if (later < 0)
-    return {step, start_.epoch, start_.offset + done * batch_size_,
-            start_.offset > 0 ? start_.order : order_};
-  return {step, start_.epoch + 1 + later / steps_per_epoch(), later % steps_per_epoch() * batch_size_,
-          order_};
+  if (size_.in_tokens) {
+    while (taken_.back() < whole(unseen)) cut_next_epoch();
+    return first + (std::ranges::lower_bound(taken_, whole(unseen)) - taken_.begin());
+  }
+  const auto per_epoch = static_cast<double>(steps_for(examples));
+  if (offset == 0) return first + whole(left * per_epoch);
+  if (left >= 1) return first + steps_for(examples - offset) + whole((left - 1) * per_epoch);
+  return first + whole(unseen / static_cast<double>(size_.most));
 }
 
 ExampleIndices BatchPlan::batch(int64_t step) const {
-  const Position first = position_after(step - 1);
-  ExampleIndices indices(std::min(batch_size_, examples_ - first.offset));
-  std::iota(indices.begin(), indices.end(), first.offset);
-  if (first.order.shuffle) {
-    const uint64_t key = mix(mix(first.order.seed) + first.epoch);
-    for (int64_t& index : indices) index = permute(index, examples_, key);
-  }
-  return indices;
+  const int64_t taken = taken_after(step - 1);
+  return order_.next(taken, taken_after(step) - taken);
 }
 
 std::vector<ExampleIndices> deal_to_ranks(std::span<const int64_t> batch,

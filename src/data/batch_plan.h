@@ -7,46 +7,39 @@
 #include <vector>
 
 #include "kernels/arithmetic.h"
+#include "src/data/example_order.h"
 
 namespace upcast {
 
-// Indices of examples in a token store.
-using ExampleIndices = std::vector<int64_t>;
-
-// How an epoch's examples are ordered. Without `shuffle` it is the store's order, as in evaluation.
-struct Order {
-  bool shuffle = false;
-  uint64_t seed = 0;
+// The most that one update takes.
+struct BatchSize {
+  int64_t most = 0;
+  bool in_tokens = false;  // or else in examples
 };
 
-// How far training has got through the data. It counts examples, so it stays valid if the batch size changes.
-// An epoch that has begun keeps its order if the seed or data.shuffle changes.
-struct Position {
-  int64_t step = 0;  // updates done
-  int64_t epoch = 0;
-  int64_t offset = 0;  // the examples of that epoch that have been seen
-  Order order;         // of that epoch, if it has begun
-};
-
+// Cuts an order of examples into batches. No batch crosses the end of an epoch, so the last may be short. A
+// batch in tokens ends before the first example that would not fit, and a longer example goes alone.
 class BatchPlan {
  public:
-  // The batches that follow `start`.
-  BatchPlan(int64_t examples, int64_t batch_size, Order order, Position start = {});
+  // Only a batch in tokens needs `token_counts`, which must then outlive the plan.
+  BatchPlan(ExampleOrder order, BatchSize size, std::span<const int32_t> token_counts = {});
 
-  int64_t steps_per_epoch() const { return steps_for(examples_); }
   // The step that completes this many passes over the data, which may be a fraction. Never before the start.
   int64_t last_step(double epochs) const;
-  Position position_after(int64_t step) const;
-  // Steps count from 1 and run on through the epochs. An epoch's last batch may be short.
+  Position position_after(int64_t step) const { return order_.position_after(taken_after(step), step); }
+  // Steps count from 1 and run on through the epochs.
   ExampleIndices batch(int64_t step) const;
 
  private:
-  int64_t steps_for(int64_t examples) const { return kernels::divide_up(examples, batch_size_); }
+  int64_t steps_for(int64_t examples) const { return kernels::divide_up(examples, size_.most); }
+  int64_t taken_after(int64_t step) const;
+  void cut_next_epoch() const;
 
-  int64_t examples_;
-  int64_t batch_size_;
-  Order order_;
-  Position start_;
+  ExampleOrder order_;
+  BatchSize size_;
+  std::span<const int32_t> token_counts_;
+  // For batches in tokens: the examples taken since the start, after each step that has been cut so far.
+  mutable std::vector<int64_t> taken_ = {0};
 };
 
 // In these functions `token_counts` covers the whole store: TokenStore::token_counts().

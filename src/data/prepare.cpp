@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "src/config/sources.h"
+#include "src/data/batching.h"
 #include "src/data/cache.h"
 #include "src/data/generation_config.h"
 #include "src/data/store_entry.h"
@@ -61,39 +61,48 @@ FoundStores find_or_build_stores(Python& python, StoreMaker& maker, const Config
         choice_name(config.objective.type));
   }
   const EvalData& eval = config.data.eval;
-  const std::vector<DataFile> eval_files = find_data_files(python, "data.eval", files_of(eval.sources));
-  std::vector<DataFile> train_files;
+  const std::vector<FoundSource> eval_sources = find_sources(python, "data.eval", eval.sources);
+  std::vector<FoundSource> train_sources;
   if (parts == DataParts::kTrainAndEval || eval.fraction) {
     require_key(config, "data.train");
-    train_files = find_data_files(python, "data.train", files_of(config.data.train), eval_files);
+    train_sources = find_sources(python, "data.train", config.data.train, eval_sources);
   }
   FoundStores stores{.labels = config.objective.labels};
-  if (config.objective.type == ObjectiveType::classify) {
-    if (!train_files.empty()) stores.labels = maker.settle_labels("data.train", train_files);
-    if (!eval_files.empty()) stores.labels = maker.settle_labels("data.eval", eval_files);
+  if (config.objective.type == ObjectiveType::classify)
+    stores.labels = maker.settle_labels(train_sources.empty() ? eval_sources : train_sources);
+
+  const auto add = [](std::optional<StoreRef>& store, const fs::path& entry, const FoundSource& found,
+                      bool held_out) {
+    if (!store) store.emplace();
+    const std::string label = held_out ? source_label("data.eval", found.source.name) : found.label();
+    store->sources.push_back(StoreSummary(entry, found.paths()).require_store(label, held_out));
+    store->sources.back().name = found.source.name;
+  };
+  for (const FoundSource& found : eval_sources)
+    add(stores.eval, maker.find_or_build(found, std::nullopt), found, /*held_out=*/false);
+  for (const FoundSource& found : train_sources) {
+    const fs::path entry =
+        maker.find_or_build(found, eval.fraction, eval.fraction ? std::nullopt : stores.eval);
+    if (parts == DataParts::kTrainAndEval) add(stores.train, entry, found, /*held_out=*/false);
+    if (eval.fraction) add(stores.eval, entry, found, /*held_out=*/true);
   }
-  if (!eval_files.empty()) {
-    const StoreEntry entry = maker.find_or_build("data.eval", eval_files, std::nullopt);
-    stores.eval = StoreSummary(entry.path, entry.files).require_store("data.eval", /*held_out=*/false);
-  }
-  if (!train_files.empty()) {
-    const StoreEntry entry = maker.find_or_build("data.train", train_files, eval.fraction, stores.eval);
-    const StoreSummary summary(entry.path, entry.files);
-    if (parts == DataParts::kTrainAndEval) {
-      stores.train = summary.require_store("data.train", /*held_out=*/false);
-      stores.train_files = entry.files_hash;
-    }
-    if (eval.fraction) stores.eval = summary.require_store("data.eval", /*held_out=*/true);
-  }
+  if (stores.train) stores.train_files = hash_sources(train_sources);
+  // What is held out of a lone source needs no curve besides eval_loss.
+  if (eval.fraction && train_sources.size() == 1) stores.eval->sources.front().name.clear();
   return stores;
 }
 
-Json facts_of(const std::optional<StoreRef>& store) {
-  return store ? read_entry_facts(store->path.parent_path()) : Json::object();
+// Those of each source.
+std::vector<Json> facts_of(const std::optional<StoreRef>& store) {
+  std::vector<Json> facts;
+  for (const SourceStore& source : store.value_or(StoreRef()).sources)
+    facts.push_back(read_entry_facts(source.path.parent_path()));
+  return facts;
 }
 
 bool needs_the_tokenizer(const std::optional<StoreRef>& store, int64_t rows) {
-  return store && (facts_of(store).at("has_text").get<bool>() || TokenStore(*store).largest_id() >= rows);
+  const auto has_text = [](const Json& facts) { return facts.at("has_text").get<bool>(); };
+  return store && (std::ranges::any_of(facts_of(store), has_text) || TokenStore(*store).largest_id() >= rows);
 }
 
 std::optional<int64_t> optional_id(const Json& id) {
@@ -101,14 +110,22 @@ std::optional<int64_t> optional_id(const Json& id) {
 }
 
 Json store_to_json(const std::optional<StoreRef>& store) {
-  if (!store) return {};
-  return {{"path", store->path.string()}, {"sources", store->sources}, {"fingerprint", store->fingerprint}};
+  Json sources;
+  for (const auto& [path, files, fingerprint, name] : store.value_or(StoreRef()).sources)
+    sources.push_back(
+        {{"path", path.string()}, {"files", files}, {"fingerprint", fingerprint}, {"name", name}});
+  return sources;
 }
 
-std::optional<StoreRef> store_from_json(const Json& store) {
-  if (store.is_null()) return std::nullopt;
-  return StoreRef{store.at("path").get<std::string>(), store.at("sources").get<std::vector<std::string>>(),
-                  store.at("fingerprint").get<std::string>()};
+std::optional<StoreRef> store_from_json(const Json& sources) {
+  if (sources.is_null()) return std::nullopt;
+  StoreRef store;
+  for (const Json& source : sources) {
+    store.sources.push_back(
+        {source.at("path").get<std::string>(), source.at("files").get<std::vector<std::string>>(),
+         source.at("fingerprint").get<std::string>(), source.at("name").get<std::string>()});
+  }
+  return store;
 }
 
 }  // namespace
@@ -187,11 +204,14 @@ PreparedData find_or_build_data(const Config& config, const ModelFolders& folder
 
   // Export the chat templates that the training data was rendered with, and make the tokens that ended
   // its answers stop tokens.
-  const Json trained = facts_of(train);
-  recipe.set_templates(trained.value("templates", Json::object()));
   GenerationConfig generation(config, folders, kept);
   const std::optional<std::string> inherited = generation.text();
-  generation.add_stop_tokens(trained.value("end_tokens", std::vector<int64_t>()));
+  Json templates = Json::object();
+  for (const Json& trained : facts_of(train)) {
+    templates.update(trained.at("templates"));
+    generation.add_stop_tokens(trained.at("end_tokens").get<std::vector<int64_t>>());
+  }
+  recipe.set_templates(templates);
   fs::path entry;
   if (!tokenizer.files.empty() && (!kept.tokenizer || recipe.changes_anything())) {
     const int64_t rows = facts.embedding_rows;
@@ -228,26 +248,38 @@ PreparedData find_or_build_data(const Config& config, const ModelFolders& folder
   return data;
 }
 
+std::vector<std::string> remarks_on_the_whole(const Config& config, const PreparedData& data) {
+  if (!data.train) return {};
+  std::vector<std::string> remarks;
+  const auto add = [&](const char* key, const std::optional<std::string>& remark) {
+    if (remark) remarks.push_back(fmt::format("{}: {}", key, *remark));
+  };
+  const TokenStore train(*data.train);
+  add("data.train", balance_remark(*data.train, repeats_per_epoch(config, train), config.objective));
+  add("data.train", oversize_remark(config, train));
+  // A record that one source holds out may be in another.
+  if (data.eval && (!config.data.eval.fraction || train.sources().size() > 1))
+    add("data.eval", overlap_remark(*data.train, *data.eval));
+  return remarks;
+}
+
 PreparedData prepare_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
                           const DataRequest& request) {
   PreparedData data = find_or_build_data(config, folders, facts, request);
-  const auto report = [](const char* key, const StoreRef& store, bool with_remarks) {
-    const StoreSummary summary(store);
-    info("{}: {}", key, summary.totals(store));
-    if (const auto classes = summary.classes(store)) info("{}: {}", key, *classes);
-    if (!with_remarks) return;
-    for (const std::string& remark : summary.remarks()) warn("{}: {}", key, remark);
+  const auto report = [](const char* key, const std::optional<StoreRef>& store, bool with_remarks) {
+    for (const SourceStore& source : store.value_or(StoreRef()).sources) {
+      const std::string label = source_label(key, source.name);
+      const StoreSummary summary(source);
+      info("{}: {}", label, summary.totals(source));
+      if (const auto classes = summary.classes(source)) info("{}: {}", label, *classes);
+      if (!with_remarks) continue;
+      for (const std::string& remark : summary.remarks()) warn("{}: {}", label, remark);
+    }
   };
-  if (data.train) report("data.train", *data.train, true);
-  if (data.train) {
-    if (const auto balance = StoreSummary(*data.train).balance_remark(config.objective))
-      warn("data.train: {}", *balance);
-  }
+  report("data.train", data.train, true);
   // A held-out fraction comes from the same records as data.train.
-  if (data.eval) report("data.eval", *data.eval, !data.train || !config.data.eval.fraction);
-  if (data.train && data.eval && !config.data.eval.fraction) {
-    if (const auto overlap = overlap_remark(*data.train, *data.eval)) warn("data.eval: {}", *overlap);
-  }
+  report("data.eval", data.eval, !data.train || !config.data.eval.fraction);
+  for (const std::string& remark : remarks_on_the_whole(config, data)) warn("{}", remark);
   return data;
 }
 

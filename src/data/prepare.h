@@ -80,7 +80,7 @@ struct PreparedData {
   PreparedTokenizer tokenizer;
   std::optional<StoreRef> train;
   std::optional<StoreRef> eval;      // absent without data.eval
-  std::string train_files;           // a hash of the files that `train` was made from
+  std::string train_files;           // hash_sources(), of what `train` was made from
   std::vector<int64_t> stop_tokens;  // eos_token_id in the exported generation_config.json
   std::string date;                  // YYYY-MM-DD, if the chat template prints the date
   // A classifier's classes, in order: objective.labels, or else those of the data that was asked for.
@@ -118,6 +118,9 @@ struct DataRequest {
 // max(embedding_rows, tokenizer.size).
 PreparedData find_or_build_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,
                                 const DataRequest& request);
+
+// Sentences on what no one source shows: the balance of the classes, examples beyond the batch, and overlap.
+std::vector<std::string> remarks_on_the_whole(const Config& config, const PreparedData& data);
 
 // find_or_build_data(), which also reports each store's counts on stderr, with what was truncated or dropped.
 PreparedData prepare_data(const Config& config, const ModelFolders& folders, const ModelFacts& facts,

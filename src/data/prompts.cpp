@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "src/config/sources.h"
 #include "src/data/store_entry.h"
 
 namespace upcast {
@@ -39,29 +38,44 @@ struct Prompts::State {
     return python.run(request, on_stop);
   }
 
-  Json listed_files(const std::string& key, const std::vector<std::string>& patterns) {
-    Json request = {{"key", key}};
-    for (const DataFile& file : find_data_files(python, key, patterns)) request["files"].push_back(file.path);
-    return request;
+  Json request_for(const std::string& key, const DataSource& source,
+                   const std::vector<std::string>& files) const {
+    return {{"key", key}, {"files", files}, {"reading", source_settings(opening.at("settings"), source)}};
+  }
+
+  std::vector<Json> listed_records(const std::string& key, std::span<const DataSource> sources) {
+    std::vector<Json> requests;
+    for (const FoundSource& found : find_sources(python, key, sources))
+      requests.push_back(request_for(found.label(), found.source, found.paths()));
+    return requests;
   }
 
   // Which records are held out is known from building their store.
-  Json held_out_records() {
-    if (eval) return {{"key", "data.eval"}, {"files", eval->sources}, {"entry", eval->path.parent_path()}};
+  std::vector<Json> held_out_records() {
     require_key(config, "data.train");
-    const StoreEntry entry =
-        StoreMaker(python, config, facts, tokenizer, date)
-            .find_or_build("data.train", find_data_files(python, "data.train", files_of(config.data.train)),
-                           config.data.eval.fraction);
-    return {{"key", "data.eval"}, {"files", entry.files}, {"entry", entry.path}};
+    std::vector<SourceStore> stores = eval.value_or(StoreRef()).sources;
+    if (!eval) {
+      StoreMaker maker(python, config, facts, tokenizer, date);
+      for (const FoundSource& found : find_sources(python, "data.train", config.data.train))
+        stores.push_back(
+            {maker.find_or_build(found, config.data.eval.fraction) / "held_out.h5", found.paths()});
+    }
+    std::vector<Json> requests;
+    for (size_t source = 0; source < stores.size(); ++source) {
+      requests.push_back(request_for("data.eval", config.data.train.at(source), stores[source].files));
+      requests.back()["entry"] = stores[source].path.parent_path();
+    }
+    return requests;
   }
 
-  Json records() {
-    if (!config.generate.prompts.empty()) return listed_files("generate.prompts", config.generate.prompts);
+  // A request for each source.
+  std::vector<Json> records() {
+    if (!config.generate.prompts.empty())
+      return listed_records("generate.prompts", std::array{DataSource{config.generate.prompts}});
     if (config.data.eval.fraction) return held_out_records();
     if (config.data.eval.sources.empty())
       throw InputError("There are no prompts. Set generate.prompts to a file of records, or set data.eval.");
-    return listed_files("data.eval", files_of(config.data.eval.sources));
+    return listed_records("data.eval", config.data.eval.sources);
   }
 };
 
@@ -87,10 +101,19 @@ bool Prompts::has_tokenizer() const {
 }
 
 std::vector<Prompt> Prompts::read(std::optional<int64_t> most) {
-  Json request = state_->records();
-  request["most"] = most ? Json(*most) : Json();
+  std::vector<std::pair<size_t, Json>> records;  // each with its place in its source
+  for (Json& request : state_->records()) {
+    request["most"] = most ? Json(*most) : Json();
+    for (size_t place = 0; Json& found : state_->ask("read_prompts", request))
+      records.emplace_back(place++, std::move(found));
+  }
+  if (most) {
+    std::ranges::stable_sort(records, {}, &std::pair<size_t, Json>::first);
+    records.resize(std::min(std::ssize(records), *most));
+  }
   std::vector<Prompt> prompts;
-  for (const Json& found : state_->ask("read_prompts", request)) {
+  prompts.reserve(records.size());
+  for (const auto& [place, found] : records) {
     prompts.push_back({.ids = found.at("ids").get<std::vector<int32_t>>(),
                        .text = optional_text(found.at("text")),
                        .expected_ids = found.at("expected_ids").get<std::vector<int32_t>>(),

@@ -37,7 +37,8 @@ class Prompts {
   bool has_tokenizer() const;
 
   // One prompt for each record of generate.prompts, or else of data.eval, in the files' order, and at least
-  // one. With `most`, only the first so many. A prompt may fill the model's context, but not pass it.
+  // one. With `most`, only the first so many, from each source in turn. A prompt may fill the model's
+  // context, but not pass it.
   std::vector<Prompt> read(std::optional<int64_t> most = std::nullopt);
 
   // False for an encoder-decoder, and for a tokenizer without a chat template. encode() then takes the last

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "src/data/cache.h"
+#include "src/data/store_summary.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
 
@@ -20,20 +21,51 @@ Hasher hash_of(const std::vector<DataFile>& files) {
   return hasher;
 }
 
-std::vector<std::string> paths_of(const std::vector<DataFile>& files) {
-  std::vector<std::string> paths(files.size());
-  std::ranges::transform(files, paths.begin(), &DataFile::path);
-  return paths;
-}
-
-void require_unchanged(const std::string& key, const std::vector<DataFile>& files) {
-  if (const auto changed = std::ranges::find_if(files, &DataFile::has_changed); changed != files.end()) {
-    throw InputError("{}: {} changed while it was read. Run the command again once it is written.", key,
-                     changed->path);
-  }
+void require_unchanged(const FoundSource& found) {
+  const auto changed = std::ranges::find_if(found.files, &DataFile::has_changed);
+  if (changed == found.files.end()) return;
+  throw InputError("{}: {} changed while it was read. Run the command again once it is written.",
+                   found.label(), changed->path);
 }
 
 }  // namespace
+
+std::string FoundSource::label() const {
+  return source_label(key, source.name);
+}
+
+std::vector<std::string> FoundSource::paths() const {
+  std::vector<std::string> all(files.size());
+  std::ranges::transform(files, all.begin(), &DataFile::path);
+  return all;
+}
+
+std::vector<FoundSource> find_sources(Python& python, const std::string& key,
+                                      std::span<const DataSource> sources,
+                                      std::span<const FoundSource> evaluation) {
+  std::vector<DataFile> evaluated;
+  for (const FoundSource& found : evaluation) std::ranges::copy(found.files, std::back_inserter(evaluated));
+  std::vector<FoundSource> all;
+  for (const DataSource& source : sources)
+    all.push_back(
+        {key, source, find_data_files(python, source_label(key, source.name), source.files, evaluated)});
+  return all;
+}
+
+std::string hash_sources(std::span<const FoundSource> sources) {
+  if (sources.front().source.name.empty()) return hash_of(sources.front().files).hex();
+  Hasher hasher;
+  for (const auto& [key, source, files] : sources)
+    hasher.add(hash_of(files).hex()).add(source_settings({{"ignore", Json::array()}}, source).dump());
+  return hasher.hex();
+}
+
+Json source_settings(Json settings, const DataSource& source) {
+  if (!source.columns.empty()) settings["columns"] = source.columns;
+  for (const std::string& name : source.ignore) settings["ignore"].push_back(name);
+  settings["most_records"] = source.limit ? Json(*source.limit) : Json();
+  return settings;
+}
 
 Json describe_settings(const Config& config, const ModelFacts& facts, const std::string& date) {
   const DataConfig& data = config.data;
@@ -66,15 +98,19 @@ StoreMaker::StoreMaker(Python& python, const Config& config, const ModelFacts& f
   tokenizer_.files.erase(kGenerationFile);
 }
 
-std::vector<std::string> StoreMaker::settle_labels(const std::string& key,
-                                                   const std::vector<DataFile>& files) {
-  if (settings_.at("labels").empty()) {
-    const fs::path entry =
-        cache_ / "stores" / hash_of(files).add(python_package_hash()).add(settings_.dump()).add(key).hex();
+std::vector<std::string> StoreMaker::settle_labels(std::span<const FoundSource> sources) {
+  if (settings_.at("labels").empty() && !sources.empty()) {
+    const std::string& key = sources.front().key;
+    Hasher hasher;
+    hasher.add(hash_sources(sources)).add(python_package_hash()).add(settings_.dump()).add(key);
+    const fs::path entry = cache_ / "stores" / hasher.hex();
     require_entry(entry, [&](const fs::path&) {
-      const Json labels = python_.run(
-          {{"task", "find_labels"}, {"settings", settings_}, {"key", key}, {"files", paths_of(files)}});
-      require_unchanged(key, files);
+      Json request = {{"task", "find_labels"}, {"key", key}};
+      for (const FoundSource& found : sources)
+        request["sources"].push_back(
+            {{"files", found.paths()}, {"settings", source_settings(settings_, found.source)}});
+      const Json labels = python_.run(request);
+      std::ranges::for_each(sources, require_unchanged);
       return Json{{"labels", labels}};
     });
     settings_["labels"] = read_entry_facts(entry).at("labels");
@@ -82,36 +118,41 @@ std::vector<std::string> StoreMaker::settle_labels(const std::string& key,
   return settings_.at("labels").get<std::vector<std::string>>();
 }
 
-StoreEntry StoreMaker::find_or_build(const std::string& key, const std::vector<DataFile>& files,
-                                     std::optional<double> held_out_fraction,
-                                     const std::optional<StoreRef>& evaluation) {
-  if (settings_.at("objective") == "classify") settle_labels(key, files);
-  Hasher hasher = hash_of(files);
-  StoreEntry store{.files = paths_of(files), .files_hash = hasher.hex()};
-  Json by_glob = Json::array();
-  for (size_t index = 0; index < files.size(); ++index) {
-    if (files[index].by_glob && evaluation) by_glob.push_back(index);
-  }
+fs::path StoreMaker::find_or_build(const FoundSource& found, std::optional<double> held_out_fraction,
+                                   const std::optional<StoreRef>& evaluation) {
+  const Json settings = source_settings(settings_, found.source);
+  Hasher hasher = hash_of(found.files);
   hasher.add(python_package_hash()).add(tokenizer_.hash());
-  hasher.add(settings_.dump()).add(fmt::to_string(held_out_fraction.value_or(0)));
-  if (!by_glob.empty()) hasher.add(by_glob.dump()).add(evaluation->path.parent_path().filename().string());
-  store.path = cache_ / "stores" / hasher.hex();
+  hasher.add(settings.dump()).add(fmt::to_string(held_out_fraction.value_or(0)));
+  Json by_glob = Json::array();
+  for (size_t index = 0; index < found.files.size(); ++index) {
+    if (found.files[index].by_glob && evaluation) by_glob.push_back(index);
+  }
+  Json evaluated = Json::array();
+  if (!by_glob.empty()) {
+    hasher.add(by_glob.dump());
+    for (const SourceStore& store : evaluation->sources) {
+      hasher.add(store.path.parent_path().filename().string());
+      evaluated.push_back(store.path.string());
+    }
+  }
 
-  require_entry(store.path, [&](const fs::path& folder) {
+  fs::path entry = cache_ / "stores" / hasher.hex();
+  require_entry(entry, [&](const fs::path& folder) {
     Json facts = python_.run({{"task", "build_store"},
                               {"folder", folder.string()},
                               {"tokenizer", tokenizer_.describe(folder.parent_path() / "tokenizer")},
-                              {"settings", settings_},
-                              {"key", key},
-                              {"files", store.files},
+                              {"settings", settings},
+                              {"key", found.label()},
+                              {"files", found.paths()},
                               {"fraction", held_out_fraction.value_or(0)},
                               {"by_glob", by_glob},
-                              {"evaluation", evaluation ? evaluation->path.string() : ""},
+                              {"evaluation", evaluated},
                               {"terminal_columns", terminal_columns()}});
-    require_unchanged(key, files);
+    require_unchanged(found);
     return facts;
   });
-  return store;
+  return entry;
 }
 
 }  // namespace upcast

@@ -37,17 +37,16 @@ constexpr std::array kOutcomes = {
     Outcome{"kept_unsupervised", "kept although no label counts in the loss", false},
 };
 
-std::string grouped(const Json& number) {
-  std::string digits = std::to_string(number.get<int64_t>());
-  for (auto cut = std::ssize(digits) - 3; cut > 0; cut -= 3) digits.insert(cut, ",");
-  return digits;
+std::string count_in(const Json& facts, const char* name) {
+  return grouped(facts.at(name).get<int64_t>());
 }
 
 std::string listed(std::vector<std::string> items) {
   constexpr size_t kMostItems = 30;
   const size_t more = items.size() - std::min(items.size(), kMostItems);
   items.resize(items.size() - more);
-  return fmt::format("{}{}", fmt::join(items, ", "), more ? fmt::format(" and {} more", grouped(more)) : "");
+  return fmt::format("{}{}", fmt::join(items, ", "),
+                     more ? fmt::format(" and {} more", grouped(static_cast<int64_t>(more))) : "");
 }
 
 // KTO's authors advise that the desirable examples weigh from 1 to 4/3 times as much as the others, in all.
@@ -70,19 +69,19 @@ std::optional<std::string> kto_balance(double undesirable, double desirable,
 
 }  // namespace
 
-StoreSummary::StoreSummary(const std::filesystem::path& entry, std::vector<std::string> sources)
-    : entry_(entry), sources_(std::move(sources)), facts_(read_entry_facts(entry)) {}
+StoreSummary::StoreSummary(const std::filesystem::path& entry, std::vector<std::string> files)
+    : entry_(entry), files_(std::move(files)), facts_(read_entry_facts(entry)) {}
 
-StoreSummary::StoreSummary(const StoreRef& store) : StoreSummary(store.path.parent_path(), store.sources) {}
+StoreSummary::StoreSummary(const SourceStore& store) : StoreSummary(store.path.parent_path(), store.files) {}
 
-StoreRef StoreSummary::require_store(std::string_view key, bool held_out) const {
+SourceStore StoreSummary::require_store(std::string_view key, bool held_out) const {
   const Json& stores = facts_.at("stores");
   // Data without a supervised token is never split.
   const std::string name = held_out && stores.contains("held_out") ? "held_out" : "examples";
   if (stores.at(name).at("supervised") > 0) {
-    return {entry_ / (name + ".h5"), sources_, stores.at(name).at("fingerprint").get<std::string>()};
+    return {entry_ / (name + ".h5"), files_, stores.at(name).at("fingerprint").get<std::string>()};
   }
-  const std::string files = sources_[0] + (sources_.size() > 1 ? " and the others" : "");
+  const std::string files = files_[0] + (files_.size() > 1 ? " and the others" : "");
   if (facts_.at("records") == 0) throw InputError("{}: there are no records in {}.", key, files);
   const Json& counts = facts_.at("counts");
   const bool too_long = counts.contains("dropped_answer_cut") || counts.contains("dropped_overlong");
@@ -95,36 +94,24 @@ StoreRef StoreSummary::require_store(std::string_view key, bool held_out) const 
                             : "Give it records with an answer, or labels other than -100.");
 }
 
-std::string StoreSummary::totals(const StoreRef& store) const {
+std::string StoreSummary::totals(const SourceStore& store) const {
   const Json& totals = facts_.at("stores").at(store.path.stem().string());
   const Json& objective = facts_.at("objective");
   const bool are_pairs = objective != "sft" && !totals.contains("classes");
   const bool is_scored = objective == "reward" || objective == "classify";
-  return fmt::format("{} {}{}, {} tokens{}", grouped(totals.at("examples")), are_pairs ? "pair" : "example",
-                     totals.at("examples") == 1 ? "" : "s", grouped(totals.at("tokens")),
-                     is_scored ? "" : fmt::format(", {} supervised", grouped(totals.at("supervised"))));
+  return fmt::format("{} {}{}, {} tokens{}", count_in(totals, "examples"), are_pairs ? "pair" : "example",
+                     totals.at("examples") == 1 ? "" : "s", count_in(totals, "tokens"),
+                     is_scored ? "" : fmt::format(", {} supervised", count_in(totals, "supervised")));
 }
 
-std::optional<std::string> StoreSummary::classes(const StoreRef& store) const {
+std::optional<std::string> StoreSummary::classes(const SourceStore& store) const {
   const Json& totals = facts_.at("stores").at(store.path.stem().string());
   if (!totals.contains("classes")) return std::nullopt;
   std::vector<std::string> counts;
   for (const Json& entry : totals.at("classes"))
-    counts.push_back(
-        fmt::format("{}: {}", printable_line(entry.at(0).get<std::string>()), grouped(entry.at(1))));
+    counts.push_back(fmt::format("{}: {}", printable_line(entry.at(0).get<std::string>()),
+                                 grouped(entry.at(1).get<int64_t>())));
   return "by class, " + listed(counts);
-}
-
-std::optional<std::string> StoreSummary::balance_remark(const ObjectiveConfig& objective) const {
-  const Json classes = facts_.at("stores").at("examples").value("classes", Json::array());
-  if (objective.type == ObjectiveType::kto)
-    return kto_balance(classes.at(0).at(1).get<double>(), classes.at(1).at(1).get<double>(), objective);
-  std::vector<std::string> empty;
-  for (const Json& entry : classes) {
-    if (entry.at(1) == 0) empty.push_back(printable_line(entry.at(0).get<std::string>()));
-  }
-  if (empty.empty()) return std::nullopt;
-  return "classes without an example, which the model cannot learn: " + listed(empty);
 }
 
 std::vector<std::string> StoreSummary::remarks() const {
@@ -134,11 +121,11 @@ std::vector<std::string> StoreSummary::remarks() const {
     if (found == facts_.at("counts").end()) continue;
     const std::string what = fmt::format(fmt::runtime(words), facts_.at("limit").get<std::string>(),
                                          facts_.at("window").get<std::string>());
-    lines.push_back(fmt::format("{} of {} records {} (first at {})", grouped(found->at("count")),
-                                grouped(facts_.at("records")), what, place(found->at("first"))));
+    lines.push_back(fmt::format("{} of {} records {} (first at {})", count_in(*found, "count"),
+                                count_in(facts_, "records"), what, place(found->at("first"))));
   }
   for (const auto& [note, count] : facts_.at("notes").items()) {
-    lines.push_back(fmt::format("{}: {}", printable_line(note), grouped(count)));
+    lines.push_back(fmt::format("{}: {}", printable_line(note), grouped(count.get<int64_t>())));
   }
   return lines;
 }
@@ -169,8 +156,40 @@ std::string StoreSummary::samples(bool colour) const {
 }
 
 std::string StoreSummary::place(const Json& source_and_position) const {
-  return printable_line(record_place(sources_.at(source_and_position.at(0).get<size_t>()),
+  return printable_line(record_place(files_.at(source_and_position.at(0).get<size_t>()),
                                      source_and_position.at(1).get<int64_t>()));
+}
+
+std::string source_label(std::string_view key, std::string_view name) {
+  return name.empty() ? std::string(key) : fmt::format("{}[{}]", key, printable_line(name));
+}
+
+std::string grouped(int64_t number) {
+  std::string digits = std::to_string(number);
+  for (auto cut = std::ssize(digits) - 3; cut > 0; cut -= 3) digits.insert(cut, ",");
+  return digits;
+}
+
+std::optional<std::string> balance_remark(const StoreRef& train, std::span<const double> repeats,
+                                          const ObjectiveConfig& objective) {
+  std::vector<std::pair<std::string, double>> classes;
+  for (size_t source = 0; source < train.sources.size(); ++source) {
+    const Json facts = read_entry_facts(train.sources[source].path.parent_path());
+    const Json own = facts.at("stores").at("examples").value("classes", Json::array());
+    classes.resize(own.size());
+    for (size_t index = 0; index < own.size(); ++index) {
+      classes[index].first = own[index].at(0).get<std::string>();
+      classes[index].second += repeats[source] * own[index].at(1).get<double>();
+    }
+  }
+  if (objective.type == ObjectiveType::kto)
+    return kto_balance(classes.at(0).second, classes.at(1).second, objective);
+  std::vector<std::string> empty;
+  for (const auto& [name, count] : classes) {
+    if (count == 0) empty.push_back(printable_line(name));
+  }
+  if (empty.empty()) return std::nullopt;
+  return "classes without an example, which the model cannot learn: " + listed(empty);
 }
 
 std::optional<std::string> overlap_remark(const StoreRef& train, const StoreRef& eval) {

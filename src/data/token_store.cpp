@@ -5,6 +5,7 @@
 
 #include "src/formats/hdf5.h"
 #include "src/support/error.h"
+#include "src/support/hash.h"
 
 namespace upcast {
 namespace {
@@ -30,14 +31,27 @@ std::vector<int32_t> read_whole(const Hdf5File& file, const std::string& name) {
   return dataset.read<int32_t>(0, dataset.size());
 }
 
+// Sets the entry of `seen` for each label, but for those at the ascending places `skipped`.
+void mark_labels(const Hdf5Dataset& labels, const std::vector<int64_t>& skipped, std::vector<bool>& seen) {
+  constexpr int64_t kChunk = 1 << 20;
+  auto skip = skipped.begin();
+  for (int64_t first = 0; first < labels.size(); first += kChunk) {
+    std::vector<int32_t> chunk = labels.read<int32_t>(first, std::min(kChunk, labels.size() - first));
+    for (; skip != skipped.end() && *skip < first + std::ssize(chunk); ++skip) chunk.at(*skip - first) = -1;
+    for (const int32_t label : chunk) {
+      if (label >= 0) seen.at(label) = true;
+    }
+  }
+}
+
 // Calls `read`, and reports any InputError as a damaged store, which the next run of the command rebuilds.
 template <class Read>
-auto reading(const StoreRef& ref, Read read) {
+auto reading(const SourceStore& source, Read read) {
   try {
     return read();
   } catch (const InputError& error) {
     throw InputError("The token store in {} is damaged. Run the command again, and it is rebuilt. {}",
-                     ref.path.parent_path().string(), error.what());
+                     source.path.parent_path().string(), error.what());
   }
 }
 
@@ -55,37 +69,56 @@ std::string record_place(const std::string& file, int64_t position) {
   return position > 0 ? fmt::format("{}:{}", file, position) : fmt::format("{}, record {}", file, -position);
 }
 
+std::string StoreRef::fingerprint() const {
+  if (sources.size() == 1) return sources.front().fingerprint;
+  Hasher hasher;
+  for (const SourceStore& source : sources) hasher.add(source.fingerprint);
+  return hasher.hex();
+}
+
 TokenStore::TokenStore(StoreRef ref) : ref_(std::move(ref)) {
-  if (!std::filesystem::exists(ref_.path.parent_path())) {
-    throw InputError(
-        "This rank cannot see the token store {}. Set cache_dir to a folder that all nodes share.",
-        ref_.path.string());
+  for (const SourceStore& source : ref_.sources) {
+    if (!std::filesystem::exists(source.path.parent_path())) {
+      throw InputError(
+          "This rank cannot see the token store {}. Set cache_dir to a folder that all nodes share.",
+          source.path.string());
+    }
+    reading(source, [&] { add(source); });
   }
-  reading(ref_, [&] {
-    const Hdf5File file = Hdf5File::open(ref_.path);
-    if (file.integers_attribute("format_version") != std::vector{kFormatVersion}) {
-      throw InputError("Its format is not version {}.", kFormatVersion);
-    }
-    datasets_ = std::make_unique<Datasets>(Datasets{file});
-    token_counts_ = read_whole(file, "token_counts");
-    supervised_counts_ = read_whole(file, "supervised_counts");
-    if (file.contains("prompt_counts")) prompt_counts_ = read_whole(file, "prompt_counts");
-    if (file.contains("chosen_counts")) chosen_counts_ = read_whole(file, "chosen_counts");
-    for (const char* name : {"classes", "margins"}) {
-      if (file.contains(name)) datasets_->example_labels = file.dataset(name);
-    }
-    if (!prompt_counts_.empty() && !has_pairs())
-      datasets_->max_length = file.integers_attribute("max_length").at(0);
-    for (const auto* counts : {&supervised_counts_, &prompt_counts_, &chosen_counts_}) {
-      if (counts->size() != token_counts_.size() && (!counts->empty() || counts == &supervised_counts_))
-        throw InputError("Its arrays differ in length.");
-    }
-  });
+}
+
+void TokenStore::add(const SourceStore& source) {
+  const Hdf5File file = Hdf5File::open(source.path);
+  if (file.integers_attribute("format_version") != std::vector{kFormatVersion}) {
+    throw InputError("Its format is not version {}.", kFormatVersion);
+  }
+  Datasets& datasets = datasets_.emplace_back(Datasets{file});
+  const auto append = [&](std::vector<int32_t>& counts, const char* name) {
+    const std::vector<int32_t> more = read_whole(file, name);
+    counts.insert(counts.end(), more.begin(), more.end());
+    if (counts.size() != token_counts_.size()) throw InputError("Its arrays differ in length.");
+  };
+  append(token_counts_, "token_counts");
+  append(supervised_counts_, "supervised_counts");
+  if (file.contains("prompt_counts")) append(prompt_counts_, "prompt_counts");
+  if (file.contains("chosen_counts")) append(chosen_counts_, "chosen_counts");
+  for (const char* name : {"classes", "margins"}) {
+    if (file.contains(name)) datasets.example_labels = file.dataset(name);
+  }
+  if (!prompt_counts_.empty() && !has_pairs())
+    datasets.max_length = file.integers_attribute("max_length").at(0);
+  firsts_.push_back(size());
 }
 
 TokenStore::TokenStore(TokenStore&&) noexcept = default;
 TokenStore& TokenStore::operator=(TokenStore&&) noexcept = default;
 TokenStore::~TokenStore() = default;
+
+size_t TokenStore::source_of(int64_t index) const {
+  if (index < 0 || index >= size())
+    throw std::out_of_range(fmt::format("No example {} of {}", index, size()));
+  return std::ranges::upper_bound(firsts_, index) - firsts_.begin() - 1;
+}
 
 int64_t TokenStore::computed_tokens(int64_t index, bool shares_prompts) const {
   return token_counts_[index] + (has_pairs() && !shares_prompts ? prompt_counts_[index] : 0);
@@ -96,12 +129,13 @@ int64_t TokenStore::rejected_tokens(int64_t index) const {
 }
 
 Example TokenStore::example(int64_t index) const {
-  if (index < 0 || index >= size())
-    throw std::out_of_range(fmt::format("No example {} of {}", index, size()));
-  return reading(ref_, [&] {
-    const std::optional<Hdf5Dataset>& labels = datasets_->example_labels;
-    return Example{datasets_->ids.read(index), datasets_->labels.read(index), prompt_tokens(index),
-                   has_pairs() ? chosen_counts_[index] : 0, labels ? labels->read<double>(index, 1)[0] : 0};
+  const size_t source = source_of(index);
+  const int64_t own = index - firsts_[source];
+  const Datasets& datasets = datasets_[source];
+  return reading(ref_.sources[source], [&] {
+    const std::optional<Hdf5Dataset>& labels = datasets.example_labels;
+    return Example{datasets.ids.read(own), datasets.labels.read(own), prompt_tokens(index),
+                   has_pairs() ? chosen_counts_[index] : 0, labels ? labels->read<double>(own, 1)[0] : 0};
   });
 }
 
@@ -121,42 +155,49 @@ Example TokenStore::mismatched(int64_t prompt, int64_t completion) const {
 }
 
 int64_t TokenStore::mismatched_tokens(int64_t prompt, int64_t completion) const {
-  return std::min(datasets_->max_length,
+  return std::min(datasets_.front().max_length,
                   prompt_tokens(prompt) + token_counts_[completion] - prompt_tokens(completion));
 }
 
 std::string TokenStore::origin(int64_t index) const {
+  const size_t source = source_of(index);
   const auto entry = [&](const char* name) {
-    return datasets_->file.dataset(name).read<int64_t>(index, 1)[0];
+    return datasets_[source].file.dataset(name).read<int64_t>(index - firsts_[source], 1)[0];
   };
-  return record_place(ref_.sources.at(entry("sources")), entry("positions"));
+  return record_place(ref_.sources[source].files.at(entry("sources")), entry("positions"));
 }
 
 std::vector<int64_t> TokenStore::record_hashes() const {
-  return reading(ref_, [&] { return datasets_->file.dataset("record_hashes").read<int64_t>(0, size()); });
+  std::vector<int64_t> hashes;
+  for (size_t source = 0; source < datasets_.size(); ++source) {
+    reading(ref_.sources[source], [&] {
+      std::ranges::copy(datasets_[source].file.dataset("record_hashes").read<int64_t>(0, size_of(source)),
+                        std::back_inserter(hashes));
+    });
+  }
+  return hashes;
 }
 
 std::vector<int32_t> TokenStore::used_ids() const {
-  return reading(ref_, [&] { return read_whole(datasets_->file, "used_ids"); });
+  std::vector<int32_t> ids;
+  for (size_t source = 0; source < datasets_.size(); ++source) {
+    reading(ref_.sources[source], [&] {
+      std::ranges::set_union(std::exchange(ids, {}), read_whole(datasets_[source].file, "used_ids"),
+                             std::back_inserter(ids));
+    });
+  }
+  return ids;
 }
 
 std::vector<int32_t> TokenStore::supervised_ids(bool encoder_decoder) const {
-  constexpr int64_t kChunk = 1 << 20;
   std::vector<bool> seen(int64_t{largest_id()} + 1);
-  reading(ref_, [&] {
-    const Ragged& labels = datasets_->labels;
-    const std::vector<int64_t> starts = labels.offsets.read<int64_t>(0, encoder_decoder ? 0 : size());
-    auto start = starts.begin();
-    for (int64_t first = 0; first < labels.values.size(); first += kChunk) {
-      std::vector<int32_t> chunk =
-          labels.values.read<int32_t>(first, std::min(kChunk, labels.values.size() - first));
-      for (; start != starts.end() && *start < first + std::ssize(chunk); ++start)
-        chunk.at(*start - first) = -1;
-      for (const int32_t label : chunk) {
-        if (label >= 0) seen.at(label) = true;
-      }
-    }
-  });
+  for (size_t source = 0; source < datasets_.size(); ++source) {
+    reading(ref_.sources[source], [&] {
+      const Ragged& labels = datasets_[source].labels;
+      mark_labels(labels.values, labels.offsets.read<int64_t>(0, encoder_decoder ? 0 : size_of(source)),
+                  seen);
+    });
+  }
   std::vector<int32_t> ids;
   for (int32_t id = 0; id < std::ssize(seen); ++id) {
     if (seen[id]) ids.push_back(id);
@@ -165,8 +206,13 @@ std::vector<int32_t> TokenStore::supervised_ids(bool encoder_decoder) const {
 }
 
 int32_t TokenStore::largest_id() const {
-  return reading(
-      ref_, [&] { return static_cast<int32_t>(datasets_->file.integers_attribute("largest_id").at(0)); });
+  int64_t largest = 0;
+  for (size_t source = 0; source < datasets_.size(); ++source) {
+    reading(ref_.sources[source], [&] {
+      largest = std::max(largest, datasets_[source].file.integers_attribute("largest_id").at(0));
+    });
+  }
+  return static_cast<int32_t>(largest);
 }
 
 void TokenStore::require_vocabulary(int64_t rows) const {

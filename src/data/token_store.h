@@ -1,22 +1,28 @@
-// Reads a token store: the HDF5 file of tokenized examples that prepare.h builds, laid
-// out as in docs/data.md.
+// Reads a token store: the tokenized examples of one or more sources, end to end. Each source has an HDF5
+// file, which prepare.h builds, laid out as in docs/data.md.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 namespace upcast {
 
-// Identical data at different paths shares one cached store, so the source files' names
-// are kept here instead.
-struct StoreRef {
+// One source's examples. Identical data at different paths shares one file in the cache, so the names of the
+// data's files are kept here instead.
+struct SourceStore {
   std::filesystem::path path;
-  std::vector<std::string> sources;
+  std::vector<std::string> files;
   std::string fingerprint;  // of the examples' ids, labels and order alone
+  std::string name;         // DataSource::name
+};
+
+struct StoreRef {
+  std::vector<SourceStore> sources;
+
+  std::string fingerprint() const;
 };
 
 // "FILE:LINE". A position of -N gives "FILE, record N", for formats that have no useful line numbers.
@@ -48,6 +54,11 @@ class TokenStore {
   // came as input_ids can have none.
   std::span<const int32_t> supervised_counts() const { return supervised_counts_; }
 
+  const std::vector<SourceStore>& sources() const { return ref_.sources; }
+  size_t source_of(int64_t index) const;
+  int64_t first_of(size_t source) const { return firsts_[source]; }
+  int64_t size_of(size_t source) const { return firsts_[source + 1] - firsts_[source]; }
+
   bool has_pairs() const { return !chosen_counts_.empty(); }
   int64_t prompt_tokens(int64_t index) const { return prompt_counts_.empty() ? 0 : prompt_counts_[index]; }
   // What passes through a model that may have to compute a pair's prompt once for each answer.
@@ -75,8 +86,11 @@ class TokenStore {
 
  private:
   struct Datasets;
+  void add(const SourceStore& source);
+
   StoreRef ref_;
-  std::unique_ptr<Datasets> datasets_;
+  std::vector<Datasets> datasets_;     // of each source
+  std::vector<int64_t> firsts_ = {0};  // each source's first example, and then size()
   std::vector<int32_t> token_counts_;
   std::vector<int32_t> supervised_counts_;
   std::vector<int32_t> prompt_counts_;  // empty where the examples have none, like the next

@@ -11,17 +11,21 @@ Workload Workload::with(const Workload& other) const {
           training || other.training, has_pairs || other.has_pairs, /*is_sweep=*/true};
 }
 
-Workload workload_of(std::span<const TokenStore* const> stores, int64_t batch_size, int ranks, bool training,
-                     bool shares_prompts) {
+Workload workload_of(std::span<const TokenStore* const> stores, BatchSize batch_size, int ranks,
+                     bool training, bool shares_prompts) {
   Workload workload{.training = training};
   for (const TokenStore* store : stores) {
     workload.has_pairs |= store->has_pairs();
     const auto tokens_of = [&](int64_t index) { return store->computed_tokens(index, shares_prompts); };
-    std::vector<int64_t> longest(std::min(batch_size, store->size()));
-    std::ranges::partial_sort_copy(
-        std::views::iota(int64_t{0}, store->size()) | std::views::transform(tokens_of), longest,
-        std::greater());
-    const int64_t tokens = std::accumulate(longest.begin(), longest.end(), int64_t{0});
+    const auto lengths = std::views::iota(int64_t{0}, store->size()) | std::views::transform(tokens_of);
+    std::vector<int64_t> longest(batch_size.in_tokens ? 1 : std::min(batch_size.most, store->size()));
+    std::ranges::partial_sort_copy(lengths, longest, std::greater());
+    int64_t tokens = std::accumulate(longest.begin(), longest.end(), int64_t{0});
+    if (batch_size.in_tokens) {
+      // A batch counts a pair's prompt once, even where it is computed twice.
+      const int64_t most = batch_size.most * (store->has_pairs() && !shares_prompts ? 2 : 1);
+      tokens = std::clamp(most, tokens, std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
+    }
     workload.longest_example = std::max<int64_t>(workload.longest_example, longest.front());
     // Dealing leaves no rank more than one example above the mean.
     workload.rank_tokens = std::max(workload.rank_tokens, std::min(tokens, tokens / ranks + longest.front()));

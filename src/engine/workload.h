@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/product.h"
+#include "src/data/batch_plan.h"
 #include "src/data/token_store.h"
 
 namespace upcast {
@@ -50,7 +51,7 @@ struct Workload {
 };
 
 // For batches of `batch_size` from any of the stores.
-Workload workload_of(std::span<const TokenStore* const> stores, int64_t batch_size, int ranks, bool training,
-                     bool shares_prompts);
+Workload workload_of(std::span<const TokenStore* const> stores, BatchSize batch_size, int ranks,
+                     bool training, bool shares_prompts);
 
 }  // namespace upcast

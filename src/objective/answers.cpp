@@ -1,48 +1,21 @@
 #include "src/objective/answers.h"
 
-#include <ATen/ops/segment_reduce.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "src/objective/objectives.h"
+#include "src/objective/parts.h"
 #include "src/objective/sft.h"
 #include "src/pass/transfer.h"
 
 namespace upcast {
 namespace {
 
-constexpr int64_t kParts = 3;  // as in PackedExample::rows
+constexpr int64_t kParts = Parts::kCount;
 constexpr int64_t kChosen = 1;
 constexpr const char* kCorrect = "correct tokens";
 constexpr const char* kPredicted = "predicted tokens";
-
-// Where each part of each example lies among the readout's rows.
-struct Parts {
-  Parts(const MicroBatch& batch, at::Device device) {
-    std::vector<int64_t> ends = {0};
-    std::vector<int64_t> owners;
-    for (const PackedExample& example : batch.examples) {
-      for (const int64_t rows : example.rows) {
-        owners.insert(owners.end(), rows, std::ssize(ends) - 1);
-        ends.push_back(std::ssize(owners));
-      }
-    }
-    offsets = to_device(device, ends);
-    of_row = to_device(device, owners);
-  }
-
-  // fp64 [parts, examples]. Unlike index_add, this adds in a fixed order on a GPU.
-  at::Tensor sums(const at::Tensor& rows) const {
-    return at::segment_reduce(rows.flatten().to(at::kDouble), "sum", {}, {}, offsets, /*axis=*/0,
-                              /*unsafe=*/true, /*initial=*/0)
-        .view({-1, kParts})
-        .t();
-  }
-
-  at::Tensor offsets;
-  at::Tensor of_row;
-};
 
 Answers answers_of(const MicroBatch& batch, const at::Tensor& log_probabilities, const WholeBatch& whole) {
   // For each example: its facts, and then the slopes of its three inputs with respect to themselves.
@@ -73,10 +46,8 @@ class LogProbabilities : public AnswerObjective {
 
  private:
   Terms terms(const Answers& answers) const override {
-    const at::Tensor& notes = answers.whole.notes;
-    const at::Tensor both = at::stack({answers.chosen.value, answers.rejected.value}, 1).to(at::kFloat);
-    notes.index_copy_(0, answers.places, both.narrow(1, 0, notes.size(1)));
-    return {-(answers.chosen + answers.rejected)};
+    return {.loss = -(answers.chosen + answers.rejected),
+            .notes = at::stack({answers.chosen.value, answers.rejected.value}, 1)};
   }
 };
 
@@ -109,6 +80,8 @@ at::Tensor AnswerObjective::add(const MicroBatch& batch, const ReadoutValues& re
   const Terms found = terms(answers);
 
   sums.at(kLoss).add_(found.loss.value.sum());
+  if (whole.notes.defined())
+    write_notes(batch, found.notes.defined() ? found.notes : found.loss.value, whole.notes);
   if (!figures_.empty())
     sums.from(figures_.front(), std::ssize(figures_)).add_(at::stack(found.figures).sum(1));
   if (readout.predicted.defined()) {

@@ -45,6 +45,7 @@ class AnswerObjective : public Objective {
   struct Terms {
     Dual loss;
     std::vector<at::Tensor> figures;
+    at::Tensor notes;  // if defined, for WholeBatch::notes in place of the losses
   };
   virtual Terms terms(const Answers& answers) const = 0;
 

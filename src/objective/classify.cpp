@@ -6,6 +6,7 @@
 #include <array>
 
 #include "src/objective/objectives.h"
+#include "src/objective/parts.h"
 #include "src/pass/transfer.h"
 
 namespace upcast {
@@ -32,14 +33,16 @@ class Classify : public Objective {
     return static_cast<double>(counts.examples);
   }
 
-  at::Tensor add(const MicroBatch& batch, const ReadoutValues& readout, const WholeBatch& /*whole*/,
+  at::Tensor add(const MicroBatch& batch, const ReadoutValues& readout, const WholeBatch& whole,
                  const DeviceSums& sums) const override {
     std::vector<int64_t> own;
     own.reserve(batch.examples.size());
     for (const PackedExample& example : batch.examples) own.push_back(static_cast<int64_t>(example.label));
     const at::Tensor labels = to_device(readout.values.device(), own).unsqueeze(1);
     const at::Tensor log_probabilities = readout.values.log_softmax(1, at::kDouble);
-    sums.at(kLoss).sub_(log_probabilities.gather(1, labels).sum());
+    const at::Tensor of_labels = log_probabilities.gather(1, labels);
+    sums.at(kLoss).sub_(of_labels.sum());
+    if (whole.notes.defined()) write_notes(batch, of_labels.neg(), whole.notes);
 
     const at::Tensor classes = at::arange(std::ssize(labels_), labels.options());
     const at::Tensor actual = classes == labels;

@@ -51,7 +51,7 @@ struct WholeBatch {
   // These two are as Objective::needs() asks. Undefined stands for zeros, in a pass whose loss is not used.
   at::Tensor reference;  // fp32: the reference model's log-probability of each answer
   at::Tensor surveyed;   // fp64: what Objective::survey() returned
-  at::Tensor notes;      // fp32, if the task has any: for the objective to write its examples' rows in
+  at::Tensor notes;  // fp32, if the task has any: for the objective to write each example's term of kLoss in
 };
 
 // A loss in which examples depend on each other needs their log-probabilities before the first gradient. They

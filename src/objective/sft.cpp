@@ -1,5 +1,6 @@
 #include "src/objective/sft.h"
 
+#include "src/objective/parts.h"
 #include "src/pass/transfer.h"
 
 namespace upcast {
@@ -15,9 +16,11 @@ class Sft : public Objective {
   }
   bool sums_values() const override { return true; }
 
-  at::Tensor add(const MicroBatch& batch, const ReadoutValues& readout, const WholeBatch& /*whole*/,
+  at::Tensor add(const MicroBatch& batch, const ReadoutValues& readout, const WholeBatch& whole,
                  const DeviceSums& sums) const override {
     sums.at(kLoss).add_(readout.values.sum(at::kDouble));
+    if (whole.notes.defined() && readout.values.numel() > 0)
+      write_notes(batch, Parts(batch, readout.values.device()).sums(readout.values).sum(0), whole.notes);
     if (!readout.predicted.defined()) return {};
     sums.at("correct").add_(readout.predicted.sum());
     if (!stop_tokens_.defined()) return {};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "src/config/sources.h"
 #include "src/objective/objectives.h"
 
 namespace upcast {
@@ -32,6 +33,9 @@ Json data_settings(const Standing& run, Measure measure) {
 }
 
 bool same_data(const Standing& first, const Standing& second, Measure measure) {
+  if (measure == Measure::training_loss &&
+      shares_of(first.scored_with.data.train) != shares_of(second.scored_with.data.train))
+    return false;
   if (const auto same = same_fingerprint(first, second, data_key(measure))) return *same;
   // The first release recorded no fingerprint of held-out data, but one of what was left to train on.
   if (first.scored_with.data.eval.fraction && same_fingerprint(first, second, "data.train") == false)
@@ -74,7 +78,7 @@ std::optional<std::string> obstacle(const Standing& first, const Standing& secon
   for (const auto& [key, value] : first.scored_settings.items()) {
     const bool defines_loss = key.starts_with("objective.")
                                   ? key != "objective.disable_dropout" && key != "objective.labels"
-                                  : key == "train.global_batch_size" && depends_on_batch(one.objective);
+                                  : key.starts_with("train.global_batch_") && depends_on_batch(one.objective);
     if (defines_loss && value != second.scored_settings.at(key)) return key;
   }
   return std::nullopt;

@@ -42,10 +42,10 @@ RunRecord new_record(dist::Job& job, const Config& config, const ChosenAdapter& 
     record.fingerprints["model.tokenizer"] =
         dist::on_rank_zero(job, [&] { return tokenizer_fingerprint(base.folders.tokenizer.string()); });
   }
-  record.fingerprints["data.train"] = data.train->fingerprint;
+  record.fingerprints["data.train"] = data.train->fingerprint();
   record.fingerprints["data.files"] = data.train_files;
   record.fingerprints.erase("data.eval");
-  if (data.eval) record.fingerprints["data.eval"] = data.eval->fingerprint;
+  if (data.eval) record.fingerprints["data.eval"] = data.eval->fingerprint();
   return record;
 }
 
@@ -53,13 +53,13 @@ RunRecord new_record(dist::Job& job, const Config& config, const ChosenAdapter& 
 std::string scored_on(const Config& config, const OpenedBase& base, const PreparedData& data) {
   if (!data.eval) return "";
   Hasher hasher;
-  hasher.add(data.eval->fingerprint).add(base.identity.sampled).add(base.identity.weights);
+  hasher.add(data.eval->fingerprint()).add(base.identity.sampled).add(base.identity.weights);
   hasher.add(choice_name(config.model.storage));
   if (config.objective.type == ObjectiveType::sft) return hasher.hex();
   const Json settings = result_settings(config);
   for (const auto& setting : settings.items()) {
     const bool shapes_loss = setting.key().starts_with("objective.") && setting.key() != "objective.labels";
-    if (shapes_loss || setting.key() == "train.global_batch_size") hasher.add(setting.value().dump());
+    if (shapes_loss || setting.key() == batch_key(config)) hasher.add(setting.value().dump());
   }
   return hasher.hex();
 }
@@ -140,11 +140,13 @@ void Launch::open(const Platform& platform, KnownBases& known) {
   const bool is_own = start_.checkpoint && dist::rank_zero_finds(job_, [&] {
                         return is_own_checkpoint(config_.output, start_.checkpoint->folder());
                       });
-  Progress progress{.examples = stores_.front().size()};
+  Progress progress;
   if (start_.checkpoint) {
     const Json accepted = is_own && folder_.config_is_as_written ? folder_.settings : Json();
-    progress = resume_under(config_, record_, progress.examples, start_, accepted, new_template);
+    progress = resume_under(config_, record_, &stores_.front(), start_, accepted, new_template);
     info("Resuming from step {} of {}, in {}", progress.step, progress.total_steps(config_), start_.location);
+  } else {
+    progress.take_data(config_, stores_.front());
   }
   built_ =
       build_model(platform, config_, start_, base, data_, /*fresh_adapter=*/true, /*computes_loss=*/true);

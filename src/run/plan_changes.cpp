@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "src/config/settings.h"
+#include "src/config/sources.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 
@@ -72,10 +73,13 @@ std::vector<Change> all_changes(const RunRecord& before, const RunRecord& now, b
     constexpr std::string_view kCorrected =
         "this release has corrected how these records are read (see CHANGELOG.md), and the run would go on "
         "with the corrected tokens";
-    changes.push_back({"data.train", same_files ? std::string(kCorrected)
-                                     : files.empty()
-                                         ? fmt::format("the contents have changed, or {}", kCorrected)
-                                         : "the contents have changed"});
+    const char* changed = now.settings.at("data.train").front().is_object()
+                              ? "the sources, their contents or their settings have changed"
+                              : "the contents have changed";
+    std::erase_if(changes, [](const Change& change) { return change.key == "data.train"; });  // its shares
+    changes.push_back({"data.train", same_files      ? std::string(kCorrected)
+                                     : files.empty() ? fmt::format("{}, or {}", changed, kCorrected)
+                                                     : changed});
   }
   return changes;
 }
@@ -86,23 +90,51 @@ bool is_allowed(const Change& change, const Config& config, const RunRecord& now
   // model.revision also permits other model contents, and data.train another chat template.
   if (change.key == "model.path") return allows("model.revision");
   if (change.key == "data.chat_template") return allows("data.train");
+  if (change.key == "train.global_batch_tokens" && allows("train.global_batch_size")) return true;
   if (change.key == "train.max_steps" && !config.train.max_steps && allows("train.epochs")) return true;
   return change.key != "data.train" && accepted.contains(change.key) &&
          accepted[change.key] == now.settings.at(change.key);
 }
 
-// Restarts the batch plan at the current position after a change of the batch size, order or
-// data. The position counts examples, so each is still seen once per epoch. With other examples,
-// the epoch starts again.
-void move_plan(Progress& progress, const Config& before, const std::vector<Change>& changes, int64_t examples,
-               bool same_files) {
-  const bool other_examples = (has(changes, "data.train") && !same_files) || examples != progress.examples;
-  if (!other_examples && !has(changes, "train.global_batch_size") && !has(changes, "train.seed") &&
-      !has(changes, "data.shuffle"))
-    return;
-  progress.plan_start = progress.batches(before).position_after(progress.step);
-  if (other_examples) progress.plan_start.offset = 0;
-  progress.examples = examples;
+// Where each source of the new mixture goes on: one that is unchanged, from where it was.
+std::vector<Cursor> carried_cursors(const Progress& progress, const Position& reached,
+                                    const TokenStore& train, bool other_examples) {
+  if (!other_examples) return reached.sources;
+  std::vector<Cursor> cursors;
+  for (const SourceStore& source : train.sources()) {
+    const auto old = std::ranges::find(progress.sources, source.fingerprint, &Progress::Source::fingerprint);
+    cursors.push_back(old == progress.sources.end() ? Cursor()
+                                                    : reached.sources.at(old - progress.sources.begin()));
+  }
+  return cursors;
+}
+
+// Restarts the batch plan at the current position after a change of the batch size, the order, the mixture or
+// the data. The position counts examples, so each is still seen once per epoch. With other examples, the
+// epoch starts again.
+void move_plan(Progress& progress, const Config& before, const Config& config,
+               const std::vector<Change>& changes, const TokenStore* train, bool same_files,
+               bool same_tokens) {
+  const bool in_tokens = before.train.global_batch_tokens.has_value();
+  bool other_examples = has(changes, "data.train") && !same_files;
+  if (train != nullptr) {
+    other_examples |= train->size() != progress.examples ||
+                      !std::ranges::equal(mixture_of(config, source_sizes(*train)), progress.sources, {},
+                                          &SourceShare::examples, &Progress::Source::examples);
+  }
+  const bool other_batches =
+      has(changes, "train.global_batch_size") || has(changes, "train.global_batch_tokens") ||
+      has(changes, "train.seed") || has(changes, "data.shuffle") ||
+      shares_of(before.data.train) != shares_of(config.data.train) || (in_tokens && !same_tokens);
+  if (other_examples || other_batches) {
+    const Position reached =
+        in_tokens ? progress.position : progress.batches(before).position_after(progress.step);
+    progress.plan_start = reached;
+    if (other_examples) progress.plan_start.data.offset = 0;
+    if (train != nullptr)
+      progress.plan_start.sources = carried_cursors(progress, reached, *train, other_examples);
+  }
+  if (train != nullptr) progress.take_data(config, *train);
 }
 
 void refuse_without_effect(const Config& config, const Progress& progress, const std::vector<Change>& changes,
@@ -153,17 +185,18 @@ void settle_resumed_settings(ChosenAdapter& resumed) {
       resumed.location, listing(changes));
 }
 
-Progress resume_under(const Config& config, const RunRecord& now, int64_t examples,
+Progress resume_under(const Config& config, const RunRecord& now, const TokenStore* train,
                       const ChosenAdapter& resumed, const Json& accepted, bool new_template) {
   const RunRecord& record = *resumed.record;
   const Config before = with_recorded_settings(load_config("", {}), record.settings, resumed.location);
   const std::vector<Change> changes = all_changes(record, now, new_template);
 
   Progress progress = resumed.progress;
-  if (progress.examples == 0) progress.examples = examples;
+  if (progress.examples == 0) progress.examples = train->size();
   const RateCurve old_curve = progress.curve(before);
-  move_plan(progress, before, changes, examples,
-            fingerprint(record, "data.files") == fingerprint(now, "data.files"));
+  const bool other_tokens = fingerprint(record, "data.train") != fingerprint(now, "data.train");
+  move_plan(progress, before, config, changes, train,
+            fingerprint(record, "data.files") == fingerprint(now, "data.files"), !other_tokens);
   refuse_without_effect(config, progress, changes, resumed.location);
 
   std::vector<Change> refused = changes;
@@ -178,9 +211,8 @@ Progress resume_under(const Config& config, const RunRecord& now, int64_t exampl
   }
   for (const auto& [key, how] : changes) info("Allowed change: {}: {}", key, how);
 
-  const bool other_tokens = fingerprint(record, "data.train") != fingerprint(now, "data.train");
-  if (other_tokens && progress.plan_start.step == progress.step && progress.plan_start.offset == 0)
-    info("Epoch {} starts from the beginning of the new data", progress.plan_start.epoch + 1);
+  if (other_tokens && progress.plan_start.step == progress.step && progress.plan_start.data.offset == 0)
+    info("Epoch {} starts from the beginning of the new data", progress.plan_start.data.epoch + 1);
   const bool other_loss =
       std::ranges::any_of(changes, [](const Change& change) { return change.key.starts_with("objective."); });
   if (other_tokens || other_loss || has(changes, "model.path")) progress.first_update.reset();

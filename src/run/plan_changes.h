@@ -12,8 +12,9 @@ void settle_resumed_settings(ChosenAdapter& resumed);
 // Compares the checkpoint's record with the one that this launch would write. Throws InputError, listing each
 // difference, unless checkpoint.allow_changes names them all, and prints them otherwise. Returns the progress
 // to resume from. `accepted` is null, or the settings of an earlier launch: changes that were allowed then
-// need no second permission, even if that launch stopped before it saved a checkpoint.
-Progress resume_under(const Config& config, const RunRecord& now, int64_t examples,
+// need no second permission, even if that launch stopped before it saved a checkpoint. Without `train`,
+// the data is taken to be unchanged, and the batch must not be in tokens.
+Progress resume_under(const Config& config, const RunRecord& now, const TokenStore* train,
                       const ChosenAdapter& resumed, const Json& accepted, bool new_template);
 
 }  // namespace upcast

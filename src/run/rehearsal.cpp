@@ -83,21 +83,23 @@ PreparedData find_data(dist::Job& job, const Config& config, const ChosenAdapter
 // takes those from the checkpoint, so that they count as unchanged.
 void check_resume(dist::Job& job, const Config& config, const ChosenAdapter& start, const RunFolder& folder,
                   const OpenedBase& base, const PreparedData& data, bool new_template) {
-  const int64_t examples = data.train ? TokenStore(*data.train).size() : start.progress.examples;
-  if (examples == 0) return;  // version 1 checkpoints do not record the number of examples
+  const std::optional<TokenStore> train(data.train);
+  // Version 1 checkpoints do not record the number of examples, and only the data can count batches in
+  // tokens.
+  if (!train && (start.progress.examples == 0 || config.train.global_batch_tokens)) return;
   RunRecord now{.settings = result_settings(config),
                 .fingerprints = start.record->fingerprints,
                 .base = base.identity.sampled.empty() ? start.record->base : base.identity};
   if (config.precision.compute == ComputeChoice::automatic)
     now.settings["precision.compute"] = start.record->settings.at("precision.compute");
   if (data.train) {
-    now.fingerprints["data.train"] = data.train->fingerprint;
+    now.fingerprints["data.train"] = data.train->fingerprint();
     now.fingerprints["data.files"] = data.train_files;
   }
   const bool is_own = dist::rank_zero_finds(
       job, [&] { return is_own_checkpoint(config.output, start.checkpoint->folder()); });
-  resume_under(config, now, examples, start, is_own && folder.config_is_as_written ? folder.settings : Json(),
-               new_template);
+  resume_under(config, now, train ? &*train : nullptr, start,
+               is_own && folder.config_is_as_written ? folder.settings : Json(), new_template);
 }
 
 }  // namespace
@@ -114,6 +116,7 @@ Rehearsal rehearse_training(dist::Job& job, const ChosenAdapter& start, const Ru
     DataRequest request{.kept = kept_text(start, new_template)};
     if (options.obeys_time_limit) request.time_limit = config.train.time_limit;
     rehearsal.data = find_data(job, config, start, base, request);
+    if (config.train.global_batch_tokens) check_batch_tokens(config, TokenStore(*rehearsal.data.train));
   }
   if (start.checkpoint) check_resume(job, config, start, folder, base, rehearsal.data, new_template);
   const Vocabulary vocabulary = options.reads_data

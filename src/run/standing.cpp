@@ -145,6 +145,7 @@ Standing read_standing(const fs::path& folder, std::string label) {
   run.scored_settings = result_settings(run.scored_with);
   run.steps = progress.step;
   run.total_steps = progress.examples > 0 ? progress.total_steps(run.config) : run.config.train.max_steps;
+  if (run.total_steps == 0) run.total_steps.reset();  // batches in tokens that no checkpoint has counted yet
   if (found.summary.contains("total_steps") && found.summary["total_steps"].is_number_integer())
     run.total_steps = found.summary["total_steps"].get<int64_t>();
 

@@ -7,7 +7,7 @@ namespace upcast {
 
 struct Evaluation {
   double loss = 0;
-  Metrics metrics;
+  Metrics metrics;  // and then NAME_loss and NAME_METRIC, for each source that has a name
   BatchCounts counts;
 };
 

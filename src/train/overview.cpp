@@ -4,6 +4,7 @@
 
 #include <ranges>
 
+#include "src/data/batching.h"
 #include "src/engine/precision.h"
 #include "src/support/log.h"
 
@@ -41,19 +42,22 @@ void print_precision_summary(const Json& rows) {
 
 Workload training_workload(const Hardware& hardware, const Config& config, const Model& model,
                            Stores stores) {
-  return workload_of(stores, config.train.global_batch_size, hardware.ranks, /*training=*/true,
+  return workload_of(stores, batch_size(config), hardware.ranks, /*training=*/true,
                      model.facts().can_share_prompts);
 }
 
 void announce_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
                        int64_t steps) {
   const int ranks = platform.job.size();
-  if (const int64_t examples = std::min(config.train.global_batch_size, stores.front()->size());
-      ranks > examples) {
+  const TokenStore& train = *stores.front();
+  if (const int64_t examples = usual_examples(config, train); ranks > examples) {
     warn(
         "there are more ranks ({}) than examples in a batch ({}), so some ranks only hold their share of the "
-        "base. A larger train.global_batch_size would use them",
-        ranks, examples);
+        "base. A larger {} would use them",
+        ranks, examples, batch_key(config));
+  }
+  if (train.sources().size() > 1) {
+    for (const std::string& line : describe_batches(config, train)) info("{}", line);
   }
   info("Training {} parameters of a {} model for {} steps, on {} x {}", model.adapter().parameters.count(),
        model.spec().type, steps, ranks, platform.info.name);

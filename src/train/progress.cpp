@@ -1,14 +1,59 @@
 #include "src/train/progress.h"
 
-namespace upcast {
+#include <algorithm>
 
-BatchPlan Progress::batches(const Config& config) const {
-  return {examples, config.train.global_batch_size,
-          Order{config.data.shuffle, static_cast<uint64_t>(config.train.seed)}, plan_start};
+namespace upcast {
+namespace {
+
+Json cursor_json(const Cursor& cursor) {
+  return {{"epoch", cursor.epoch},
+          {"offset", cursor.offset},
+          {"shuffle", cursor.order.shuffle},
+          {"seed", cursor.order.seed}};
+}
+
+Cursor cursor_from(const Json& json) {
+  return {json.at("epoch"), json.at("offset"), {json.at("shuffle"), json.at("seed")}};
+}
+
+Json position_json(const Position& position) {
+  Json json = {{"step", position.step}};
+  json.update(cursor_json(position.data));
+  for (const Cursor& source : position.sources) json["sources"].push_back(cursor_json(source));
+  return json;
+}
+
+Position position_from(const Json& json) {
+  Position position{json.at("step"), cursor_from(json)};
+  for (const Json& source : json.value("sources", Json::array()))
+    position.sources.push_back(cursor_from(source));
+  return position;
+}
+
+}  // namespace
+
+void Progress::take_data(const Config& config, const TokenStore& train) {
+  check_batch_tokens(config, train);
+  examples = train.size();
+  sources.clear();
+  for (const SourceShare& source : mixture_of(config, source_sizes(train)))
+    sources.push_back({source.examples, train.sources()[sources.size()].fingerprint});
+  const bool counts = config.train.global_batch_tokens && !config.train.max_steps;
+  last_step_in_tokens = counts ? batches(config, train.token_counts()).last_step(config.train.epochs) : 0;
+}
+
+BatchPlan Progress::batches(const Config& config, std::span<const int32_t> token_counts) const {
+  std::vector<int64_t> sizes(sources.size());
+  std::ranges::transform(sources, sizes.begin(), &Source::examples);
+  return {{examples, example_order(config), plan_start, mixture_of(config, sizes)},
+          batch_size(config),
+          token_counts};
 }
 
 int64_t Progress::total_steps(const Config& config) const {
-  return config.train.max_steps.value_or(batches(config).last_step(config.train.epochs));
+  if (config.train.max_steps) return *config.train.max_steps;
+  return config.train.global_batch_tokens ? last_step_in_tokens
+                                          : batches(config).last_step(config.train.epochs);
 }
 
 std::optional<double> Progress::eval_loss() const {
@@ -56,15 +101,14 @@ Json Progress::json() const {
                {"overflow_retries", overflow_retries},
                {"adapter", adapter},
                {"examples", examples},
-               {"plan_start",
-                {{"step", plan_start.step},
-                 {"epoch", plan_start.epoch},
-                 {"offset", plan_start.offset},
-                 {"shuffle", plan_start.order.shuffle},
-                 {"seed", plan_start.order.seed}}},
+               {"plan_start", position_json(plan_start)},
+               {"position", position_json(position)},
                {"diverged", diverged},
                {"scored_on", scored_on},
                {"evaluations_since_best", evaluations_since_best}};
+  for (const Source& source : sources)
+    json["sources"].push_back({{"examples", source.examples}, {"fingerprint", source.fingerprint}});
+  if (last_step_in_tokens > 0) json["last_step_in_tokens"] = last_step_in_tokens;
   if (loss) json["loss"] = *loss;
   if (scaler) json["scaler"] = {{"scale", scaler->scale}, {"clean_steps", scaler->clean_steps}};
   if (ramp) json["ramp"] = {{"after_step", ramp->after_step}, {"steps", ramp->steps}, {"from", ramp->from}};
@@ -92,23 +136,23 @@ Progress Progress::from_json(const Json& json) {
     for (const auto& metric : metrics.items()) found.metrics.emplace_back(metric.key(), metric.value());
     return found;
   };
-  const Json& start = json.at("plan_start");
   Progress progress{.step = json.at("step"),
                     .tokens = json.at("tokens"),
                     .overflow_retries = json.at("overflow_retries"),
                     .loss = number(json, "loss"),
                     .adapter = json.at("adapter"),
                     .examples = json.at("examples"),
-                    .plan_start = {start.at("step"),
-                                   start.at("epoch"),
-                                   start.at("offset"),
-                                   {start.at("shuffle"), start.at("seed")}},
+                    .plan_start = position_from(json.at("plan_start")),
+                    .last_step_in_tokens = json.value("last_step_in_tokens", int64_t{0}),
                     .diverged = json.at("diverged"),
                     .scored_on = json.at("scored_on"),
                     .first_evaluation = score("first_evaluation"),
                     .latest_evaluation = score("latest_evaluation"),
                     .best_evaluation = score("best_evaluation"),
                     .evaluations_since_best = json.at("evaluations_since_best")};
+  for (const Json& source : json.value("sources", Json::array()))
+    progress.sources.push_back({source.at("examples"), source.at("fingerprint")});
+  if (json.contains("position")) progress.position = position_from(json["position"]);
   if (json.contains("scaler"))
     progress.scaler = {json["scaler"].at("scale"), json["scaler"].at("clean_steps")};
   if (json.contains("ramp"))

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "src/data/batch_plan.h"
+#include "src/data/batching.h"
 #include "src/support/json.h"
 #include "src/support/metrics.h"
 #include "src/train/loss_scaler.h"
@@ -27,7 +27,15 @@ struct Progress {
   std::string adapter;                      // hash_parameters(), as of the last save
 
   int64_t examples = 0;  // in the training data
-  Position plan_start;   // where the present data, order and batch size took over
+  struct Source {
+    int64_t examples = 0;
+    std::string fingerprint;
+  };
+  std::vector<Source> sources;  // of a mixture
+  Position plan_start;          // where the present data, order and batch size took over
+  // Batches in tokens cannot be counted without the data, which a later command may lack or have changed.
+  int64_t last_step_in_tokens = 0;  // that train.epochs gives
+  Position position;                // as of the last save
   std::optional<Ramp> ramp;
 
   // The first update on the present base and data: the baseline for detecting divergence at the
@@ -50,7 +58,10 @@ struct Progress {
   std::optional<Score> best_evaluation;
   int64_t evaluations_since_best = 0;
 
-  BatchPlan batches(const Config& config) const;
+  // Notes what later commands must know of the training data. plan_start must be settled.
+  void take_data(const Config& config, const TokenStore& train);
+  // Only batches in tokens need the counts.
+  BatchPlan batches(const Config& config, std::span<const int32_t> token_counts = {}) const;
   int64_t total_steps(const Config& config) const;
   RateCurve curve(const Config& config) const { return {config.optimizer, total_steps(config), ramp}; }
 

@@ -26,18 +26,36 @@ Task measuring(const Engine& engine, const PackedBatch& batch, const AdapterSet*
 
 }  // namespace
 
-TaskRunner::TaskRunner(const StoreRef& store, const Objective& objective, int64_t batch_size, Order order)
-    : store_(store), objective_(objective), first_epoch_(store_.size(), batch_size, order) {
+TaskRunner::TaskRunner(const StoreRef& store, const Objective& objective, BatchSize batch_size,
+                       std::optional<Order> order)
+    : store_(store), objective_(objective), batch_size_(batch_size), order_(order) {
   if (objective.needs().reference) kept_ = at::full({store_.size(), 2}, kUnknown, at::kFloat);
   if (objective.needs().survey == Survey::mismatched) {
     partners_.resize(store_.size());
-    for (int64_t step = 1; step <= first_epoch_.steps_per_epoch(); ++step) {
-      const ExampleIndices batch = first_epoch_.batch(step);
+    for (const ExampleIndices& batch : first_epoch()) {
       for (int64_t before = batch.back(); const int64_t example : batch)
         partners_[example] = std::exchange(before, example);
     }
   }
-  fingerprint_ = Hasher().add(store.fingerprint).add_bytes(std::as_bytes(std::span(partners_))).hex();
+  fingerprint_ = Hasher().add(store.fingerprint()).add_bytes(std::as_bytes(std::span(partners_))).hex();
+}
+
+std::vector<ExampleIndices> TaskRunner::first_epoch() const {
+  std::vector<ExampleIndices> batches;
+  const auto add = [&](int64_t first, int64_t count) {
+    const BatchPlan plan({count, order_.value_or(Order())}, batch_size_,
+                         store_.token_counts().subspan(first, count));
+    for (int64_t step = 1, last = plan.last_step(1); step <= last; ++step) {
+      for (int64_t& example : batches.emplace_back(plan.batch(step))) example += first;
+    }
+  };
+  if (order_) {
+    add(0, store_.size());
+    return batches;
+  }
+  for (size_t source = 0; source < store_.sources().size(); ++source)
+    add(store_.first_of(source), store_.size_of(source));
+  return batches;
 }
 
 WalkResult TaskRunner::run(Engine& engine, std::span<Task> tasks, const Walk& walk, bool updated,

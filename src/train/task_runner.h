@@ -13,13 +13,17 @@ namespace upcast {
 
 class TaskRunner {
  public:
-  // Under Survey::mismatched, a prompt takes the completion of the example before it in its batch of the
-  // first epoch. Later epochs keep those partners, so that their reference values serve again.
-  TaskRunner(const StoreRef& store, const Objective& objective, int64_t batch_size, Order order = {});
+  // With an `order` it is for training, and otherwise for evaluation. Under Survey::mismatched, a prompt
+  // takes the completion of the example before it in first_epoch(). Later epochs keep those partners, so that
+  // their reference values serve again.
+  TaskRunner(const StoreRef& store, const Objective& objective, BatchSize batch_size,
+             std::optional<Order> order = {});
 
   const TokenStore& store() const { return store_; }
   const Objective& objective() const { return objective_; }
-  const BatchPlan& first_epoch() const { return first_epoch_; }
+  BatchSize batch_size() const { return batch_size_; }
+  // Batches that take each example once. For evaluation, none holds examples of two sources.
+  std::vector<ExampleIndices> first_epoch() const;
 
   // Collective. Engine::run(), for tasks on one batch of the store. It sets their `reference` and `surveyed`,
   // so that they can be replayed. `updated` is for the NaN report.
@@ -40,7 +44,8 @@ class TaskRunner {
 
   TokenStore store_;
   const Objective& objective_;
-  BatchPlan first_epoch_;
+  BatchSize batch_size_;
+  std::optional<Order> order_;
   ExampleIndices partners_;
   std::string fingerprint_;  // of the examples and their partners
   // fp32 [examples, 2], on the host: a pair's answers, or an example's own and its mismatched one.

@@ -1,5 +1,7 @@
 #include "src/train/trainer.h"
 
+#include <ATen/ops/empty.h>
+
 #include <cmath>
 
 #include "kernels/random.h"
@@ -12,6 +14,7 @@
 #include "src/train/evaluation.h"
 #include "src/train/optimizer.h"
 #include "src/train/parameter_values.h"
+#include "src/train/source_metrics.h"
 #include "src/train/stop_request.h"
 
 namespace upcast {
@@ -44,9 +47,7 @@ class Trainer {
   void save();
   Json figures() const;
 
-  bool every(std::optional<double> period) const {
-    return period && progress_.step % whole_steps(*period, curve_.total_steps) == 0;
-  }
+  bool is_due(Strategy strategy, std::optional<double> period) const;
   std::optional<Ending> ending() const;
 
   const Platform& platform_;
@@ -86,13 +87,12 @@ Trainer::Trainer(Engine& engine, const Training& training, const TrainingPlan& p
       training_(training),
       config_(training.config),
       parameters_(training.model.adapter().parameters),
-      train_(training.train, training.objective, config_.train.global_batch_size,
-             {config_.data.shuffle, static_cast<uint64_t>(config_.train.seed)}),
-      eval_(training.eval ? std::make_optional<TaskRunner>(*training.eval, training.objective,
-                                                           config_.train.global_batch_size)
-                          : std::nullopt),
+      train_(training.train, training.objective, batch_size(config_), example_order(config_)),
+      eval_(training.eval
+                ? std::make_optional<TaskRunner>(*training.eval, training.objective, batch_size(config_))
+                : std::nullopt),
       progress_(training.progress),
-      batches_(progress_.batches(config_)),
+      batches_(progress_.batches(config_, train_.store().token_counts())),
       curve_(progress_.curve(config_)),
       plan_(plan),
       engine_(engine),
@@ -116,6 +116,11 @@ Trainer::Trainer(Engine& engine, const Training& training, const TrainingPlan& p
   job_.barrier();
 }
 
+bool Trainer::is_due(Strategy strategy, std::optional<double> period) const {
+  if (strategy == Strategy::epoch) return batches_.position_after(progress_.step).data.offset == 0;
+  return period && progress_.step % whole_steps(*period, curve_.total_steps) == 0;
+}
+
 std::optional<Ending> Trainer::ending() const {
   const std::optional<Ending> reached = progress_.ending(config_);
   const bool scores_are_current = !eval_ || progress_.scored_on == training_.scored_on;
@@ -128,12 +133,13 @@ Outcome Trainer::run() {
   if (training_.resumed && unsaved_) save();
   if (eval_ && progress_.scored_on != training_.scored_on) score_again();
   while (true) {
-    const bool evaluation_due =
-        progress_.step == 0 || progress_.step >= curve_.total_steps || every(config_.train.eval_every);
+    const bool evaluation_due = progress_.step == 0 || progress_.step >= curve_.total_steps ||
+                                is_due(config_.train.eval_strategy, config_.train.eval_every);
     if (eval_ && evaluation_due && !progress_.eval_loss() && !interrupted_) evaluate_now();
     if (ending()) break;
     const bool is_best = progress_.best_evaluation && progress_.best_evaluation->step == progress_.step;
-    if (progress_.step > 0 && (every(config_.checkpoint.every_steps) || is_best || save_due_)) save();
+    const bool is_regular = is_due(config_.checkpoint.save_strategy, config_.checkpoint.every_steps);
+    if (progress_.step > 0 && (is_regular || is_best || save_due_)) save();
     update();
     checkpoints_.poll();
   }
@@ -167,6 +173,9 @@ WalkResult Trainer::gradients_for(const PackedBatch& batch, int64_t step, int64_
     Task task = task_for(batch);
     task.mode = Mode::training;
     task.loss_scale = scaler_.scale();
+    if (train_.store().sources().size() > 1)
+      task.notes =
+          at::empty({batch.counts.examples, 1}, at::TensorOptions(platform_.device()).dtype(at::kFloat));
     if (has_dropout(config_.objective)) task.dropout_key = kernels::random_bits(config_.train.seed, step);
     const Walk walk{.activity = fmt::format("step {}", step), .trace = trace_, .is_update = true};
     WalkResult result = train_.run(engine_, {&task, 1}, walk, step > 1, pack_next);
@@ -211,13 +220,17 @@ void Trainer::update() {
   record.peak_memory_bytes = peak_memory_bytes_ = result.peak_memory_bytes;
   record.gathered_bytes = engine_.gathered_bytes() - gathered_before;
   record.extra = own.metrics;
+  if (own.notes.defined()) {
+    std::ranges::move(source_metrics(train_.store(), training_.objective, batch.examples, own.notes),
+                      std::back_inserter(record.extra));
+  }
   if (log_) log_->record(record);
 
   progress_.step = record.step;
   progress_.loss = record.loss;
   progress_.diverged = false;
   if (!progress_.first_update && batch.counts.supervised > 0)
-    progress_.first_update = {record.loss, batches_.batch(record.step)};
+    progress_.first_update = {record.loss, batch.examples};
   progress_.tokens += batch.counts.tokens;
   progress_.overflow_retries += record.overflow_retries;
   tokens_ += batch.counts.tokens;
@@ -315,6 +328,7 @@ void Trainer::save() {
   if (!std::exchange(unsaved_, false)) return;
   require_finite_adapter(platform_, parameters_, fmt::format("after step {}", progress_.step));
   progress_.scaler = scaler_.enabled() ? std::optional(scaler_.state()) : std::nullopt;
+  progress_.position = batches_.position_after(progress_.step);
   progress_.adapter = hash_parameters(job_, parameters_);
   CheckpointState state = training_.record;
   state.step = progress_.step;

@@ -128,13 +128,14 @@ def settings_of(job):
     return settings
 
 
-def train(job, base=None, load=load_model, loss=loss):
-    """Does what `job` describes, in file order. `base` replaces its model, as for a dequantised copy."""
+def train(job, base=None, load=load_model, loss=loss, batches=None):
+    """Does what `job` describes, in file order or on `batches`. `base` replaces its model."""
     settings = settings_of(job)
     base = base or settings["model.path"]
     model = load(base, settings["adapter.init_from"])
-    records, size = read_jsonl(settings["data.train"]), settings["train.global_batch_size"]
-    batches = [records[first : first + size] for first in range(0, len(records), size)]
+    if batches is None:
+        records, size = read_jsonl(settings["data.train"]), settings["train.global_batch_size"]
+        batches = [records[first : first + size] for first in range(0, len(records), size)]
     steps = settings["train.max_steps"] or settings["train.epochs"] * len(batches)
 
     parameters, aliases = _split_tied_factors(model)

@@ -14,11 +14,14 @@ namespace {
 using testing::ElementsAre;
 using testing::UnorderedElementsAreArray;
 
-ExampleIndices epoch_order(const BatchPlan& plan, int64_t epoch) {
+BatchPlan plan_of(int64_t examples, int64_t batch_size, Order order, const Position& start = {}) {
+  return {{examples, order, start}, {batch_size}};
+}
+
+ExampleIndices epoch_order(const BatchPlan& plan, double epoch) {
   ExampleIndices order;
-  for (int64_t step = 1; step <= plan.steps_per_epoch(); ++step) {
-    std::ranges::copy(plan.batch(epoch * plan.steps_per_epoch() + step), std::back_inserter(order));
-  }
+  for (int64_t step = plan.last_step(epoch) + 1; step <= plan.last_step(epoch + 1); ++step)
+    std::ranges::copy(plan.batch(step), std::back_inserter(order));
   return order;
 }
 
@@ -47,8 +50,8 @@ std::vector<int32_t> random_counts(std::mt19937_64& random) {
 }
 
 TEST(BatchPlan, FileOrderEndsEachEpochWithAShortBatch) {
-  const BatchPlan plan(7, 3, {false, 5});
-  EXPECT_EQ(plan.steps_per_epoch(), 3);
+  const BatchPlan plan = plan_of(7, 3, {false, 5});
+  EXPECT_EQ(plan.last_step(1), 3);
   EXPECT_THAT(plan.batch(2), ElementsAre(3, 4, 5));
   EXPECT_THAT(plan.batch(3), ElementsAre(6));
   EXPECT_THAT(plan.batch(4), ElementsAre(0, 1, 2));
@@ -59,9 +62,9 @@ TEST(BatchPlan, EveryEpochUsesEveryExampleOnceInAnOrderThatIgnoresTheBatchSize) 
   for (int trial = 0; trial < 200; ++trial) {
     const auto examples = static_cast<int64_t>(1 + random() % (trial % 2 ? 20 : 1500));
     const uint64_t seed = random();
-    const auto epoch = static_cast<int64_t>(random() % 5);
-    ExampleIndices order = epoch_order(BatchPlan(examples, 1 + trial % 33, {true, seed}), epoch);
-    ASSERT_EQ(order, epoch_order(BatchPlan(examples, 7, {true, seed}), epoch));
+    const auto epoch = static_cast<double>(random() % 5);
+    ExampleIndices order = epoch_order(plan_of(examples, 1 + trial % 33, {true, seed}), epoch);
+    ASSERT_EQ(order, epoch_order(plan_of(examples, 7, {true, seed}), epoch));
     std::ranges::sort(order);
     ASSERT_EQ(order, first_indices(examples));
   }
@@ -73,9 +76,9 @@ TEST(BatchPlan, EachExampleIsSeenOnceAnEpochWhateverChangesOnTheWay) {
     const auto examples = static_cast<int64_t>(1 + random() % 60);
     ExampleIndices seen;
     Position position;
-    while (position.epoch < 3) {
-      const BatchPlan plan(examples, static_cast<int64_t>(1 + random() % 9), {random() % 2 == 0, random()},
-                           position);
+    while (position.data.epoch < 3) {
+      const BatchPlan plan =
+          plan_of(examples, static_cast<int64_t>(1 + random() % 9), {random() % 2 == 0, random()}, position);
       const int64_t stop = std::min(plan.last_step(3), position.step + static_cast<int64_t>(random() % 8));
       for (int64_t step = position.step + 1; step <= stop; ++step)
         std::ranges::copy(plan.batch(step), std::back_inserter(seen));
@@ -91,16 +94,38 @@ TEST(BatchPlan, EachExampleIsSeenOnceAnEpochWhateverChangesOnTheWay) {
 }
 
 TEST(BatchPlan, AFractionOfAnEpochIsCountedInExamples) {
-  EXPECT_EQ(BatchPlan(10, 4, {}).last_step(1.5), 5);
-  const BatchPlan halved(100, 5, {}, {.step = 2, .offset = 20});
+  EXPECT_EQ(plan_of(10, 4, {}).last_step(1.5), 5);
+  const BatchPlan halved = plan_of(100, 5, {}, {.step = 2, .data = {.offset = 20}});
   EXPECT_EQ(halved.last_step(0.5), 2 + 6);
   EXPECT_EQ(halved.last_step(0.1), 2);
   EXPECT_EQ(halved.last_step(1.5), 2 + 16 + 10);
 }
 
+TEST(BatchPlan, ABatchInTokensIsAsFullAsTheOrderAllows) {
+  std::mt19937_64 random(3);
+  for (int trial = 0; trial < 200; ++trial) {
+    const std::vector<int32_t> counts = random_counts(random);
+    const auto most = static_cast<int64_t>(1 + random() % 200);
+    const Order order{true, random()};
+    const BatchPlan plan({std::ssize(counts), order}, {most, /*in_tokens=*/true}, counts);
+    for (const double epoch : {0, 1, 2})
+      ASSERT_EQ(epoch_order(plan, epoch), epoch_order(plan_of(std::ssize(counts), 5, order), epoch));
+    for (int64_t step = 1; step <= plan.last_step(3); ++step) {
+      const ExampleIndices batch = plan.batch(step);
+      ASSERT_TRUE(tokens_of(batch, counts) <= most || batch.size() == 1);
+      const Position reached = plan.position_after(step);
+      ASSERT_TRUE(reached.data.offset == 0 ||
+                  tokens_of(batch, counts) + counts[plan.batch(step + 1)[0]] > most);
+      const BatchPlan rest({std::ssize(counts), order, reached}, {most, /*in_tokens=*/true}, counts);
+      ASSERT_EQ(rest.batch(step + 2), plan.batch(step + 2));
+      ASSERT_EQ(rest.last_step(3.5), plan.last_step(3.5));
+    }
+  }
+}
+
 TEST(BatchPlan, SeedsAndEpochsGiveOtherOrders) {
-  const BatchPlan plan(50, 8, {true, 0});
-  const BatchPlan next_seed(50, 8, {true, 1});
+  const BatchPlan plan = plan_of(50, 8, {true, 0});
+  const BatchPlan next_seed = plan_of(50, 8, {true, 1});
   EXPECT_NE(epoch_order(plan, 0), first_indices(50));
   EXPECT_NE(epoch_order(plan, 0), epoch_order(plan, 1));
   EXPECT_NE(epoch_order(plan, 0), epoch_order(next_seed, 0));
@@ -109,15 +134,15 @@ TEST(BatchPlan, SeedsAndEpochsGiveOtherOrders) {
 
 // A checkpoint holds a step and no order, so another order would make resumed runs repeat and skip examples.
 TEST(BatchPlan, TheOrderNeverChanges) {
-  EXPECT_THAT(BatchPlan(10, 10, {true, 0}).batch(1), ElementsAre(9, 4, 5, 3, 0, 8, 2, 6, 1, 7));
-  EXPECT_THAT(BatchPlan(5'000'000'000, 3, {true, 42}).batch(2'000'000'000),
+  EXPECT_THAT(plan_of(10, 10, {true, 0}).batch(1), ElementsAre(9, 4, 5, 3, 0, 8, 2, 6, 1, 7));
+  EXPECT_THAT(plan_of(5'000'000'000, 3, {true, 42}).batch(2'000'000'000),
               ElementsAre(1288440834, 1774420, 3586318428));
 }
 
 TEST(BatchPlan, EveryOrderOfASmallSetIsAboutAsLikely) {
   constexpr int kSeeds = 12000;
   std::map<ExampleIndices, int> seen;
-  for (uint64_t seed = 0; seed < kSeeds; ++seed) ++seen[BatchPlan(4, 4, {true, seed}).batch(1)];
+  for (uint64_t seed = 0; seed < kSeeds; ++seed) ++seen[plan_of(4, 4, {true, seed}).batch(1)];
   ASSERT_EQ(seen.size(), 24);
   const double expected = kSeeds / 24.0;
   double chi_squared = 0;
@@ -130,7 +155,7 @@ TEST(DealToRanks, SharesPartitionTheBatchAndDifferByAtMostOneExample) {
   for (int trial = 0; trial < 300; ++trial) {
     const std::vector<int32_t> counts = random_counts(random);
     const ExampleIndices batch =
-        BatchPlan(std::ssize(counts), 24, {true, static_cast<uint64_t>(trial)}).batch(1);
+        plan_of(std::ssize(counts), 24, {true, static_cast<uint64_t>(trial)}).batch(1);
     const int ranks = 1 + trial % 9;
     const std::vector<ExampleIndices> shares = deal_to_ranks(batch, counts, ranks);
 

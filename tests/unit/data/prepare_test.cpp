@@ -68,7 +68,7 @@ TEST_F(Prepare, RecordsOfIdsAreUsedAsTheyAre) {
 
 TEST_F(Prepare, ADamagedStoreIsBuiltAgain) {
   config.data.train = {{.files = {scratch.write("a.jsonl", R"({"input_ids": [5, 6]})")}}};
-  const fs::path store = prepare().train->path;
+  const fs::path store = prepare().train->sources.at(0).path;
   fs::resize_file(store, fs::file_size(store) / 2);
   EXPECT_THAT(TokenStore(*prepare().train).example(0).ids, ElementsAre(5, 6));
 }
@@ -102,9 +102,9 @@ TEST_F(Prepare, EvaluationDataIsNumberedWithTheTrainingDatasClasses) {
 
   const PreparedData alone = prepare(DataParts::kEvalOnly);
   EXPECT_THAT(alone.labels, ElementsAre("b", "c"));
-  EXPECT_NE(alone.eval->fingerprint, data.eval->fingerprint);
+  EXPECT_NE(alone.eval->fingerprint(), data.eval->fingerprint());
   config.objective.labels = data.labels;
-  EXPECT_EQ(prepare(DataParts::kEvalOnly).eval->path, data.eval->path);
+  EXPECT_EQ(prepare(DataParts::kEvalOnly).eval->sources.at(0).path, data.eval->sources.at(0).path);
 }
 
 TEST_F(Prepare, AScorerLearnsItsTokenizersPadAndEndTokens) {
@@ -122,13 +122,13 @@ TEST_F(Prepare, AScorerLearnsItsTokenizersPadAndEndTokens) {
 TEST_F(Prepare, TheFingerprintFollowsTheTokensAlone) {
   write_tokenizer(folders.model, 10);
   config.data.train = {{.files = {scratch.write("a.txt", "w5 w6\n")}}};
-  const std::string fingerprint = prepare().train->fingerprint;
+  const std::string fingerprint = prepare().train->fingerprint();
 
   config.cache_dir = scratch / "other-cache";
   config.data.train = {{.files = {scratch.write("b.jsonl", R"({"input_ids": [5, 6, 1]})")}}};
-  EXPECT_EQ(prepare().train->fingerprint, fingerprint);
+  EXPECT_EQ(prepare().train->fingerprint(), fingerprint);
   scratch.write("b.jsonl", R"({"input_ids": [5, 7, 1]})");
-  EXPECT_NE(prepare().train->fingerprint, fingerprint);
+  EXPECT_NE(prepare().train->fingerprint(), fingerprint);
 }
 
 TEST_F(Prepare, NewTokensTakeSpareRowsFirst) {

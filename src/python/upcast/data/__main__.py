@@ -36,7 +36,7 @@ def _serve(request: Json) -> Any:
     if request["task"] == "find_labels":
         from .classes import find_labels
 
-        return find_labels(request["key"], request["files"], request["settings"])
+        return find_labels(request["key"], request["sources"])
     if request["task"] != "build_store":
         from .prompts import serve_prompts
 
@@ -49,7 +49,7 @@ def _serve(request: Json) -> Any:
     kind = StoreBuilder if request["settings"]["objective"] == "sft" else JudgedBuilder
     builder = kind(Path(request["folder"]), request["settings"], lambda: source and load_shared(source))
     if request["by_glob"]:
-        builder.leave_out(Path(request["evaluation"]), request["by_glob"])
+        builder.leave_out(list(map(Path, request["evaluation"])), request["by_glob"])
     return builder.build(request["key"], request["files"], request["fraction"], request["terminal_columns"])
 
 

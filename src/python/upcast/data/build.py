@@ -62,9 +62,10 @@ class StoreBuilder:
         ] = {}  # for each count, the source and position of its first record
         self._records = self._answers = self._supervised = 0
 
-    def leave_out(self, evaluation: Path, sources: list[int]) -> None:
-        """Those files, which a glob has found, do not bring the records of the store `evaluation`."""
-        self._evaluation, self._by_glob = read_record_hashes(evaluation), set(sources)
+    def leave_out(self, evaluation: list[Path], sources: list[int]) -> None:
+        """Those files, which a glob has found, do not bring the records of the stores `evaluation`."""
+        self._evaluation = set().union(*map(read_record_hashes, evaluation))
+        self._by_glob = set(sources)
 
     def build(self, label: str, files: list[str], fraction: float | None, terminal_columns: int) -> Json:
         """Returns the statistics."""
@@ -73,12 +74,18 @@ class StoreBuilder:
             self._splitter = Splitter(fraction, spool) if fraction else None
             with _progress(label, sum(sizes), terminal_columns) as progress:
                 for source, name in enumerate(files):
+                    if self._records == self._settings["most_records"]:
+                        break
                     before = progress.n
                     for offset in self._add_file(source, name):
                         progress.update(before + offset - progress.n)
                     progress.update(before + sizes[source] - progress.n)
             self._refuse_common_losses(label, files)
-            stores = {"held_out": self._split(self._splitter)} if self._splitter and self._supervised else {}
+            stores = (
+                {"held_out": self._split(self._splitter, label)}
+                if self._splitter and self._supervised
+                else {}
+            )
         self._counts.pop("answer_end_cut", None)
         return {
             "objective": self._settings["objective"],
@@ -101,7 +108,8 @@ class StoreBuilder:
             open(name, "rb") as raw,
             closing(read_records(raw, name, self._settings, self._parser, self._notes)) as records,
         ):
-            for position, fields in records:
+            most = self._settings["most_records"]
+            for position, fields in islice(records, most and most - records_before):
                 self._records += 1
                 with at_record(name, position):
                     drafted = self._draft(fields)
@@ -213,9 +221,9 @@ class StoreBuilder:
             ids, labels = ids + target, [IGNORED] * len(ids) + target
         return runs(ids, [label != IGNORED for label in labels], self._maker.tokenizer if as_text else None)
 
-    def _split(self, splitter: Splitter) -> Json:
+    def _split(self, splitter: Splitter, label: str) -> Json:
         held_out = StoreWriter(self._folder / "held_out.h5", self._settings)
-        for example, origin, is_held in splitter.split():
+        for example, origin, is_held in splitter.split(label):
             self._write(held_out if is_held else self._writer, example, origin)
         splitter.save_held_out(self._folder)
         return held_out.finish()

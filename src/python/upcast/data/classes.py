@@ -9,7 +9,7 @@ from typing import Any
 
 from . import InputError, Json, RecordError, at_record, brief
 from .judged_records import UNLABELLED, JudgedParser
-from .readers import read_records
+from .readers import read_files
 from .values import ClassIndex, Notes, decoded, is_given
 
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
@@ -96,18 +96,19 @@ class Classes:
         )
 
 
-def find_labels(key: str, files: list[str], settings: Json) -> list[str]:
-    """The names of the classes in `files`, which the setting `key` names."""
-    parser = JudgedParser("classify", settings["columns"], settings["ignore"], Notes())
-    classes = Classes([], settings["ignore"])
+def find_labels(key: str, sources: list[Json]) -> list[str]:
+    """The names of the classes in the sources of the setting `key`. Each has its files and its settings."""
     found: set[str | int] = set()
     spellings: dict[str, str | int] = {}
     declared: list[str] = []
     count = 0
-    for name in files:
-        with open(name, "rb") as raw, closing(read_records(raw, name, settings, parser, Notes())) as records:
-            for position, fields in records:
-                with at_record(name, position):
+    for source in sources:
+        settings = source["settings"]
+        parser = JudgedParser("classify", settings["columns"], settings["ignore"], Notes())
+        classes = Classes([], settings["ignore"])
+        with closing(read_files(source["files"], settings, parser)) as records:
+            for index, position, fields in records:
+                with at_record(source["files"][index], position):
                     record = parser.parse_judged(fields)
                     label = classes.read(record.label) if record else None
                     if isinstance(label, ClassIndex):
@@ -118,6 +119,7 @@ def find_labels(key: str, files: list[str], settings: Json) -> list[str]:
                 if label is not None:
                     count += 1
                     found.add(label)
+    files = [name for source in sources for name in source["files"]]
     if not found:
         raise InputError(
             f"{key}: there are no labelled records in {files[0]}{' and the others' * (len(files) > 1)}."

@@ -17,7 +17,7 @@ from .examples import ExampleMaker
 from .lengths import Example, Lengths
 from .messages import Turn
 from .prompt_records import PromptParser
-from .readers import read_records
+from .readers import read_files
 from .records import Chat, Pair, Record, Text, Tokens, texts_of
 from .sides import common_length
 from .tokenizer import load_shared
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 def serve_prompts(request: Json) -> Any:
     prompter = _prompter(json.dumps([request["tokenizer"], request["settings"], request["rows"]]))
     if request["task"] == "read_prompts":
-        return prompter.read(request["key"], request["files"], request.get("entry"), request["most"])
+        return prompter.read(
+            request["key"], request["files"], request["reading"], request.get("entry"), request["most"]
+        )
     if request["task"] == "takes_dialogues":
         return prompter.takes_dialogues
     if request["task"] == "encode_chat":
@@ -61,9 +63,11 @@ class Prompter:
         self._maker = ExampleMaker({**settings, "objective": "generate"}, lambda: tokenizer, Notes())
         self.takes_dialogues = bool(tokenizer and tokenizer.templates and not self._encoder_decoder)
 
-    def read(self, key: str, files: list[str], entry: str | None, most: int | None) -> list[Json]:
-        """With the store's `entry`, only the records that it holds out."""
-        with closing(self._prompts(files, entry)) as found:
+    def read(
+        self, key: str, files: list[str], settings: Json, entry: str | None, most: int | None
+    ) -> list[Json]:
+        """`settings` are the source's. With its store's `entry`, only the records that it holds out."""
+        with closing(self._prompts(files, settings, entry)) as found:
             prompts = list(islice(found, most))
         if not prompts:
             raise InputError(
@@ -88,24 +92,19 @@ class Prompter:
             raise InputError("Text needs a tokenizer, and the model's folder has none. Set model.tokenizer.")
         return str(self._tokenizer.auto.decode(ids, skip_special_tokens=True))
 
-    def _prompts(self, files: list[str], entry: str | None) -> Generator[Json, None, None]:
+    def _prompts(self, files: list[str], settings: Json, entry: str | None) -> Generator[Json, None, None]:
         held_out = None
         if entry:
             from .split import read_held_out
 
             held_out = read_held_out(Path(entry))
-        settings = self._settings
         parser = PromptParser(settings["columns"], settings["ignore"], Notes())
-        for source, name in enumerate(files):
-            with (
-                open(name, "rb") as raw,
-                closing(read_records(raw, name, settings, parser, Notes())) as records,
-            ):
-                for position, fields in records:
-                    if held_out is None or (source, position) in held_out:
-                        with at_record(name, position):
-                            prompt = self._prompt(*parser.parse_prompt(fields))
-                        yield {**prompt, "origin": place(name, position)}
+        with closing(read_files(files, settings, parser)) as records:
+            for index, position, fields in records:
+                if held_out is None or (index, position) in held_out:
+                    with at_record(files[index], position):
+                        prompt = self._prompt(*parser.parse_prompt(fields))
+                    yield {**prompt, "origin": place(files[index], position)}
 
     def _prompt(self, prompt: Record, whole: Record | None) -> Json:
         if isinstance(prompt, Tokens):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator
+from contextlib import closing
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
@@ -52,6 +54,20 @@ def read_records(
             else:
                 unit = settings["text_unit"]
                 yield from read_text(text, name, "file" if (kind, unit) == ("md", "auto") else unit)
+
+
+def read_files(
+    files: list[str], settings: Json, parser: RecordParser
+) -> Generator[tuple[int, int, Any], None, None]:
+    """A source's records up to its limit, each after its file's index and its position."""
+    left = settings["most_records"] or math.inf
+    for index, name in enumerate(files):
+        with open(name, "rb") as raw, closing(read_records(raw, name, settings, parser, Notes())) as records:
+            for position, fields in records:
+                yield index, position, fields
+                left -= 1
+                if not left:
+                    return
 
 
 def _format(stream: BinaryIO, name: str, chosen: str) -> str | None:

@@ -44,8 +44,8 @@ class Splitter:
             self._longest_text = max(self._longest_text, len(example.ids))
         pickle.dump((example, origin), self._spool)
 
-    def split(self) -> Iterator[tuple[Example, Origin, bool]]:
-        """Each example, and whether it is held out."""
+    def split(self, label: str) -> Iterator[tuple[Example, Origin, bool]]:
+        """Each example, and whether it is held out. `label` names the data in a message."""
         most = np.unique(self._prompts, return_counts=True)[1].max()
         keys = self._prompts if most <= self._fraction * len(self._prompts) else self._hashes
         _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
@@ -58,7 +58,7 @@ class Splitter:
             cuts = math.ceil(tokens.sum() * (1 - self._fraction)) - (np.cumsum(tokens) - tokens)
         elif count < 2:
             raise InputError(
-                f"data.eval holds out a fraction of data.train, which has only {count} distinct record."
+                f"data.eval holds out a fraction of {label}, which has only {count} distinct record."
             )
         else:
             held = _draw(len(groups), self._fraction)
