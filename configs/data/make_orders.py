@@ -1,11 +1,12 @@
 """Generates the quickstart's data: customers' orders, each answered by one line of JSON.
 
 For DPO there are also orders that the customer corrects. The chosen answer follows the correction, and the
-rejected one does not.
+rejected one does not. For a classifier, requests.csv has orders, corrections and cancellations.
 
 Run it from anywhere: python configs/data/make_orders.py [FOLDER]
 """
 
+import csv
 import hashlib
 import itertools
 import json
@@ -16,6 +17,7 @@ TRAIN_RECORDS = 192
 EVAL_RECORDS = 16
 TRAIN_PAIRS = 128
 EVAL_PAIRS = 32
+LABELLED = 192
 
 COUNTS = dict(enumerate(["two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"], 2))
 ITEMS = ["lamps", "chairs", "books", "clocks", "tables", "boxes", "candles", "plates", "maps", "drums"]
@@ -28,6 +30,7 @@ REQUESTS = [
     "We are out of {item} in {city}. Send {count}.",
 ]
 CORRECTIONS = ["Sorry, I meant {}.", "Actually, make that {}.", "No, wait: {}."]
+CANCELLATIONS = ["Forget that.", "No, wait: cancel it.", "Sorry, we no longer need them."]
 
 Order = tuple[int, str, str]
 
@@ -50,7 +53,8 @@ def dialogue(order: Order) -> object:
     return {"messages": [{"role": "user", "content": request(*order)}, answer(*order)]}
 
 
-def pair(order: Order) -> object:
+def corrected(order: Order) -> tuple[str, Order]:
+    """The request with a correction, and the order that is meant."""
     count, item, city = order
     others = [
         [((other, item, city), COUNTS[other]) for other in COUNTS if other != count],
@@ -59,8 +63,25 @@ def pair(order: Order) -> object:
     ][draw(order)[-2] % 3]
     meant, word = others[draw(order)[-3] % len(others)]
     correction = CORRECTIONS[draw(order)[-4] % len(CORRECTIONS)].format(word)
-    prompt = {"role": "user", "content": f"{request(*order)} {correction}"}
-    return {"prompt": [prompt], "chosen": [answer(*meant)], "rejected": [answer(*order)]}
+    return f"{request(*order)} {correction}", meant
+
+
+def pair(order: Order) -> object:
+    text, meant = corrected(order)
+    return {
+        "prompt": [{"role": "user", "content": text}],
+        "chosen": [answer(*meant)],
+        "rejected": [answer(*order)],
+    }
+
+
+def labelled(order: Order) -> tuple[str, str]:
+    cancellation = CANCELLATIONS[draw(order)[-4] % len(CANCELLATIONS)]
+    return [
+        (request(*order), "order"),
+        (corrected(order)[0], "correction"),
+        (f"{request(*order)} {cancellation}", "cancellation"),
+    ][draw(order)[-5] % 3]
 
 
 def main() -> None:
@@ -75,6 +96,10 @@ def main() -> None:
         "corrections-eval": map(pair, unused[-EVAL_PAIRS:]),
     }.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    with (folder / "requests.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            [("text", "label"), *map(labelled, orders[:LABELLED])]
+        )
 
 
 if __name__ == "__main__":

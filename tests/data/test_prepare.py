@@ -161,9 +161,10 @@ def test_a_configured_template_is_saved_with_its_stop_token(job):
 
 def test_the_quickstart_data_is_what_its_generator_writes(tmp_path):
     subprocess.run([sys.executable, ORDERS / "make_orders.py", tmp_path], check=True)
-    made, shipped = (
-        {file.name: read_jsonl(file) for file in folder.glob("*.jsonl")} for folder in (tmp_path, ORDERS)
-    )
+    made = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    shipped = {
+        file.name: file.read_text() for ending in ("jsonl", "csv") for file in ORDERS.glob(f"*.{ending}")
+    }
     assert made == shipped != {}
 
 

@@ -171,7 +171,7 @@ def test_every_sbatch_command_that_we_show_asks_for_cpus():
     files = [
         ROOT / "README.md",
         LAUNCH / "slurm.sbatch",
-        *ROOT.glob("docs/*.md"),
+        *ROOT.glob("docs/**/*.md"),
         *ROOT.glob("configs/*.yaml"),
     ]
     texts = [file.read_text().replace("\\\n", " ") for file in files]

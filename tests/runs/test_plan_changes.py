@@ -67,6 +67,7 @@ TAKEN = {
     "data.overlong": "drop",
     "data.shuffle": False,
     "train.global_batch_size": 5,
+    "train.global_batch_tokens": 30,
     "train.epochs": 2,
     "train.max_steps": 10,
     "train.seed": 1,
