@@ -14,14 +14,19 @@ constexpr size_t kMaxDottedEntries = 5'000;
 constexpr size_t kMaxSuggestions = 100;
 constexpr std::string_view kSweep = "sweep";
 
-}  // namespace
-
-void Collector::add_file(const fs::path& file) {
-  const YamlNode root = parse_yaml(read_file(file, kMaxConfigBytes), file.string());
+YamlNode read_settings(const fs::path& file) {
+  YamlNode root = parse_yaml(read_file(file, kMaxConfigBytes), file.string());
   if (root.kind != Kind::map && root.kind != Kind::null) {
     throw InputError("{}:{}: a config is a map of keys such as 'model:', but this is {}", file.string(),
                      root.line, root.describe());
   }
+  return root;
+}
+
+}  // namespace
+
+void Collector::add_file(const fs::path& file) {
+  const YamlNode root = read_settings(file);
   file_ = file.string();
   base_ = fs::weakly_canonical(fs::absolute(file).parent_path());
   for (const YamlNode& member : root.items) add(member.key, member);
@@ -38,6 +43,13 @@ void Collector::add_override(const std::string& text) {
   }
   const std::string name = text.substr(0, equals);
   const std::string value = text.substr(equals + 1);
+  // The Python front end passes its dict and its keywords in these files, whatever their size.
+  if (name == "@config" || name == "@overrides") {
+    if (name == "@config") origin_ = "config";
+    const YamlNode root = read_settings(value);
+    for (const YamlNode& member : root.items) add(member.key, member);
+    return;
+  }
   try {
     // YAML reads a leading '*' as an alias, but an override has no anchors, so take it as a glob.
     add(name, value.starts_with('*') ? yaml_from_json(value) : parse_yaml(value, "the value of " + name));

@@ -26,6 +26,14 @@ void forget_default_folders(Assignments& assignments) {
   }
 }
 
+// Data that Python held in memory is kept in OUTPUT/inputs, and moves with the run's folder.
+void follow_inputs(YamlNode& node, const std::string& old_output, const fs::path& run) {
+  for (YamlNode& item : node.items) follow_inputs(item, old_output, run);
+  if (!node.text.starts_with(old_output + "/inputs/")) return;
+  const fs::path moved = fs::absolute(run) / fs::path(node.text).lexically_relative(old_output);
+  if (std::error_code ignored; fs::exists(moved, ignored)) node.text = moved.string();
+}
+
 // The settings are recorded in JSON and YAML, which hold only Unicode. The YAML parser has checked the user's
 // text, but a relative path may have been resolved against a folder whose name is not UTF-8.
 void require_utf8(const std::vector<Key>& keys) {
@@ -123,12 +131,18 @@ Config load_config(const std::string& target, const std::vector<std::string>& ov
   }
   forget_default_folders(assignments);
   if (run) {
+    if (const std::string old_output = assignments["output"].value.text; !old_output.empty()) {
+      for (auto& [key, assignment] : assignments) follow_inputs(assignment.value, old_output, *run);
+    }
     assignments["output"] = {yaml_from_json(run->string()), target, fs::current_path()};
     for (const Key& key : keys) {
       if (key.role == KeyRole::command) assignments.erase(key.name);
     }
   }
-  for (const std::string& text : overrides) collector.add_override(text);
+  for (const std::string& text : overrides) {
+    collector.add_override(text);
+    if (text.starts_with("@config=")) forget_default_folders(assignments);
+  }
 
   const auto resolve = [&](const Collector& collected) {
     return config_of(collected, target, run.has_value());
