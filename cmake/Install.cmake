@@ -1,19 +1,23 @@
 # Installs bin/upcast and share/upcast, for `cmake --install` and for wheels. The program takes LibTorch and Python
 # from the environment that it is installed into, so it needs neither checkout nor build.
 #
-# share/upcast/python holds the Python package. share/upcast/interpreter names the Python that runs it, by an absolute
-# path or one relative to the program. The build tree has a share/upcast of its own.
+# share/upcast/python holds the Python package, which a wheel puts in site-packages instead. share/upcast/interpreter
+# names the Python that runs it, by an absolute path or one relative to the program. share/upcast/mpirun names the
+# launcher of the MPI that the program is linked to. The build tree has a share/upcast of its own.
 
 set(built_share "${PROJECT_BINARY_DIR}/share/upcast")
 file(WRITE "${built_share}/interpreter" "${Python_EXECUTABLE}\n")
+file(WRITE "${built_share}/mpirun" "${MPIEXEC_EXECUTABLE}\n")
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src/python" "${built_share}/python" SYMBOLIC)
 
 if(SKBUILD)
   set(program_folder "${SKBUILD_SCRIPTS_DIR}")
   set(data_folder "${SKBUILD_DATA_DIR}/share/upcast")
+  set(packages_folder "${SKBUILD_PLATLIB_DIR}")
 else()
   set(program_folder bin)
   set(data_folder share/upcast)
+  set(packages_folder share/upcast/python)
 endif()
 
 foreach(minor RANGE 10 14)
@@ -40,8 +44,9 @@ list(REMOVE_DUPLICATES search_path)
 set_target_properties(upcast PROPERTIES INSTALL_RPATH "${search_path}" BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS upcast RUNTIME DESTINATION "${program_folder}")
-install(DIRECTORY "${PROJECT_SOURCE_DIR}/src/python" DESTINATION "${data_folder}"
-  FILES_MATCHING PATTERN "*.py" PATTERN __pycache__ EXCLUDE PATTERN ".*" EXCLUDE)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/src/python/upcast" DESTINATION "${packages_folder}"
+  FILES_MATCHING PATTERN "*.py" PATTERN py.typed PATTERN __pycache__ EXCLUDE PATTERN ".*" EXCLUDE)
+install(FILES "${built_share}/mpirun" DESTINATION "${data_folder}")
 
 # A wheel goes into an environment, whose python3 lies beside the program. A prefix that has none keeps the build's.
 set(beside_program "${PROJECT_BINARY_DIR}/share/environment/interpreter")

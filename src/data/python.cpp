@@ -33,12 +33,22 @@ fs::path program_folder() {
 // share/upcast lies beside a built program, and beside the folder of an installed one (cmake/Install.cmake).
 fs::path share_folder() {
   const fs::path built = program_folder() / "share/upcast";
-  fs::path share = fs::exists(built) ? built : program_folder().parent_path() / "share/upcast";
-  if (!fs::is_regular_file(share / "python/upcast/data/__main__.py")) {
-    throw SystemError("This copy of Upcast is incomplete: {} is missing. Install it again.",
-                      (share / "python/upcast/data").string());
+  return fs::exists(built) ? built : program_folder().parent_path() / "share/upcast";
+}
+
+// The folder that holds the Python package: share/upcast/python, or where pip has put it.
+fs::path packages_folder() {
+  std::vector<fs::path> folders = {share_folder() / "python"};
+  std::error_code ignored;
+  for (const auto& python : fs::directory_iterator(program_folder().parent_path() / "lib", ignored)) {
+    if (!python.path().filename().string().starts_with("python3")) continue;
+    for (const char* name : {"site-packages", "dist-packages"}) folders.push_back(python.path() / name);
   }
-  return share;
+  for (const fs::path& folder : folders) {
+    if (fs::is_regular_file(folder / "upcast/data/__main__.py", ignored)) return folder;
+  }
+  throw SystemError("This copy of Upcast is incomplete: {} is missing. Install it again.",
+                    (folders.front() / "upcast/data").string());
 }
 
 std::string interpreter() {
@@ -54,16 +64,17 @@ std::string interpreter() {
 }
 
 // Calls main() of `module`. It removes the working directory from sys.path, where a user's json.py or
-// tokenizers/ would shadow real modules.
+// tokenizers/ would shadow real modules. Only `upcast` is taken from the package's folder, since what lies
+// beside it may be for another interpreter.
 std::vector<std::string> command_for(std::string_view module) {
   return {interpreter(),
           "-X",
           "utf8",
           "-c",
           fmt::format("import sys; sys.path = [sys.argv.pop(1), *filter(None, sys.path)]; "
-                      "from {} import main; main()",
+                      "import upcast; del sys.path[0]; from {} import main; main()",
                       module),
-          share_folder() / "python"};
+          packages_folder()};
 }
 
 std::vector<char*> c_strings(std::vector<std::string>& strings) {
@@ -186,7 +197,7 @@ class Python::Child {
 
 std::string python_package_hash() {
   std::set<fs::path> source;
-  for (const auto& file : fs::directory_iterator(share_folder() / "python/upcast/data")) {
+  for (const auto& file : fs::directory_iterator(packages_folder() / "upcast/data")) {
     if (file.path().extension() == ".py") source.insert(file.path());
   }
   Hasher hasher;

@@ -121,7 +121,8 @@ def test_an_installation_holds_only_the_packages_modules(checkout, sources, tmp_
     ):
         subprocess.run([cmake, *words], check=True, timeout=120)
     package = {name.removeprefix("src/") for name in sources if name.startswith("src/python/")}
-    assert files_in(prefix) == {"bin/upcast"} | {f"share/upcast/{name}" for name in {"interpreter", *package}}
+    shared = {"interpreter", "mpirun", *package}
+    assert files_in(prefix) == {"bin/upcast"} | {f"share/upcast/{name}" for name in shared}
 
 
 def test_git_ignores_the_cache_that_the_container_leaves(checkout):
