@@ -8,11 +8,17 @@ from harness.launch import ENVIRONMENT, PROGRAM
 from harness.requirements import require_program, unavailable
 
 
-def in_private_mounts(script, job):
-    """Runs a script that may mount file systems. "$@" are the settings of `job`, and $OUT is its output."""
+def private_mounts():
+    """The words that let the command after them mount file systems."""
     command = [require_program("unshare"), "--map-root-user", "--mount"]
     if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
         unavailable("user namespaces are not allowed here")
+    return command
+
+
+def in_private_mounts(script, job):
+    """Runs a script that may mount file systems. "$@" are the settings of `job`, and $OUT is its output."""
+    command = private_mounts()
     job.output.mkdir(exist_ok=True)
     overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in job.settings.items()]
     environment = os.environ | ENVIRONMENT | {"OUT": str(job.output), "UPCAST": str(PROGRAM)}
