@@ -23,7 +23,9 @@ def prompter(tokenizer=None, rows=60_000, **settings):
 def read(tmp_path):
     def read(records, tokenizer=hub_tokenizer, most=None, **settings):
         file = write_jsonl(tmp_path / "a.jsonl", records) if isinstance(records, list) else records
-        return prompter(tokenizer(), **settings).read("generate.prompts", [str(file)], None, most)
+        return prompter(tokenizer(), **settings).read(
+            "generate.prompts", [str(file)], SETTINGS | settings, None, most
+        )
 
     return read
 
@@ -185,3 +187,12 @@ def test_answers_are_decoded_as_transformers_does():
     assert [prompter(hub_tokenizer()).decode([*ids, spare_row])] == auto.batch_decode(
         [ids], skip_special_tokens=True
     )
+
+
+def test_the_training_columns_do_not_ask_a_prompt_for_its_answer(read):
+    columns = {"question": "q", "answer": "a", "system": "s"}
+    records = [{"s": "Be brief.", "q": "Why?"}, {"messages": dialogue("Why?", system="Be brief.")}]
+    expected = chat_ids(dialogue("Why?", system="Be brief."))
+    assert [prompt["ids"] for prompt in read(records, columns=columns)] == [expected] * 2
+    with pytest.raises(InputError, match="the field 's' is missing"):
+        read([{"q": "Why?"}], columns=columns)

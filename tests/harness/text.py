@@ -37,6 +37,7 @@ SETTINGS = {
     "text_unit": "auto",
     "columns": {},
     "ignore": [],
+    "most_records": None,
     "template_kwargs": {},
     "train_on": "completion",
     "max_length": 2048,
@@ -185,7 +186,7 @@ def build(data, tokenizer=None, fraction=None, **settings):
             (folder / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in data))
             data = folder / "data.jsonl"
         if settings["objective"] == "classify" and not settings["labels"]:
-            settings["labels"] = find_labels("data.train", [str(data)], settings)
+            settings["labels"] = find_labels("data.train", [{"files": [str(data)], "settings": settings}])
         kind = StoreBuilder if settings["objective"] == "sft" else JudgedBuilder
         facts = kind(folder, settings, lambda: tokenizer).build("data.train", [str(data)], fraction, 0)
         held_out = read_examples(folder / "held_out.h5") if fraction else []

@@ -21,23 +21,12 @@ def is_dialogue(value: object) -> bool:
     )
 
 
-def prompt_settings(prompts: Any, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The overrides that put a list of prompts, or a Dataset, to the run with that config."""
+def prompt_records(prompts: Any, config: Mapping[str, Any]) -> Any:
+    """The records that put a list of prompts, or a Dataset, to the run with that config."""
     if is_dataset(prompts):
-        own = prompts[0].keys()
-    else:
-        own = {name for prompt in prompts if isinstance(prompt, Mapping) for name in prompt}
-        field = _text_field(config) if any(isinstance(prompt, str) for prompt in prompts) else ""
-        prompts = [_as_record(prompt, field) for prompt in prompts]
-    # data.columns describes the training records. A prompt has no answer, and one made here has none of them.
-    names = {str(name).lower() for name in own}
-    columns = {
-        ours: theirs
-        for ours, theirs in config["data.columns"].items()
-        if names & {theirs.lower(), theirs.lower().partition(".")[0]}
-        or (names and ours in ("role", "content"))
-    }
-    return {"generate.prompts": prompts, "data.columns": columns}
+        return prompts
+    field = _text_field(config) if any(isinstance(prompt, str) for prompt in prompts) else ""
+    return [_as_record(prompt, field) for prompt in prompts]
 
 
 def _as_record(prompt: object, text_field: str) -> object:
@@ -66,7 +55,7 @@ def _text_field(config: Mapping[str, Any]) -> str:
     pattern = source["path"] if isinstance(source["path"], str) else source["path"][0]
     name = pattern if Path(pattern).exists() else min(glob.glob(pattern), default=pattern)
     columns = source.get("columns", config["data.columns"])
-    parser = PromptParser(columns, source.get("ignore", config["data.ignore"]), Notes())
+    parser = PromptParser(columns, [*config["data.ignore"], *source.get("ignore", [])], Notes())
     reading = {"format": config["data.format"], "text_unit": "line", "objective": "sft"}
     try:
         with open(name, "rb") as file, closing(read_records(file, name, reading, parser, Notes())) as records:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from . import program
-from .asking import is_dialogue, prompt_settings
+from .asking import is_dialogue, prompt_records
 from .displays import choose_display
 from .errors import InputError
 from .records import is_dataset, refuse_other_tables
@@ -105,7 +105,7 @@ class Run:
             rows = [prompts] if is_one else prompts if is_dataset(prompts) else list(prompts)
             if len(rows) == 0:
                 return []
-            given = prompt_settings(rows, self.config)
+            given = {"prompts": prompt_records(rows, self.config)}
         printed = self._call("generate", ranks, _under("generate", given | settings))
         answers = [Answer(**json.loads(line)) for line in printed.split("\n")[:-1]]
         return answers[0] if is_one else answers

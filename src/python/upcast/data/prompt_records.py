@@ -9,9 +9,13 @@ from typing import Any
 from . import Json, RecordError
 from .judged_records import Judged, JudgedParser, all_of, with_last_answer
 from .records import DIALOGUES, QUESTIONS, Chat, Pair, Record, Segments, Text, Tokens, has, unknown_fields
-from .values import Notes, as_flag, decoded
+from .values import Notes, as_flag, decoded, folded
 
 _SPEAKER = "\n\nAssistant:"  # Anthropic's HH data
+_ANSWERS = (
+    *("answer", "completion", "output", "reasoning", "label", "labels", "margin"),
+    *("chosen", "rejected", "chosen_ids", "rejected_ids", "completion_ids"),
+)
 
 
 class PromptParser(JudgedParser):
@@ -19,10 +23,14 @@ class PromptParser(JudgedParser):
 
     def __init__(self, columns: dict[str, str], ignore: Collection[str], notes: Notes) -> None:
         super().__init__("generate", columns, ignore, notes)
+        # The columns are named for training. A prompt may lack their answers, or have none of those names.
+        self._named = list(columns.values())
+        self._usual = PromptParser({}, ignore, notes) if columns else None
 
     def recognised(self, names: list[str]) -> int:
         alone = [(name,) for name in (*QUESTIONS, "prompt_ids", "sentence")]
-        return max(super().recognised(names), self._most_of(alone, names))
+        usual = self._usual.recognised(names) if self._usual else 0
+        return max(super().recognised(names), self._most_of(alone, names), usual)
 
     def unknown(self, names: Iterable[str]) -> str:
         return unknown_fields(names, self.columns)
@@ -31,6 +39,10 @@ class PromptParser(JudgedParser):
         """The prompt, and the whole record if that has an answer."""
         if isinstance(raw, str):
             return Text(raw), None
+        if self._usual and isinstance(raw, dict):
+            found = _field_names(raw)
+            if not any(_is_among(name, found) for name in self._named):
+                return self._usual.parse_prompt(raw)
         fields = self._opened(raw)
         labels = [fields.pop(name) for name in ("label", "kto_tag") if name in fields]
         if not isinstance(decoded(fields.get("labels")), list):  # a class, and not the labels of tokens
@@ -54,6 +66,13 @@ class PromptParser(JudgedParser):
         self._account_for(fields, all_of(judged) if judged.sides else judged.prompt)
         is_undesirable = any(as_flag(label) is False for label in labels)
         return judged.prompt, judged.sides[0] if judged.sides and not is_undesirable else None
+
+    def _columns_for(self, fields: Json) -> dict[str, str]:
+        return {
+            ours: theirs
+            for ours, theirs in self.columns.items()
+            if ours not in _ANSWERS or _is_among(theirs, fields)
+        }
 
     def _any_record(self, fields: Json, raw: Json) -> Record:
         kind = self._kind(fields)
@@ -88,6 +107,17 @@ class PromptParser(JudgedParser):
             if start:
                 return Judged(Segments(record.text[:start], []), [Segments(record.text, [(start, end)])])
         return Judged(record, [record] if isinstance(record, Tokens) else [])
+
+
+def _field_names(raw: Json) -> set[str]:
+    """The record's own, and those of its messages."""
+    lists = [value for value in map(decoded, raw.values()) if isinstance(value, list)]
+    messages = [item for items in lists for item in items if isinstance(item, dict)]
+    return {name for fields in (raw, *messages) for name in folded(fields)}
+
+
+def _is_among(column: str, names: Collection[str]) -> bool:
+    return column.lower() in names or column.lower().partition(".")[0] in names
 
 
 def _at_a_word(pair: Pair) -> Pair:

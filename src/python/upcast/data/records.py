@@ -181,15 +181,20 @@ class RecordParser:
         self._account_for(fields, result)
         return result
 
+    def _columns_for(self, fields: Json) -> dict[str, str]:
+        """Those that a record with these fields must have."""
+        return self.columns
+
     def _fields(self, raw: Json) -> Json:
         """By our names. Each is removed as it is read."""
         fields = folded(raw, self._ignored)
+        columns = self._columns_for(fields)
         mapped = {
             ours: _look_up(raw, theirs)
-            for ours, theirs in self.columns.items()
+            for ours, theirs in columns.items()
             if not self._ignored & {ours, theirs.lower()}
         }
-        taken = [theirs.lower() for theirs in self.columns.values()]
+        taken = [theirs.lower() for theirs in columns.values()]
         for outer in {name.partition(".")[0] for name in taken if name not in fields} & fields.keys():
             # The fields beside a mapped one count as the record's own.
             if isinstance(nested := decoded(fields.pop(outer)), dict):
