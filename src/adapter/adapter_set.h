@@ -25,6 +25,7 @@ struct LoraModule {
   const Parameter* a = nullptr;
   const Parameter* b = nullptr;
   const Parameter* bias = nullptr;
+  std::optional<WeightRequest> weight;  // of a linear module
 };
 
 struct AdapterSet {
@@ -85,6 +86,7 @@ struct LinearShape {
   int64_t out = 0;
   bool adapted = false;                     // whether the set's targets select it
   std::function<at::Tensor()> read_weight;  // fp32 [out, in] on the host, for starting values
+  std::optional<WeightRequest> weight;      // unset for experts
 };
 
 }  // namespace upcast

@@ -84,7 +84,7 @@ float lora_scale(const AdapterSet& adapter, const std::string& module) {
 }
 
 Initialiser lora_a_initialiser(const AdapterSet& adapter, int64_t rank) {
-  if (adapter.config.init_lora_weights == LoraInit::uniform) return uniform_by_fan_in;
+  if (adapter.config.init_lora_weights != LoraInit::gaussian) return uniform_by_fan_in;
   return normal_with(1 / static_cast<double>(rank));
 }
 
@@ -114,7 +114,7 @@ LoraGroup add_lora(AdapterSet& adapter, std::span<const PlacedLinear> modules) {
       member.bias = &adapter.parameters.add(
           {.name = shape.module + ".lora_B.bias", .shape = {shape.out}, .decays = false});
     }
-    adapter.loras.push_back({shape.target, member.a, member.b, member.bias});
+    adapter.loras.push_back({shape.target, member.a, member.b, member.bias, shape.weight});
   }
   return group;
 }

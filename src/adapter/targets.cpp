@@ -134,6 +134,7 @@ bool Targets::adapts_parameter(const std::string& parameter) {
 }
 
 bool Targets::saves(const std::string& module) {
+  if (config_.type == AdapterType::full) return true;
   saveable_.push_back(module);
   return std::ranges::any_of(config_.modules_to_save,
                              [&](const std::string& pattern) { return within_saved(module, pattern); });

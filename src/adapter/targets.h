@@ -17,7 +17,7 @@ class Targets {
   // A model asks once for each of its modules and parameters. `in_all_linear` is false for heads and tables.
   bool adapts_module(const std::string& module, bool in_all_linear);
   bool adapts_parameter(const std::string& parameter);
-  // Whether modules_to_save names the module, or one that contains it.
+  // Whether modules_to_save names the module, or one that contains it. adapter.type=full saves them all.
   bool saves(const std::string& module);
 
   // Whether it does so only by the end of a word, as "norm" names "input_layernorm". PEFT 0.22 no longer

@@ -153,7 +153,7 @@ at::Tensor BaseLayout::read(const WeightRequest& request) const {
 }
 
 BaseLayout BaseLayout::with_storage(Storage storage) const {
-  BaseLayout other(source_, storage);
+  BaseLayout other(source_.with_shifts(nullptr), storage);
   std::vector<int> unit_of(weights_.size());
   for (const Unit& unit : units_) {
     const int added = other.add_unit(unit.name);

@@ -103,7 +103,7 @@ class BaseLayout {
 
   // What loading would make of a request, which is checked but not added.
   Weight resolve(WeightRequest request) const;
-  // The same units and ids under another model.storage, without spare room.
+  // The same units and ids under another model.storage, without spare room or the source's shifts.
   BaseLayout with_storage(Storage storage) const;
   // The same units and ids, with room for LoRA's factors to ride in the frozen product: a fused group becomes
   // one block [rows of all parts + spare, cols + spare], whose spare values load as zeros. That takes parts

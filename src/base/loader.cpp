@@ -85,10 +85,10 @@ kernels::Matrix Loader::upload_stored(const Weight& weight, Landing& landing) {
   const auto read = [&](WeightReader& reader, int64_t at, std::span<std::byte> piece) {
     reader.read(stored, at, piece);
   };
-  uploader_->fill(landing.bytes.narrow(0, 0, stored.bytes), *landing.free,
-                  [&](int64_t at, std::span<std::byte> piece) {
-                    read_on_all_threads(layout_.source(), at, piece, read);
-                  });
+  const BaseSource on_disk = layout_.source().with_shifts(nullptr);
+  uploader_->fill(
+      landing.bytes.narrow(0, 0, stored.bytes), *landing.free,
+      [&](int64_t at, std::span<std::byte> piece) { read_on_all_threads(on_disk, at, piece, read); });
   return view_matrix(stored.format, stored.rows, stored.cols, landing.bytes, 0);
 }
 
@@ -100,6 +100,8 @@ at::Tensor Loader::quantised(const Weight& weight) {
     values = at::empty({stored.rows, stored.cols}, values.options().dtype(at::kFloat));
     kernels_.widen(stored, values);
   }
+  if (const WeightShift* shift = layout_.source().shift_of(weight.request.name))
+    values = shift->subtracted_from(values);
   if (as_stored(weight).flipped() != weight.flipped()) values = values.t().contiguous();
 
   // Zeros, for the gaps between codes and scales.

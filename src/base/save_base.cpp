@@ -134,7 +134,10 @@ bool saved_base_serves(const fs::path& folder, const std::optional<BaseIdentity>
                        bool needs_original) {
   const Json manifest = read_json(folder / saved_format::kManifest, saved_format::kMaxManifestBytes);
   if (base && manifest.value("fingerprint", Json()) != base->sampled) return false;
-  if (manifest.value("storage", Json()) != std::string(choice_name(storage))) return false;
+  const auto holds = [&](Storage held) {
+    return manifest.value("storage", Json()) == std::string(choice_name(held));
+  };
+  if (!holds(storage) && !holds(Storage::automatic)) return false;
   const auto is_rounded = [](const Json& tensor) { return tensor.contains("loaded_as"); };
   const Json tensors = manifest.value("tensors", Json::array());
   return !needs_original || std::none_of(tensors.begin(), tensors.end(), is_rounded);

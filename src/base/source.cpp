@@ -56,6 +56,16 @@ at::ScalarType BaseSource::dtype() const {
   return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
+BaseSource BaseSource::with_shifts(std::shared_ptr<const WeightShifts> shifts) const {
+  BaseSource other = *this;
+  other.shifts_ = std::move(shifts);
+  return other;
+}
+
+const WeightShift* BaseSource::shift_of(const std::string& name) const {
+  return shifts_ && shifts_->contains(name) ? &shifts_->at(name) : nullptr;
+}
+
 bool BaseSource::contains(const std::string& name) const {
   return tensors_ && has_weight(*tensors_, resolve(name));
 }

@@ -7,6 +7,7 @@
 
 #include "src/base/codecs/quantisation_config.h"
 #include "src/base/codecs/stored_weight.h"
+#include "src/base/weight_shift.h"
 #include "src/formats/tensor_source.h"
 #include "src/support/files.h"
 #include "src/support/json.h"
@@ -57,6 +58,12 @@ class BaseSource {
   void keep_first_reading() { as_first_read_ = true; }
   bool as_first_read() const { return as_first_read_; }
 
+  // The same files, with `shifts` (which may be null) taken out of the weights that they name. Their factors
+  // need not have values until one of those is read.
+  BaseSource with_shifts(std::shared_ptr<const WeightShifts> shifts) const;
+  bool has_shifts() const { return shifts_ != nullptr; }
+  const WeightShift* shift_of(const std::string& name) const;  // null if it has none
+
   bool contains(const std::string& name) const;
   // That of the values, however they are packed. InputError if the tensor is absent.
   std::vector<int64_t> shape(const std::string& name) const;
@@ -81,6 +88,7 @@ class BaseSource {
   QuantisationConfig likely_;
   std::shared_ptr<const TensorSource> tensors_;
   std::shared_ptr<const SavedBase> saved_;
+  std::shared_ptr<const WeightShifts> shifts_;
 };
 
 // Copies what belongs with a model besides config.json and the weights: the generation config, kModelOptFile,

@@ -41,11 +41,12 @@ at::Tensor narrow_checked(const Weight& weight, const at::Tensor& values) {
 
 bool WeightReader::is_saved(const Weight& weight) const {
   const SavedBase* saved = source_->saved();
-  return saved != nullptr && weight.changed_at_load() &&
+  return saved != nullptr && weight.changed_at_load() && !source_->shift_of(weight.request.name) &&
          saved->loaded_format(weight.stored->data.name) == weight.format.name();
 }
 
 bool WeightReader::converts(const Weight& weight) const {
+  if (source_->shift_of(weight.request.name)) return true;
   const WeightFormat& stored = weight.stored->format;
   const bool plain = !weight.format.has_scales() && !stored.has_scales();
   return !plain && weight.format != stored && !is_saved(weight);
@@ -111,7 +112,8 @@ kernels::Matrix WeightReader::convert(const Weight& weight) const {
   const StoredWeight& stored = *weight.stored;
   const TensorSource& tensors = source_->tensors();
   const int64_t index = std::max<int64_t>(weight.request.expert, 0);
-  if (!stored.format.has_scales() && !weight.flipped()) {
+  const WeightShift* shift = source_->shift_of(weight.request.name);
+  if (!stored.format.has_scales() && !weight.flipped() && !shift) {
     return quantise(weight.format, weight.rows, weight.cols, [&](int64_t first, int64_t count) {
       const at::Tensor rows = at::empty({count, weight.cols}, stored.data.dtype);
       tensors.read(stored.data.name,
@@ -122,6 +124,7 @@ kernels::Matrix WeightReader::convert(const Weight& weight) const {
   }
 
   at::Tensor values = decode(upcast::read_matrix(tensors, stored, index));
+  if (shift) values = shift->subtracted_from(values);
   if (stored.format.flips(weight.request.transposed) != weight.flipped()) values = values.t().contiguous();
   if (weight.format.has_scales()) {
     return quantise(weight.format, weight.rows, weight.cols,

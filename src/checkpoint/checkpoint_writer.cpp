@@ -116,11 +116,13 @@ bool spare_if_added_to(const fs::path& checkpoint) {
   return added_to;
 }
 
-void prune(const fs::path& output, int64_t keep, std::optional<int64_t> best) {
+void prune(const fs::path& output, int64_t keep, const CheckpointState& newest) {
+  const std::optional<int64_t> best = newest.best_step();
+  const int64_t stable = newest.resolved.value(kStableStepKey, int64_t{-1});
   const std::vector<ListedCheckpoint> listed = list_checkpoints(output);
   if (std::ssize(listed) <= keep) return;
   for (const auto& [step, folder] : std::span(listed).first(listed.size() - keep)) {
-    if (step == best || spare_if_added_to(folder)) continue;
+    if (step == best || step == stable || spare_if_added_to(folder)) continue;
     // Rename it before deleting it, so that a kill cannot leave half a checkpoint under a valid name.
     std::error_code error;
     const fs::path hidden = folder.parent_path() / fmt::format(".step-{}.pruned-{}", step, unique_token());
@@ -158,7 +160,7 @@ struct CheckpointWriter::State {
     lease.check();
     spare_if_added_to(checkpoint_folder(lease.output(), manifest.state.step));
     draft->commit_synced();
-    if (keep) prune(lease.output(), *keep, manifest.state.best_step());
+    if (keep) prune(lease.output(), *keep, manifest.state);
     return "committed";
   }
 

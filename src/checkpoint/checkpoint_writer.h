@@ -26,10 +26,13 @@ struct SavedTensor {
   std::optional<Part> part;
 };
 
+// In CheckpointState::resolved: the last step before wsd's decay, whose checkpoint is never pruned.
+inline constexpr const char* kStableStepKey = "stable_step";
+
 // Every method is collective and belongs to the main thread. A failure throws on every rank.
 class CheckpointWriter {
  public:
-  // Keeps the newest `keep` checkpoints, or all if that is unset, plus the one with the best evaluation loss.
+  // Keeps the newest `keep` checkpoints, or all if that is unset, plus the best and the last stable one.
   CheckpointWriter(dist::Job& job, const OutputLease& lease, std::optional<int64_t> keep);
   ~CheckpointWriter();  // abandons a save under way; never communicates
   CheckpointWriter(const CheckpointWriter&) = delete;

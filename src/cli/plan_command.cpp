@@ -6,6 +6,7 @@
 
 #include "dist/together.h"
 #include "kernels/arithmetic.h"
+#include "src/cli/plan_full.h"
 #include "src/cli/shared_config.h"
 #include "src/config/sources.h"
 #include "src/data/data_files.h"
@@ -270,6 +271,8 @@ int plan_command(dist::Job& job, const Arguments& arguments) {
       for (const size_t member : cohort.members) fmt::print("  {}\n", member_name(whole.members[member]));
     }
     print_plan(cohort, runs[cohort.members.front()].rehearsal.data.train.has_value());
+    if (cohort.members.size() == 1 && cohort.config.adapter.type == AdapterType::full)
+      print_limits_of_full(candidates[cohort.members.front()]);
   }
   return kExitFinished;
 }

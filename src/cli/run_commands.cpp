@@ -125,6 +125,9 @@ int merge_command(dist::Job& job, const Arguments& arguments) {
 int export_command(dist::Job& job, const Arguments& arguments) {
   const ChosenAdapter chosen = choose(job, arguments);
   const Config& config = chosen.config;
+  if (config.adapter.type == AdapterType::full)
+    throw InputError(
+        "adapter.type is full, so there is no adapter to export. `upcast merge` writes the trained model");
   require_something_to_write(chosen, "export");
   const fs::path& folder = config.export_adapter.output;
   if (chosen.tensors && real_path(chosen.tensors->folder()) == real_path(folder)) {

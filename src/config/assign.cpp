@@ -82,6 +82,15 @@ void check_adapter(const AdapterConfig& adapter, Checker& check) {
   check.refuse_if(on_parameters && adapter.use_dora, "adapter.use_dora", conflict);
   check.refuse_if(on_parameters && adapter.lora_bias, "adapter.lora_bias", conflict);
 
+  const LoraInit start = adapter.init_lora_weights;
+  check.refuse_if(adapter.use_dora && (start == LoraInit::pissa || start == LoraInit::loftq),
+                  "adapter.use_dora",
+                  fmt::format("cannot be used with adapter.init_lora_weights={}. Remove one of them.",
+                              choice_name(start)));
+  check.refuse_if(start != LoraInit::loftq && check.given("adapter.loftq_config.loftq_iter"),
+                  "adapter.loftq_config.loftq_iter",
+                  "has no effect without adapter.init_lora_weights=loftq.");
+
   const ModuleSelector& targets = adapter.target_modules;
   const bool listed = !targets.all_linear && !targets.regex;
   check.refuse_if(listed && targets.names.empty() && !on_parameters, "adapter.target_modules",
@@ -96,12 +105,38 @@ void check_adapter(const AdapterConfig& adapter, Checker& check) {
   check.refuse_if(repeats, "adapter.trainable_token_indices", "lists a token twice.");
 }
 
-// The defaults that depend on the objective.
+// The defaults that depend on the objective. The rate is lower if every weight trains.
 void start_objective(Config& config) {
   using enum ObjectiveType;
   const ObjectiveType type = config.objective.type;
   if (type == kto) config.objective.loss_type = {LossType::kto};
-  if (type != sft && type != classify) config.optimizer.learning_rate = type == reward ? 1e-4 : 1e-5;
+  const bool is_full = config.adapter.type == AdapterType::full;
+  double& rate = config.optimizer.learning_rate;
+  if (type == reward) {
+    rate = is_full ? 1e-5 : 1e-4;
+  } else if (type != sft && type != classify) {
+    rate = is_full ? 1e-6 : 1e-5;
+  } else if (is_full) {
+    rate = 2e-5;
+  }
+}
+
+void check_recipe(const Config& config, Checker& check) {
+  const OptimizerConfig& optimizer = config.optimizer;
+  const auto needs_wsd = [&](const char* key, bool is_changed) {
+    check.refuse_if(is_changed && optimizer.schedule != Schedule::wsd, key,
+                    fmt::format("has no effect, since optimizer.schedule is {}. Set that to wsd, or add {}=",
+                                choice_name(optimizer.schedule), key));
+  };
+  needs_wsd("optimizer.decay_steps", optimizer.decay_steps != OptimizerConfig().decay_steps);
+  needs_wsd("optimizer.decay_type", optimizer.decay_type != OptimizerConfig().decay_type);
+
+  const Storage storage = config.model.storage;
+  check.refuse_if(
+      config.adapter.type == AdapterType::full &&
+          (storage == Storage::fp8_e4m3 || storage == Storage::fp8_e5m2 || storage == Storage::nf4),
+      "model.storage",
+      "quantises frozen weights, and adapter.type=full has none. Remove it, or use adapter.type=lora.");
 }
 
 void check_objective(const Config& config, Checker& check) {
@@ -182,7 +217,9 @@ std::vector<std::string> assign(Config& config, const Assignments& assignments) 
   for (const char* key : {"adapter.type", "objective.type"}) check.set(*find_key(schema(config), key));
   if (!check.problems.empty()) return check.problems;
   start_objective(config);
-  if (adapter.type == AdapterType::oft) {
+  if (adapter.type == AdapterType::full) {
+    config.merge.after_training = true;  // there is no adapter to write
+  } else if (adapter.type == AdapterType::oft) {
     adapter.r = 0;
   } else if (adapter.type != AdapterType::lora) {
     adapter.r = 8;
@@ -214,6 +251,7 @@ std::vector<std::string> assign(Config& config, const Assignments& assignments) 
   if (!check.problems.empty()) return check.problems;  // the checks below would only add follow-on errors
   if (config.objective.scores()) leave_out_score_head(adapter);
   if (!from_folder) check_adapter(adapter, check);
+  check_recipe(config, check);
   check_objective(config, check);
   check_run(config, keys, check);
   return check.problems;
@@ -229,10 +267,13 @@ std::string suggest_key(std::string_view unknown, const std::vector<Key>& keys) 
       {"gradient_accumulation_steps", "train.global_batch_size"},
       {"gradient_checkpointing", "train.recompute"},
       {"load_in_4bit", "model.storage"},
+      {"loftq_bits", "model.storage"},
       {"lora_r", "adapter.r"},
+      {"loraplus_lr_ratio", "optimizer.rate_multipliers"},
       {"lr", "optimizer.learning_rate"},
       {"lr_scheduler_type", "optimizer.schedule"},
       {"max_seq_length", "data.max_length"},
+      {"min_lr_rate", "optimizer.min_lr_ratio"},
       {"model_name_or_path", "model.path"},
       {"num_epochs", "train.epochs"},
       {"num_train_epochs", "train.epochs"},

@@ -12,6 +12,7 @@ std::string expression(PatternUse use, const std::string& text) {
   if (use == PatternUse::name_end) return R"((.*\.)?()" + text + ")$";
   if (use == PatternUse::layers) return R"(.*?\.(?:)" + text + R"()\.(\d+)\.)";
   if (use == PatternUse::saved) return R"((^|.*\.))" + text + R"(($|\..*))";
+  if (use == PatternUse::anywhere) return ".*?(?:" + text + ")";
   return text;
 }
 

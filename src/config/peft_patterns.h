@@ -13,6 +13,7 @@ enum class PatternUse {
   name_end,    // rank_pattern and alpha_pattern
   layers,      // layers_pattern; the last group is the layer's number
   saved,       // modules_to_save, as PEFT uses it to exclude those modules from adaptation
+  anywhere,    // optimizer.rate_multipliers
 };
 
 // Compiles `text` as PEFT would for `use`. Error messages start with `key`, unless it is empty.

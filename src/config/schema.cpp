@@ -1,6 +1,9 @@
 #include "src/config/schema.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <charconv>
 #include <tuple>
 
 #include "src/config/limits.h"
@@ -48,32 +51,64 @@ std::vector<Key> model_keys(ModelConfig& model) {
   };
 }
 
+// PEFT spells the iterations of a fast SVD into the word.
+Field lora_start(AdapterConfig& adapter) {
+  constexpr std::string_view kFast = "pissa_niter_";
+  Field field = one_of(adapter.init_lora_weights);
+  field.type = "true, gaussian, pissa, pissa_niter_N with N from 1 to 1000, or loftq";
+  field.get = [&adapter, kFast, get = field.get] {
+    const bool is_fast = adapter.init_lora_weights == LoraInit::pissa && adapter.pissa_niter > 0;
+    return is_fast ? Json(fmt::format("{}{}", kFast, adapter.pissa_niter)) : get();
+  };
+  field.set = [&adapter, kFast, set = field.set](const Given& given) {
+    const std::string word = given.text().value_or("");
+    if (!word.starts_with(kFast)) return set(given);
+    adapter.init_lora_weights = LoraInit::pissa;
+    const char* end = word.data() + word.size();
+    return std::from_chars(word.data() + kFast.size(), end, adapter.pissa_niter).ptr == end &&
+           adapter.pissa_niter >= 1 && adapter.pissa_niter <= 1000;
+  };
+  return field;
+}
+
+Field loftq_iterations(AdapterConfig& adapter) {
+  Field field = integer(adapter.loftq_iter, 1, 1000);
+  field.get = [&adapter, get = field.get] {
+    return adapter.init_lora_weights == LoraInit::loftq ? get() : Json();
+  };
+  return field;
+}
+
 std::vector<Key> adapter_keys(AdapterConfig& adapter) {
   using enum AdapterType;
   using enum PatternUse;
   constexpr int64_t kMaxRank = 65'536;
+  const std::vector adapters = {lora, loha, lokr, oft};
   const auto scaling = [](Field field) { return between(std::move(field), 1e-12, 1e12); };
   return {
       {"adapter.type", result, one_of(adapter.type),
-       "The kind of adapter. A key of another kind is an error."},
+       "The kind of adapter. full trains every weight instead. A key of another kind is an error."},
       {"adapter.r", result, integer(adapter.r, 0, kMaxRank),
        "The rank; 8 by default for LoHa and LoKr. "
-       "For OFT, the number of blocks, in place of oft_block_size."},
+       "For OFT, the number of blocks, in place of oft_block_size.",
+       adapters},
       {"adapter.target_modules", result, of_patterns(modules(adapter.target_modules, true), whole_name),
        "What to adapt. A listed name matches the end of a module's name, and an expression all of it. "
-       "all-linear is never the head, experts or routers."},
+       "all-linear is never the head, experts or routers.",
+       adapters},
       {"adapter.exclude_modules", result, of_patterns(modules(adapter.exclude_modules, false), whole_name),
-       "Modules to leave out, matched in the same way."},
+       "Modules to leave out, matched in the same way.", adapters},
       {"adapter.layers_to_transform", result, index_set(adapter.layers_to_transform),
-       "Adapt only these layers. Needs a list in target_modules."},
+       "Adapt only these layers. Needs a list in target_modules.", adapters},
       {"adapter.layers_pattern", result, of_patterns(texts(adapter.layers_pattern), layers),
-       "What precedes the layer's number in a module's name. Default: the first number counts."},
+       "What precedes the layer's number in a module's name. Default: the first number counts.", adapters},
       {"adapter.modules_to_save", result, of_patterns(name_set(adapter.modules_to_save), saved),
-       "Modules to train in full, such as lm_head."},
+       "Modules to train in full, such as lm_head.", adapters},
       {"adapter.autocast_adapter_dtype", result, boolean(adapter.autocast_adapter_dtype),
        "Keep trainable values in fp32. false keeps them in the base's 16-bit dtype."},
       {"adapter.init_from", location, path(adapter.init_from),
-       "A PEFT adapter folder to start from. Its config and weights are used, and a conflict is an error."},
+       "A PEFT adapter folder to start from. Its config and weights are used, and a conflict is an error.",
+       adapters},
       {"adapter.rank_pattern",
        result,
        of_patterns(at_most(rank_pattern(adapter.rank_pattern), kMaxRank), name_end),
@@ -112,8 +147,14 @@ std::vector<Key> adapter_keys(AdapterConfig& adapter) {
       {"adapter.lora_bias", result, boolean(adapter.lora_bias), "Give B a bias.", {lora}},
       {"adapter.init_lora_weights",
        result,
-       one_of(adapter.init_lora_weights),
-       "How A starts: true is uniform. B starts at zero.",
+       lora_start(adapter),
+       "With true (uniform) or gaussian, A is random and B zero. pissa starts from the weight's largest "
+       "singular values, and loftq from those of its quantisation error.",
+       {lora}},
+      {"adapter.loftq_config.loftq_iter",
+       result,
+       loftq_iterations(adapter),
+       "How often loftq quantises and decomposes. Default: 1.",
        {lora}},
       {"adapter.target_parameters",
        result,
@@ -297,7 +338,8 @@ std::vector<Key> optimizer_keys(OptimizerConfig& optimizer) {
   return {
       {"optimizer.name", result, one_of(optimizer.name), "adamw_8bit keeps the moments in 8 bits."},
       {"optimizer.learning_rate", result, at_least(number(optimizer.learning_rate, not_negative), kLeastFp32),
-       "The peak rate. By default 1e-5 for dpo, orpo, simpo and kto, and 1e-4 for reward."},
+       "The peak rate. By default 1e-5 for dpo, orpo, simpo and kto, and 1e-4 for reward. adapter.type=full "
+       "takes a tenth of the default."},
       {"optimizer.betas", result, betas(optimizer.betas), "The decay rates of Adam's moments."},
       {"optimizer.eps", result, between(number(optimizer.eps, positive), kLeastFp32, kMostFp32),
        "Added to Adam's denominator."},
@@ -315,8 +357,10 @@ std::vector<Key> optimizer_keys(OptimizerConfig& optimizer) {
       {"optimizer.decay_type", result, one_of(optimizer.decay_type), "Under wsd, the shape of that fall."},
       {"optimizer.min_lr_ratio", result, at_most(number(optimizer.min_lr_ratio, not_negative), 1),
        "The share of the peak rate that the schedule ends at."},
-      {"optimizer.rate_multipliers", result, at_most(factors(optimizer.rate_multipliers), 1e6),
-       "Factors on the rate of the parameters whose names match. LoRA+ is {lora_B: 16}."},
+      {"optimizer.rate_multipliers", result,
+       of_patterns(at_most(factors(optimizer.rate_multipliers), 1e6), PatternUse::anywhere),
+       "Factors on the rate of the parameters whose names contain a match. The first match wins. LoRA+ is "
+       "{lora_B: 16}."},
   };
 }
 
@@ -370,7 +414,8 @@ std::vector<Key> checkpoint_keys(CheckpointConfig& checkpoint) {
       {"checkpoint.every", neutral, duration(checkpoint.every),
        "The longest time between checkpoints, however few steps it holds."},
       {"checkpoint.keep", neutral, count(checkpoint.keep, "all"),
-       "How many of the newest to keep. The best by evaluation loss is kept besides."},
+       "How many of the newest to keep. The best by evaluation loss is kept besides, and the last before wsd "
+       "decays."},
       {"checkpoint.result", neutral, one_of(checkpoint.result),
        "The step that the adapter, the merge and eval default to. "
        "auto: best under early stopping, else last."},
@@ -389,7 +434,8 @@ std::vector<Key> merge_keys(MergeConfig& merge) {
   std::vector<std::string> dtypes = words_of<Storage>();
   dtypes.front() = "source";
   return {
-      {"merge.after_training", neutral, boolean(merge.after_training), "Merge when training has finished."},
+      {"merge.after_training", neutral, boolean(merge.after_training),
+       "Merge when training has finished. True by default for adapter.type=full."},
       {"merge.output", neutral, path(merge.output), "The merged model's folder. Default: OUTPUT/merged."},
       {"merge.overwrite", command, boolean(merge.overwrite),
        "Replace a merge in that folder that is up to date, or is of another run."},

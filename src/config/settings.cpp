@@ -113,12 +113,14 @@ Config with_recorded_settings(const Config& config, const Json& saved, std::stri
           (other_type && key.name.starts_with(kAdapter)) || (other_objective && !key.objectives.empty());
       if (saved.contains(key.name) && !is_replaced)
         assignments[key.name] = assignment_of(saved[key.name], source);
-    } else {
+    } else if (key.applies_to(given) || given.set_at.contains(key.name)) {
       const auto origin = given.set_at.find(key.name);
       assignments[key.name] =
           assignment_of(key.field.get(), origin == given.set_at.end() ? source : origin->second);
     }
   }
+  // Its default depends on adapter.type, which may come from `saved`.
+  if (!given.named.contains("merge.after_training")) assignments.erase("merge.after_training");
   Config resolved{.set_at = config.set_at, .named = config.named};
   raise_problems(assign(resolved, assignments));
   return resolved;

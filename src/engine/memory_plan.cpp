@@ -206,7 +206,8 @@ std::vector<std::string> MemoryModel::advice(const MemoryPlan& plan) const {
   offer(!model_.facts().experts.empty() && config_.parallel.expert_size, bytes.base,
         "parallel.expert_size=auto");
   offer(true, bytes.base, plan.shard_size < hardware_.ranks ? "parallel.shard_size=all" : "more ranks");
-  offer(!quantised, bytes.base, "model.storage=fp8_e4m3 or nf4");
+  const bool is_full = config_.adapter.type == AdapterType::full;
+  offer(!quantised && !is_full, bytes.base, "model.storage=fp8_e4m3 or nf4");
   offer(!plan.recompute, bytes.activations, "train.recompute=true");
   offer(!plan.offload && hardware_.device != at::kCPU, bytes.activations, "train.offload_activations=true");
   offer(true, bytes.activations + bytes.scratch,
@@ -215,7 +216,8 @@ std::vector<std::string> MemoryModel::advice(const MemoryPlan& plan) const {
   offer(!config_.parallel.shard_optimizer && hardware_.ranks > 1, bytes.moments,
         "parallel.shard_optimizer=true");
   offer(config_.optimizer.name == OptimizerName::adamw, bytes.moments, "optimizer.name=adamw_8bit");
-  offer(true, bytes.adapter + bytes.gradients, "a lower adapter.r, or fewer targets");
+  offer(true, bytes.adapter + bytes.gradients,
+        is_full ? "adapter.type=lora" : "a lower adapter.r, or fewer targets");
   std::ranges::stable_sort(options, std::greater(), &std::pair<int64_t, std::string>::first);
 
   std::vector<std::string> advice;

@@ -45,10 +45,11 @@ at::Tensor gather_unit(dist::Communicator& group, at::Device device, const kerne
 // Rank 0's side of the merge.
 class Writer {
  public:
-  Writer(at::Device device, const kernels::Kernels& kernels, const BaseLayout& layout, const MergePlan& plan,
-         const MergeOptions& options, fs::path folder)
+  Writer(at::Device device, const kernels::Kernels& kernels, const BaseSource& trained,
+         const BaseLayout& layout, const MergePlan& plan, const MergeOptions& options, fs::path folder)
       : device_(device),
         kernels_(&kernels),
+        trained_(&trained),
         layout_(&layout),
         plan_(&plan),
         options_(&options),
@@ -128,13 +129,19 @@ class Writer {
     RoundingTask task{.format = output.format, .scale_rule = output.scale_rule};
     task.key = kernels::random_bits(options_->seed,
                                     Hasher().add(output.name).add(weight.request.first_value()).digest());
-    if (output.format.has_scales() && same_codes(weight.format, output.format))
+    const bool is_shifted = layout_->source().shift_of(weight.request.name) != nullptr;
+    if (output.format.has_scales() && same_codes(weight.format, output.format) && !is_shifted)
       task.base = moved(base, at::kCPU);
 
     at::Tensor values = at::empty({base.rows, base.cols}, at::TensorOptions(device_).dtype(at::kFloat));
     kernels_->widen(base, values);
     values = turned(values, weight.flipped());
     at::Tensor delta = edit != nullptr ? evaluate(*edit, weight, values) : at::Tensor();
+    // The part that the adapter took over from the weight goes back to it. The delta is what was learned.
+    if (const WeightShift* shift = trained_->shift_of(weight.request.name)) {
+      delta = shift->subtracted_from(delta);
+      if (is_shifted) values = shift->added_to(values);
+    }
     const bool replaced = edit != nullptr && (!edit->delta || edit->replaces);
     if (replaced) {
       std::swap(values, delta);
@@ -145,7 +152,7 @@ class Writer {
 
     task.values = turned(values, flipped).cpu();
     if (delta.defined()) task.delta = turned(delta, flipped).cpu();
-    const bool from_sum = replaced || weight.flipped();
+    const bool from_sum = replaced || is_shifted || weight.flipped();
     task.round_plain = [&](const kernels::Rounding& rounding) {
       return kernels_
           ->widen_add_round(from_sum ? Matrix::dense(values) : base, from_sum ? at::Tensor() : delta,
@@ -157,6 +164,7 @@ class Writer {
 
   at::Device device_;
   const kernels::Kernels* kernels_;
+  const BaseSource* trained_;
   const BaseLayout* layout_;
   const MergePlan* plan_;
   const MergeOptions* options_;
@@ -197,7 +205,7 @@ MergeReport merge_model(dist::Job& job, at::Device device, const kernels::Kernel
   const BaseLayout layout = layout_to_merge(trained, edits, options);
   const MergePlan plan = plan_merge(layout, edits, options);
   std::optional<Writer> writer;
-  if (job.rank() == 0) writer.emplace(device, kernels, layout, plan, options, folder);
+  if (job.rank() == 0) writer.emplace(device, kernels, trained.source(), layout, plan, options, folder);
   std::vector<std::vector<const Piece*>> pieces_of(layout.weights().size());
   for (const Piece& piece : plan.pieces) pieces_of[piece.weight].push_back(&piece);
 

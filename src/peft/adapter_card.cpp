@@ -6,6 +6,7 @@
 #include <cctype>
 #include <set>
 
+#include "src/adapter/decomposition.h"
 #include "src/config/settings.h"
 #include "src/formats/model_folder.h"
 #include "src/support/printable.h"
@@ -13,7 +14,8 @@
 namespace upcast {
 namespace {
 
-// Numbers and choices only. Any other setting may hold a path, or text from the data.
+// Numbers, choices and patterns of parameters' names only. Any other setting may hold a path, or text from
+// the data.
 constexpr const char* kListedSettings[] = {"model.storage",          "objective.type",
                                            "objective.beta",         "objective.loss_type",
                                            "precision.compute",      "data.train_on",
@@ -21,6 +23,7 @@ constexpr const char* kListedSettings[] = {"model.storage",          "objective.
                                            "train.epochs",           "train.seed",
                                            "optimizer.name",         "optimizer.learning_rate",
                                            "optimizer.schedule",     "optimizer.warmup_steps",
+                                           "optimizer.min_lr_ratio", "optimizer.rate_multipliers",
                                            "optimizer.weight_decay", "optimizer.max_grad_norm"};
 
 // JSON, with an escape for each character that could end a code span, a cell or a fence, or open a tag.
@@ -165,7 +168,10 @@ std::string serving_advice(const PeftExport& contents) {
       "This is plain LoRA with one rank and one scale, the form that vLLM and llama.cpp's "
       "`convert_lora_to_gguf.py` read. They take the tokenizer, the chat template and the stop tokens from "
       "the base unless they are given this folder's.\n";
-  if (contents.storage != Storage::automatic) {
+  if (!contents.folding.is_null() &&
+      shifts_base(parse_adapter_settings(contents.folding.at("trained"), "the run"))) {
+    advice += "Serve it on the base unquantised, however training held that.\n";
+  } else if (contents.storage != Storage::automatic) {
     advice += fmt::format("It was trained on the base in {}.\n", choice_name(contents.storage));
   }
   return advice;
@@ -230,6 +236,10 @@ std::string adapter_card(const fs::path& folder, const PeftExport& contents, con
       card += table_row(key, contents.card[key]);
   };
   std::ranges::for_each(kListedSettings, list);
+  if (contents.card.value("optimizer.schedule", Json()) == "wsd") {
+    list("optimizer.decay_steps");
+    list("optimizer.decay_type");
+  }
   list("steps");
   if (gives_loss) list("eval_loss");
   return card;

@@ -23,6 +23,25 @@ for file in Path(base_path).glob("model*.safetensors"):
     weights |= safetensors.torch.load_file(file)
 )";
 
+// Formatted with the adapter's scale, and with what rounds the residual if nothing else will.
+constexpr const char* kTakeOutShifts =
+    R"(# It trained on weights that were rounded after its second half had been taken out of them.
+# These lines round them so. Without them it runs on the base as it is, and differs by that rounding.
+factors = safetensors.torch.load_file("adapter_model.safetensors")
+
+
+def shifts():
+    for key in factors:
+        if key.endswith(".lora_A.weight"):
+            a, b = factors[key].chunk(2)[1], factors[key.replace(".lora_A.", ".lora_B.")].chunk(2, 1)[1]
+            weight = base.get_parameter(key.removeprefix("base_model.model.").replace(".lora_A.", "."))
+            yield weight.data, {} * (b.double() @ a.double()){}
+
+
+for weight, shift in shifts():
+    weight.copy_((weight + shift).float(){})
+)";
+
 // How the weight's name ends in transformers' memory, where experts are always fused into two tensors.
 std::vector<std::string> name_endings(const Weight& weight) {
   const std::string& name = weight.request.name;
@@ -37,7 +56,8 @@ class CodeWriter {
 
   BaseLoading write(const TokenTables& tables) && {
     const bool stored_scales = any([](const Weight& weight) { return weight.stored->format.has_scales(); });
-    const PythonLayers* layers = quantised_layers();
+    const Weight* shifted = rounded_residual();
+    const PythonLayers* layers = shifted == nullptr ? quantised_layers() : nullptr;
 
     std::string arguments = "dtype=dtype";
     // transformers' default attention implementation ignores logit soft-capping.
@@ -65,7 +85,12 @@ class CodeWriter {
     if (spec_->score && spec_->score->pad)
       loading_.code += fmt::format("base.config.get_text_config().pad_token_id = {}\n", *spec_->score->pad);
     if (layers != nullptr) loading_.code += layers->finish;
+    if (shifted != nullptr) take_out_shifts(*shifted);
     round_to_storage(layers != nullptr);
+    if (shifted != nullptr) {
+      loading_.code += "for weight, shift in shifts():\n    weight.sub_(shift)\n";
+      loading_.fits_bf16 = false;
+    }
     if (rows != spec_->vocabulary)
       loading_.code += fmt::format("base.resize_token_embeddings({}, mean_resizing=False)\n", rows);
     return std::move(loading_);
@@ -75,6 +100,21 @@ class CodeWriter {
   template <class Test>
   bool any(Test test) const {
     return std::ranges::any_of(layout_->weights(), test);
+  }
+
+  // A weight that training held with its shift taken out, in a type that rounds the rest. Null if none is.
+  const Weight* rounded_residual() const {
+    for (const Weight& weight : layout_->weights()) {
+      if (layout_->source().shift_of(weight.request.name) && weight.format != WeightFormat()) return &weight;
+    }
+    return nullptr;
+  }
+
+  void take_out_shifts(const Weight& weight) {
+    loading_.code += fmt::format(
+        kTakeOutShifts, adapter_->lora_alpha / static_cast<double>(adapter_->r),
+        weight.request.transposed ? ".T" : "",
+        weight.format.quantised() ? "" : fmt::format(".to(torch.{})", torch_dtype_name(weight.format.dtype)));
   }
 
   bool caps_scores() const {

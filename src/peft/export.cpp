@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <set>
 
+#include "src/adapter/decomposition.h"
 #include "src/config/settings.h"
 #include "src/model/layers/experts.h"
 #include "src/model/readout/score.h"
 #include "src/peft/base_loading.h"
 #include "src/peft/folding.h"
+#include "src/peft/joining.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -220,7 +222,12 @@ PeftExport peft_export(const Model& model, const AdapterSet& set) {
   // What was rewritten only for PEFT's sake selects the same tensors, so `trained` keeps the original.
   if (!rewritten || !whole.empty()) trained = adapter_settings(config);
   spell_out_saved(spec, config, set.targets);
+  for (const auto& [name, values] : shift_factors(set, layout.source()))
+    contents.tensors[prefix + name] = values;
   fold_scales(set, contents);
+  if (shifts_base(set.config)) join_shifts(contents);
+  // Otherwise PEFT would decompose the base again when it loads the adapter.
+  if (is_decomposed(set.config)) config.init_lora_weights = LoraInit::uniform;
   if (const Json written = adapter_settings(config); written != trained || !contents.folding.is_null()) {
     contents.folding.update({{"trained", trained}, {"written", written}});
     contents.folding.emplace("tensors", Json::array());
@@ -239,6 +246,7 @@ void check_unused(const Model& model, const AdapterSet& set, const StartingTenso
     // With bias: all, PEFT saves a saved module's bias a second time, under a key that it never reads.
     if (key.find(".modules_to_save.") != std::string::npos || is_idle_lora(model.spec(), tensors, key))
       continue;
+    if (shifts_base(set.config) && key.ends_with(kShiftEnding)) continue;
     // A score head may start on an adapter that was trained for text, and leaves that one's head behind.
     if (model.spec().score && key.starts_with(model.spec().head + ".")) continue;
     WeightRequest request{.name = without_wrappers(key), .shape = stored.sizes().vec()};

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "src/adapter/decomposition.h"
 #include "src/peft/peft_tensors.h"
 #include "src/support/error.h"
 
@@ -96,6 +97,7 @@ void fold_scales(const AdapterSet& adapter, PeftExport& contents) {
     }
     const auto fold = [&](const Parameter& parameter, int64_t axis, int64_t rank, double ratio) {
       fold_tensor(contents, parameter.name, axis, rank, ratio);
+      fold_tensor(contents, parameter.name + kShiftEnding, axis, rank, ratio);
       for (const ParameterAlias& alias : adapter.parameters.aliases()) {
         if (alias.of == &parameter)
           fold_tensor(contents, alias.name, alias.transposed ? 1 - axis : axis, rank, ratio);

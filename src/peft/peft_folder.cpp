@@ -177,6 +177,7 @@ void write_peft_files(const fs::path& folder, const PeftExport& contents) {
   const PublishedBase base = publish_base(contents.base_model, contents.revision);
   Json settings = adapter_settings(contents.adapter);
   settings.erase("type");
+  settings.erase("loftq_config.loftq_iter");
   if (contents.scores) settings["modules_to_save"].push_back("score");
   Json config = {{"peft_type", peft_type_name(contents.adapter.type)},
                  {"peft_version", kPeftVersion},

@@ -2,8 +2,10 @@
 
 #include <fmt/ranges.h>
 
+#include "src/adapter/decomposition.h"
 #include "src/model/readout/score.h"
 #include "src/peft/folding.h"
+#include "src/peft/joining.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -31,6 +33,7 @@ NamedTensors to_peft_tensors(const Parameters& parameters) {
 StartingTensors::StartingTensors(const fs::path& folder, const PeftConfig& config)
     : folder_(folder), transposed_experts_(config.peft_version < std::array{0, 19, 1}) {
   NamedTensors stored = read_peft_tensors(folder);
+  if (shifts_base(config.adapter)) split_shifts(stored);
   unfold_scales(folder, config, stored);
   for (const auto& [key, tensor] : stored) {
     const std::string name = key.starts_with(kPeftPrefix) ? key.substr(kPeftPrefix.size()) : key;

@@ -1,5 +1,6 @@
 #include "src/run/choose_reference.h"
 
+#include "src/adapter/decomposition.h"
 #include "src/objective/objectives.h"
 
 namespace upcast {
@@ -7,11 +8,11 @@ namespace upcast {
 std::optional<Reference> choose_reference(const Config& config, const ChosenAdapter& chosen,
                                           const Vocabulary& vocabulary) {
   if (!has_reference(config.objective)) return Reference::none;
-  // A new adapter changes nothing yet, but new token rows are not in the base.
+  // A new adapter changes nothing yet, unless it is decomposed, but new token rows are not in the base.
   const bool had_adapter = chosen.record
                                ? chosen.record->settings.value("adapter.init_from", Json()).is_string()
                                : chosen.tensors.has_value();
-  if (!had_adapter && vocabulary.fresh.empty()) return Reference::base;
+  if (!had_adapter && !is_decomposed(config.adapter) && vocabulary.fresh.empty()) return Reference::base;
   if (!chosen.record) return Reference::start;
   const bool is_kept =
       chosen.checkpoint && std::ranges::any_of(chosen.checkpoint->tensors(), [](const TensorInfo& tensor) {

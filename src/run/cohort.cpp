@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "src/adapter/decomposition.h"
 #include "src/engine/memory_plan.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
@@ -17,7 +18,8 @@ bool can_share(const Candidate& first, const Candidate& second) {
                       each.base.identity.weights, train.micro_batch_tokens, train.recompute,
                       train.offload_activations);
   };
-  return needs(first) == needs(second);
+  return needs(first) == needs(second) && !shifts_base(first.config.adapter) &&
+         !shifts_base(second.config.adapter);
 }
 
 Cohort cohort_of(std::span<const Candidate> candidates, std::span<const size_t> members) {

@@ -5,12 +5,14 @@
 #include "src/checkpoint/manifest.h"
 #include "src/engine/precision.h"
 #include "src/objective/objectives.h"
+#include "src/run/decomposed_start.h"
 #include "src/run/ending.h"
 #include "src/run/plan_changes.h"
 #include "src/run/rehearsal.h"
 #include "src/run/training_start.h"
 #include "src/support/hash.h"
 #include "src/support/log.h"
+#include "src/train/rate_factors.h"
 #include "src/train/stop_request.h"
 
 namespace upcast {
@@ -149,6 +151,8 @@ void Launch::open(const Platform& platform, KnownBases& known) {
   built_ =
       build_model(platform, config_, start_, base, data_, /*fresh_adapter=*/true, /*computes_loss=*/true);
   require_reference(config_, start_, built_);
+  progress.curve(config_).check();
+  rate_factors(config_.optimizer, model().adapter().parameters);
   record_.vocabulary = built_.vocabulary;
 
   objective_ = make_objective(config_.objective, model().spec(), platform.device(), data_.stop_tokens);
@@ -198,6 +202,7 @@ Trained Launch::trained() const {
 void Launch::load(int expert_size) {
   load_adapter(platform(), config_, start_, *base_, built_, expert_size);
   start_.share.clear();
+  std::ranges::move(saved_shifts(model()), std::back_inserter(training_->attachments));
   if (start_.checkpoint) start_.checkpoint->close_files();
   // Now, rather than fail after training.
   dist::on_rank_zero(job_, "checking the outputs", [&] {
@@ -219,10 +224,12 @@ void Launch::check_memory() const {
 
 void Launch::begin(const Launch* sibling) {
   begin_launch(job_, config_, start_, training_->progress);
-  if (!config_.checkpoint.save_base.value_or(model().layout().changes_bits())) return;
-  save_base(job_, platform().device(), *platform().kernels, model().layout(),
-            saved_base_folder(config_.output), base_->identity,
-            sibling ? saved_base_folder(sibling->config_.output) : "");
+  // A shifted base is made from the original weights at every launch, so those are what is saved.
+  const BaseLayout layout =
+      built_.shifts ? model().layout().with_storage(Storage::automatic) : model().layout();
+  if (!config_.checkpoint.save_base.value_or(!built_.shifts && layout.changes_bits())) return;
+  save_base(job_, platform().device(), *platform().kernels, layout, saved_base_folder(config_.output),
+            base_->identity, sibling ? saved_base_folder(sibling->config_.output) : "");
 }
 
 void Launch::train(Engine& engine, const TrainingPlan& plan, Trace* trace) {

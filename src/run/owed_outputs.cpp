@@ -44,7 +44,7 @@ OwedOutputs outputs_owed(dist::Job& job, const Config& config, const Outcome& ou
   const auto is_there = [&](const fs::path& output) {
     return were_written && dist::rank_zero_finds(job, [&] { return read_output(output).has_value(); });
   };
-  return {!is_there(config.export_adapter.output),
+  return {config.adapter.type != AdapterType::full && !is_there(config.export_adapter.output),
           finished && config.merge.after_training && !(folder.merges && is_there(config.merge.output))};
 }
 

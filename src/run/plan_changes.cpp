@@ -16,6 +16,11 @@ bool shapes_tokens(const Change& change) {
   return change.key.starts_with("data.") && change.key != "data.shuffle" && change.key != "data.train";
 }
 
+bool shapes_rates(const Change& change) {
+  return change.key == "optimizer.schedule" || change.key == "optimizer.warmup_steps" ||
+         change.key == "optimizer.min_lr_ratio" || change.key.starts_with("optimizer.decay_");
+}
+
 // Why no run can take the change, if that is so.
 std::optional<std::string_view> obstacle(const Change& change, const Config& config) {
   const std::string& key = change.key;
@@ -191,13 +196,16 @@ Progress resume_under(const Config& config, const RunRecord& now, int64_t exampl
   if (progress.step == 0) progress.latest_evaluation.reset();
 
   const RateCurve curve = progress.curve(config);
-  if (curve.total_steps != old_curve.total_steps || has(changes, "optimizer.schedule") ||
-      has(changes, "optimizer.warmup_steps")) {
+  curve.check();
+  if (curve.total_steps != old_curve.total_steps || std::ranges::any_of(changes, shapes_rates)) {
     progress.ramp = ramp_between(old_curve, curve, progress.step);
-    if (progress.ramp) {
+    if (progress.ramp && progress.ramp->steps > 0) {
       info("The learning rate warms up again, from {:.2e} to the new curve, over {} steps",
            progress.ramp->from * config.optimizer.learning_rate, progress.ramp->steps);
     }
+    const std::optional<int64_t> stable = old_curve.last_stable_step();
+    if (stable > 0 && progress.step > stable && curve.last_stable_step() > progress.step)
+      info("The decay began after step {0}. checkpoint.from={0} would extend the run from there", *stable);
   }
   return progress;
 }

@@ -82,25 +82,31 @@ class MergeJudge {
     const bool lacks_reference = objective_->needs().reference && built.reference == Reference::none;
     std::vector<AdapterRequest> sets = with_reference({built.model->adapter().config, built.vocabulary},
                                                       lacks_reference ? Reference::base : built.reference);
-    sets.push_back(without_adapter());
-    Model all(trained.base.source, trained.config.model.storage, sets);
+    // A shifted base is no model by itself, so the original is scored apart.
+    if (!built.shifts) sets.push_back(without_adapter());
+    Model all(trained.base.source.with_shifts(built.shifts), trained.config.model.storage, sets);
     for (size_t set = 0; set < built.model->adapters().size(); ++set)
       all.adapter(set).parameters.share(built.model->adapter(set).parameters);
-    give_score_head(all.adapter(sets.size() - 1));
+    if (!built.shifts) give_score_head(all.adapter(sets.size() - 1));
     const std::vector<Evaluation> scores = evaluations_of(all);
     losses_.adapted = scores[0].loss;
-    losses_.base = scores[1].loss;
+    losses_.base =
+        built.shifts ? loss_alone(trained.base.source, trained.config.model.storage) : scores[1].loss;
   }
 
-  // The reference's values have been kept, so this needs no second base.
   MergeLosses score(const fs::path& merged) {
-    Model model(BaseSource::from_folder(merged), Storage::automatic, std::array{without_adapter()});
-    give_score_head(model.adapter());
-    losses_.merged = evaluations_of(model).front().loss;
+    losses_.merged = loss_alone(BaseSource::from_folder(merged), Storage::automatic);
     return losses_;
   }
 
  private:
+  // The reference's values have been kept, so this needs no second base.
+  double loss_alone(const BaseSource& source, Storage storage) {
+    Model model(source, storage, std::array{without_adapter()});
+    give_score_head(model.adapter());
+    return evaluations_of(model).front().loss;
+  }
+
   AdapterRequest without_adapter() const {
     const Vocabulary& vocabulary = trained_.built.vocabulary;
     return {no_adapter(), {.rows = vocabulary.rows, .score = vocabulary.score}};
@@ -139,7 +145,8 @@ class MergeJudge {
 }  // namespace
 
 void check_export(const Trained& trained) {
-  check_destination(request_for(trained, OutputKind::adapter));
+  if (trained.config.adapter.type != AdapterType::full)
+    check_destination(request_for(trained, OutputKind::adapter));
 }
 
 void check_merge_settings(const Trained& trained) {

@@ -1,11 +1,13 @@
 #include "src/run/rehearsal.h"
 
 #include "dist/together.h"
+#include "src/adapter/decomposition.h"
 #include "src/peft/export.h"
 #include "src/run/choose_score_head.h"
 #include "src/run/plan_changes.h"
 #include "src/run/publish.h"
 #include "src/run/training_start.h"
+#include "src/train/rate_factors.h"
 
 namespace upcast {
 namespace {
@@ -38,7 +40,7 @@ Vocabulary vocabulary_from_config(dist::Job& job, const Config& config, const Ch
 }
 
 void check_adapter(dist::Job& job, const Config& config, const ChosenAdapter& chosen, const Model& model) {
-  require_parameters(model);
+  require_parameters(model, chosen);
   if (!chosen.tensors) return;
   dist::on_rank_zero(job, "checking the adapter", [&] {
     const bool has_weights = model.layout().source().has_weights();
@@ -67,7 +69,8 @@ void check_new_adapter(const Config& config, const OpenedBase& base) {
   adapter.trainable_token_indices = {};  // they may be tokens that the tokenizer adds
   Vocabulary vocabulary{base.spec.vocabulary};
   if (config.objective.scores()) vocabulary.score = ScoreHead{{"any"}};
-  declare_for(config, base, adapter, vocabulary);
+  const BuiltModel built = declare_for(config, base, adapter, vocabulary);
+  check_decomposable(built.model->adapter(), built.model->layout(), /*is_new=*/true);
 }
 
 PreparedData find_data(dist::Job& job, const Config& config, const ChosenAdapter& start,
@@ -122,6 +125,9 @@ Rehearsal rehearse_training(dist::Job& job, const ChosenAdapter& start, const Ru
   rehearsal.built = declare_for(config, base, config.adapter, vocabulary,
                                 choose_reference(config, start, vocabulary).value_or(Reference::none));
   check_adapter(job, config, start, *rehearsal.built.model);
+  rate_factors(config.optimizer, rehearsal.built.model->adapter().parameters);
+  if (!start.checkpoint && rehearsal.data.train)
+    Progress{.examples = TokenStore(*rehearsal.data.train).size()}.curve(config).check();
   check_outputs(job, config, base, rehearsal.built);
   return rehearsal;
 }

@@ -13,6 +13,7 @@
 #include "src/peft/export.h"
 #include "src/run/choose_score_head.h"
 #include "src/run/choose_vocabulary.h"
+#include "src/run/decomposed_start.h"
 #include "src/run/saved_base_rule.h"
 #include "src/run/starting_rows.h"
 #include "src/support/error.h"
@@ -154,6 +155,7 @@ OpenedBase fetch_base(dist::Job& job, const ChosenAdapter& chosen, const BeforeD
                                                     : BaseSource::from_folder(folders.model));
   }
   OpenedBase base = base_from(chosen, folders, known.sources.at(folders.model));
+  base.starts = known.starts;
   if (is_hub_id(chosen.config.model.path) && !is_saved()) base.snapshot = folders.model.string();
   return base;
 }
@@ -292,8 +294,9 @@ std::unique_ptr<Model> declare_model(const BaseSource& source, Storage storage, 
   return model;
 }
 
-void require_parameters(const Model& model) {
-  if (model.adapter().parameters.size() > 0) return;
+void require_parameters(const Model& model, const ChosenAdapter& chosen) {
+  if (model.adapter().parameters.size() > 0)
+    return check_decomposable(model.adapter(), model.layout(), /*is_new=*/!chosen.exists());
   throw InputError(
       "the adapter's settings leave nothing to train: "
       "check adapter.target_modules, exclude_modules and layers_to_transform");
@@ -309,12 +312,16 @@ BuiltModel build_model(const Platform& platform, const Config& config, const Cho
   if (computes_loss)
     built.reference = choose_reference(config, chosen, built.vocabulary).value_or(Reference::none);
   const bool has_adapter = fresh_adapter || chosen.exists();
-  built.model = declare_model(base.source, config.model.storage, has_adapter ? config.adapter : no_adapter(),
-                              built.vocabulary, built.reference);
+  if (has_adapter && shifts_base(config.adapter)) built.shifts = std::make_shared<WeightShifts>();
+  built.model = declare_model(base.source.with_shifts(built.shifts), config.model.storage,
+                              has_adapter ? config.adapter : no_adapter(), built.vocabulary, built.reference);
   kernels::MixerKinds mixers = built.model->facts().mixer_kinds;
   mixers.earlier_keys = compares_pairs(config.objective) && built.model->facts().can_share_prompts;
   platform.check_mixers(mixers);
-  if (has_adapter) require_parameters(*built.model);
+  if (has_adapter) require_parameters(*built.model, chosen);
+  for (const LoraModule& lora : built.model->adapter().loras) {
+    if (built.shifts) built.shifts->try_emplace(lora.weight.value().name);
+  }
   if (start) {
     const dist::Job::LongWork patience(job, "checking the adapter");
     check_unused(*built.model, built.model->adapter(), *start);
@@ -340,14 +347,21 @@ void load_adapter(const Platform& platform, const Config& config, const ChosenAd
       freeze_reference();
     }
     set_parameters(platform, parameters, *chosen.checkpoint, chosen.share);
+    load_shifts(platform, chosen, {}, built);
     return;
   }
   const auto seed = static_cast<uint64_t>(config.train.seed);
-  set_parameters(platform, parameters, [&](const Parameter& parameter, size_t index) {
-    if (static_cast<int>(index % job.size()) != job.rank()) return at::Tensor();
-    return start ? with_own_starts(built.vocabulary, base.spec, parameter, start->values(parameter, seed))
-                 : starting_values(parameter, seed);
-  });
+  NamedTensors decomposed;
+  if (!start && is_decomposed(set.config)) {
+    decomposed = start_decomposed(platform, config, *built.model, *base.starts);
+  } else {
+    set_parameters(platform, parameters, [&](const Parameter& parameter, size_t index) {
+      if (!is_turn_of(job, index)) return at::Tensor();
+      return start ? with_own_starts(built.vocabulary, base.spec, parameter, start->values(parameter, seed))
+                   : starting_values(parameter, seed);
+    });
+  }
+  load_shifts(platform, chosen, decomposed, built);
   if (built.reference == Reference::start) freeze_reference();
 }
 

@@ -10,12 +10,16 @@
 
 namespace upcast {
 
+// This rank's share of the PiSSA and LoftQ starts that the job has computed, by all that decides them.
+using KnownStarts = std::map<std::string, NamedTensors>;
+
 struct OpenedBase {
   ModelFolders folders;
   BaseSource source;
   ModelSpec spec;
-  BaseIdentity identity;  // only from open_base
-  std::string snapshot;   // RunRecord::snapshot
+  BaseIdentity identity;                // only from open_base
+  std::string snapshot;                 // RunRecord::snapshot
+  std::shared_ptr<KnownStarts> starts;  // of KnownBases
 };
 
 // Called with the result of preview_base() before weights are downloaded, so that a bad config fails first.
@@ -26,6 +30,7 @@ using BeforeDownload = std::function<void(const OpenedBase& preview)>;
 struct KnownBases {
   std::map<fs::path, BaseSource> sources;
   std::map<std::pair<fs::path, bool>, BaseIdentity> identities;  // also by BaseSource::as_first_read()
+  std::shared_ptr<KnownStarts> starts = std::make_shared<KnownStarts>();
 };
 
 // Each of these takes the model at the commit that the run recorded, or else the run's saved base.
@@ -71,6 +76,8 @@ struct BuiltModel {
   Vocabulary vocabulary;
   std::shared_ptr<Model> model;
   Reference reference = Reference::none;  // what the model's reference is
+  std::shared_ptr<WeightShifts>
+      shifts;  // of the model's source, if any. load_adapter() gives them their values
 };
 
 // The checkpoint's vocabulary, or else the one that the data and the starting adapter call for.
@@ -82,8 +89,9 @@ Vocabulary vocabulary_for(dist::Job& job, const Config& config, const ChosenAdap
 std::unique_ptr<Model> declare_model(const BaseSource& source, Storage storage, const AdapterConfig& adapter,
                                      const Vocabulary& vocabulary, Reference reference = Reference::none);
 
-// Not collective. Throws InputError if the adapter would have no parameter.
-void require_parameters(const Model& model);
+// Not collective. Throws InputError if the adapter would have no parameter, or cannot start as its settings
+// say.
+void require_parameters(const Model& model, const ChosenAdapter& chosen);
 
 // Builds the model, without its parameters' buffers. It has the adapter of `chosen`, or else a new one if
 // `fresh_adapter`, or else none. On a GPU it also checks the attention kernels that the model will use. It

@@ -22,6 +22,7 @@ Config settle_training(const ChosenAdapter& start, const RunFolder& folder, cons
   config.precision.compute = compute;
   if (!config.named.contains("checkpoint.result") && start.checkpoint)
     config.checkpoint.result = folder.result;
+  if (config.train.max_steps) RateCurve{config.optimizer, *config.train.max_steps}.check();
   if (!start.exists()) default_adapter_for(spec, config);
   if (compute == ComputeChoice::fp16 && !config.adapter.autocast_adapter_dtype) {
     throw InputError(

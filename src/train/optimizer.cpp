@@ -8,6 +8,7 @@
 #include "src/engine/replicas.h"
 #include "src/support/error.h"
 #include "src/train/parameter_values.h"
+#include "src/train/rate_factors.h"
 
 namespace upcast {
 
@@ -42,7 +43,7 @@ Optimizer::Pool Optimizer::make_pool(dist::Mesh& mesh, Parameters::Region region
   pool.mine = pool.share(pool.placement);
   for (const Parameter& parameter : parameters_.all()) {
     const Range part = Range{parameter.place, parameter.padded_held()}.within(pool.mine);
-    const bool decays = parameter.decays && config_.weight_decay != 0;
+    const bool decays = parameter.decays && config_.weight_decay != 0 && config_.rate_multipliers.empty();
     if (part.size == 0) continue;
     if (pool.runs.empty() || pool.runs.back().second != decays)
       pool.runs.emplace_back(Range{part.first, 0}, decays);
@@ -56,7 +57,46 @@ Optimizer::Pool Optimizer::make_pool(dist::Mesh& mesh, Parameters::Region region
                  : kernels::Moment{at::zeros({pool.mine.size}, fp32.dtype(at::kByte)),
                                    at::zeros({pool.mine.size / kMomentBlock}, fp32)};
   }
+  if (!config_.rate_multipliers.empty()) set_rates(pool);
   return pool;
+}
+
+void Optimizer::set_rates(Pool& pool) const {
+  constexpr int64_t kBlock = Parameters::kAlignment;
+  const std::vector<double> factors = rate_factors(config_, parameters_);
+  const at::Tensor rates = at::zeros({pool.mine.size / kBlock, 1}, at::kFloat);
+  const at::Tensor decays = rates.clone();
+  for (size_t index = 0; index < factors.size(); ++index) {
+    const Parameter& parameter = parameters_.all()[index];
+    const Range part = Range{parameter.place, parameter.padded_held()}.within(pool.mine);
+    if (part.size == 0) continue;
+    const int64_t first = (part.first - pool.mine.first) / kBlock;
+    rates.narrow(0, first, part.size / kBlock).fill_(factors[index]);
+    if (parameter.decays)
+      decays.narrow(0, first, part.size / kBlock).fill_(factors[index] * config_.weight_decay);
+  }
+  pool.rates = rates.to(platform_.device());
+  pool.decays = decays.to(platform_.device());
+}
+
+// LoRA's A and B take turns in the buffer, so a kernel for each stretch of one rate would be one for each
+// tensor. Instead, AdamW at a rate and a decay of 1, on the gradients themselves, replaces them with the
+// update for a rate of 1, which is then scaled block by block.
+void Optimizer::step_at_own_rates(const Pool& pool, Range run, const at::Tensor& values,
+                                  kernels::AdamStep step) const {
+  const double rate = std::exchange(step.learning_rate, 1);
+  step.weight_decay = 1;
+  const at::Tensor update = parameters_.gradients().narrow(0, run.first, run.size);
+  platform_.kernels->adamw(update, update, pool.part(pool.moments[0], run), pool.part(pool.moments[1], run),
+                           step);
+
+  const int64_t blocks = run.size / Parameters::kAlignment;
+  const auto times = [&](const at::Tensor& factors, double by) {
+    return factors.narrow(0, 0, blocks).mul(by);
+  };
+  if (config_.weight_decay != 0) values.view({blocks, -1}).mul_(times(pool.decays, -rate).add_(1));
+  update.view({blocks, -1}).mul_(times(pool.rates, rate));
+  values.add_(update);
 }
 
 void Optimizer::step(int64_t step, double learning_rate, double loss_scale, double gradient_norm) {
@@ -68,15 +108,19 @@ void Optimizer::step(int64_t step, double learning_rate, double loss_scale, doub
     for (const auto& [run, decays] : pool.runs) {
       const at::Tensor values = values_in(run);
       const at::Tensor wide = values.to(at::kFloat);
-      platform_.kernels->adamw(wide, parameters_.gradients().narrow(0, run.first, run.size),
-                               pool.part(pool.moments[0], run), pool.part(pool.moments[1], run),
-                               {.gradient_factor = clip / loss_scale,
-                                .learning_rate = learning_rate,
-                                .beta1 = config_.betas.first,
-                                .beta2 = config_.betas.second,
-                                .eps = config_.eps,
-                                .weight_decay = decays ? config_.weight_decay : 0,
-                                .step = step});
+      const kernels::AdamStep adam{.gradient_factor = clip / loss_scale,
+                                   .learning_rate = learning_rate,
+                                   .beta1 = config_.betas.first,
+                                   .beta2 = config_.betas.second,
+                                   .eps = config_.eps,
+                                   .weight_decay = decays ? config_.weight_decay : 0,
+                                   .step = step};
+      if (pool.rates.defined()) {
+        step_at_own_rates(pool, run, wide, adam);
+      } else {
+        platform_.kernels->adamw(wide, parameters_.gradients().narrow(0, run.first, run.size),
+                                 pool.part(pool.moments[0], run), pool.part(pool.moments[1], run), adam);
+      }
       if (!wide.is_same(values)) values.copy_(wide);
     }
     if (pool.placement == StatePlacement::owned)

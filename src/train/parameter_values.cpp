@@ -88,7 +88,9 @@ NamedTensors read_share(const dist::Job& job, const Checkpoint& checkpoint) {
   std::vector<const TensorInfo*> parameters;
   int64_t bytes = 0;
   for (const TensorInfo& tensor : checkpoint.tensors()) {
-    if (!tensor.name.starts_with(kAdapterGroup) && !tensor.name.starts_with(kReferenceGroup)) continue;
+    if (!tensor.name.starts_with(kAdapterGroup) && !tensor.name.starts_with(kReferenceGroup) &&
+        !tensor.name.starts_with(kShiftGroup))
+      continue;
     parameters.push_back(&tensor);
     bytes += tensor.bytes();
   }

@@ -7,13 +7,21 @@
 
 namespace upcast {
 
+// The group of a checkpoint's tensors that holds the factors of the base's shifts.
+inline constexpr std::string_view kShiftGroup = "shift/";
+
 // Collective. `values` gives each parameter's whole values on exactly one rank, and an undefined tensor on
 // the others. The ranks sum them, so the replicas are identical on any mix of hardware.
 void set_parameters(const Platform& platform, const Parameters& parameters,
                     const std::function<at::Tensor(const Parameter&, size_t index)>& values);
 
-// Reads this rank's share of a checkpoint's parameters, and of its reference's, into memory, so that it no
-// longer matters if a running job prunes the checkpoint.
+// Whether this rank gives the values of that parameter, where any rank could.
+inline bool is_turn_of(const dist::Job& job, size_t index) {
+  return static_cast<int>(index % job.size()) == job.rank();
+}
+
+// Reads this rank's share of a checkpoint's parameters, its reference's and its shifts, into memory, so that
+// it no longer matters if a running job prunes the checkpoint.
 NamedTensors read_share(const dist::Job& job, const Checkpoint& checkpoint);
 
 // Collective. `share` is what read_share gave.

@@ -133,6 +133,7 @@ Outcome Trainer::run() {
     if (eval_ && evaluation_due && !progress_.eval_loss() && !interrupted_) evaluate_now();
     if (ending()) break;
     const bool is_best = progress_.best_evaluation && progress_.best_evaluation->step == progress_.step;
+    if (progress_.step > 0 && progress_.step == curve_.last_stable_step()) save();
     if (progress_.step > 0 && (every(config_.checkpoint.every_steps) || is_best || save_due_)) save();
     update();
     checkpoints_.poll();
@@ -320,6 +321,7 @@ void Trainer::save() {
   state.step = progress_.step;
   state.eval_loss = progress_.eval_loss();
   state.trainer = progress_.json();
+  if (const auto stable = curve_.last_stable_step()) state.resolved[kStableStepKey] = *stable;
 
   std::vector<SavedTensor> tensors = optimizer_.saved();
   std::ranges::copy(training_.attachments, std::back_inserter(tensors));

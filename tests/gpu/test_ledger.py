@@ -125,3 +125,11 @@ def test_a_weight_is_widened_once_a_visit_however_many_micro_batches_pass(make_j
     one, several = count(job), count(job.variant("several", {"train.micro_batch_tokens": 8}))
     assert several["launches"] > 2 * one["launches"]
     assert several["operations"]["widen"] == one["operations"]["widen"]
+
+
+def test_rate_multipliers_add_six_launches_at_most_however_many_tensors_train(make_job):
+    job = make_job(settings={"optimizer.weight_decay": 0.1})
+    grouped = job.variant("grouped", {"optimizer.rate_multipliers": {"lora_B": 16}})
+    plain, line = count(job), count(grouped)
+    assert line["launches"] <= plain["launches"] + 6
+    assert line["host_waits"] == 1

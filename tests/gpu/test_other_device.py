@@ -99,3 +99,28 @@ def test_a_sweeps_members_wait_on_the_host_for_their_merges(make_job):
     merged = read_tensors(sweep.output / "max_steps-3/merged")
     for name, expected in read_tensors(job.merged).items():
         torch.testing.assert_close(merged[name], expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [{"init_lora_weights": "pissa_niter_2"}, {"init_lora_weights": "loftq", "loftq_config.loftq_iter": 2}],
+)
+def test_a_decomposed_start_with_its_own_rates_is_that_of_the_cpu(make_job, monkeypatch, start):
+    settings = {
+        "model.storage": "nf4",
+        "optimizer.rate_multipliers": {"lora_B": 4},
+        "train.max_steps": 3,
+        "merge.after_training": True,
+    }
+    job = make_job(
+        "gpt2", settings | {f"adapter.{key}": value for key, value in start.items()}, adapter=False
+    )
+    job.run(ranks=None)
+    monkeypatch.setattr("harness.launch.PROGRAM", PROGRAM)
+    on_cpu = job.variant("cpu")
+    on_cpu.run(ranks=None)
+    assert job.column("loss") == pytest.approx(on_cpu.column("loss"), rel=compare.LOSS_TOLERANCE)
+    assert (
+        compare.relative_error(read_tensors(job.merged), read_tensors(on_cpu.merged))
+        < compare.LOGITS_TOLERANCE
+    )

@@ -128,17 +128,17 @@ def settings_of(job):
     return settings
 
 
-def train(job, base=None, load=load_model, loss=loss):
+def train(job, base=None, load=load_model, loss=loss, make_optimizer=_make_optimizer):
     """Does what `job` describes, in file order. `base` replaces its model, as for a dequantised copy."""
     settings = settings_of(job)
     base = base or settings["model.path"]
-    model = load(base, settings["adapter.init_from"])
+    model = load(base, settings.get("adapter.init_from"))
     records, size = read_jsonl(settings["data.train"]), settings["train.global_batch_size"]
     batches = [records[first : first + size] for first in range(0, len(records), size)]
     steps = settings["train.max_steps"] or settings["train.epochs"] * len(batches)
 
     parameters, aliases = _split_tied_factors(model)
-    optimizer, scheduler = _make_optimizer(model, parameters, settings, steps)
+    optimizer, scheduler = make_optimizer(model, parameters, settings, steps)
     result = Trajectory(
         base, model, {name: value.detach().clone() for name, value in trainable(model).items()}
     )

@@ -31,9 +31,9 @@ LinearShape select_linear(AdapterSet& set, const BaseLayout& layout, const std::
           .in = shape[weight.transposed ? 0 : 1],
           .out = shape[weight.transposed ? 1 : 0],
           .adapted = as_module || as_parameter,
-          .read_weight = [&layout, weight] {
-            return weight.transposed ? layout.read(weight).t() : layout.read(weight);
-          }};
+          .read_weight =
+              [&layout, weight] { return weight.transposed ? layout.read(weight).t() : layout.read(weight); },
+          .weight = weight};
 }
 
 Linear::Linear(std::vector<Part> parts, PerSet<ProjectionAdapters> adapters)

@@ -158,6 +158,10 @@ std::vector<WeightRequest> per_layer_slices(Builder& builder, const StackSpec& s
         tokens, spec.table, spec.vocabulary);
   }
   for (AdapterSet& set : builder.sets) {
+    if (set.config.type == AdapterType::full)
+      throw InputError(
+          "adapter.type: full trains every weight, and Upcast cannot train {}. Use adapter.type=lora",
+          spec.table);
     if (set.targets.adapts_module(spec.table, /*in_all_linear=*/false) || set.targets.saves(spec.table))
       throw InputError("the adapter's settings select {}, which Upcast cannot train. Leave it out",
                        spec.table);

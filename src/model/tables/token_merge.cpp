@@ -25,7 +25,7 @@ void TokenTables::check_mergeable() const {
   // Only LoRA has ensure_weight_tying, so with another adapter type the user cannot choose whether to untie.
   const AdapterConfig& config = adapter_->config;
   if (spec_->served_only_tied && !adapter_->scores && tied() && config.type != AdapterType::lora &&
-      !config.init_from && !layout_->source().as_first_read() &&
+      config.type != AdapterType::full && !config.init_from && !layout_->source().as_first_read() &&
       std::ranges::any_of(tables_, [&](const Table& table) { return table.saved || adapted(table); })) {
     throw InputError(
         "adapter.type={} trains Gemma's embedding and head apart, and vLLM and llama.cpp read a merged Gemma "

@@ -105,10 +105,14 @@ TokenTables::TokenTables(const Builder& builder, AdapterSet& set, const Vocabula
 
 void TokenTables::add_copies(const Vocabulary& vocabulary, bool tie) {
   Parameters& parameters = adapter_->parameters;
+  const bool is_full = adapter_->config.type == AdapterType::full;  // which keeps the model's own ties
   for (Table& table : tables_) {
     const std::string key = table.module + ".weight";
-    if (tie && tables_.front().saved) {
-      table.saved = tables_.front().saved;
+    const auto twin = std::ranges::find_if(tables_, [&](const Table& other) {
+      return other.saved && (tie || (is_full && other.source.name == table.source.name));
+    });
+    if (twin != tables_.end()) {
+      table.saved = twin->saved;
       parameters.alias(key, *table.saved, /*transposed=*/false);
     } else if (tie || adapter_->targets.saves(table.module)) {
       table.saved =
