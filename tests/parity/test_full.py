@@ -6,7 +6,7 @@ import re
 import pytest
 from harness import compare, reference
 from harness.launch import read_jsonl, run
-from harness.preferences import with_objective, dpo_loss
+from harness.preferences import dpo_loss, with_objective
 from harness.scenarios import POISON, resident, train_in_legs
 
 ALONE = (None, {}, POISON)
