@@ -139,7 +139,8 @@ Outcome Trainer::run() {
     if (ending()) break;
     const bool is_best = progress_.best_evaluation && progress_.best_evaluation->step == progress_.step;
     const bool is_regular = is_due(config_.checkpoint.save_strategy, config_.checkpoint.every_steps);
-    if (progress_.step > 0 && (is_regular || is_best || save_due_)) save();
+    const bool ends_stable_phase = progress_.step == curve_.last_stable_step();
+    if (progress_.step > 0 && (is_regular || is_best || ends_stable_phase || save_due_)) save();
     update();
     checkpoints_.poll();
   }
@@ -334,6 +335,7 @@ void Trainer::save() {
   state.step = progress_.step;
   state.eval_loss = progress_.eval_loss();
   state.trainer = progress_.json();
+  if (const auto stable = curve_.last_stable_step()) state.resolved[kStableStepKey] = *stable;
 
   std::vector<SavedTensor> tensors = optimizer_.saved();
   std::ranges::copy(training_.attachments, std::back_inserter(tensors));
