@@ -28,7 +28,8 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   if (!given.members.empty()) return train_sweep(job, given);
   fit_expert_size(given, job.size(), given.set_at.contains("parallel.expert_size"));
 
-  Launch launch(job, given);
+  Trackers trackers(job, /*sweep=*/"");
+  Launch launch(job, given, trackers);
   const Platform platform(job, launch.config());
   KnownBases known;
   launch.open(platform, known);

@@ -17,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "src/data/python_process.h"
 #include "src/support/error.h"
 #include "src/support/files.h"
 #include "src/support/hash.h"
@@ -101,88 +102,86 @@ std::vector<std::string> child_environment() {
 
 }  // namespace
 
-// A child whose stdin and stdout are one socket. It stops when our end closes, however this process ends.
-class Python::Child {
- public:
-  explicit Child(std::vector<std::string> command) {
-    std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-      throw SystemError("Cannot start Python: {}.", std::strerror(errno));
+PythonProcess::PythonProcess(std::string_view module, Session session) {
+  std::vector<std::string> command = command_for(module);
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw SystemError("Cannot start Python: {}.", std::strerror(errno));
+  }
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  has_own_session_ = session == Session::kOwn;
+  // Slurm signals every process of a job, whatever its session.
+  for (const int signal : {SIGUSR1, SIGTERM, SIGINT}) {
+    if (has_own_session_) sigaddset(&blocked, signal);
+  }
+  posix_spawnattr_setsigmask(&attributes, &blocked);
+  posix_spawnattr_setflags(
+      &attributes, has_own_session_ ? POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSID : POSIX_SPAWN_SETSIGMASK);
+
+  std::vector<std::string> environment = child_environment();
+  const int error = posix_spawnp(&pid_, command[0].c_str(), &actions, &attributes, c_strings(command).data(),
+                                 c_strings(environment).data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  if (error != 0) {
+    close(ends[0]);
+    throw SystemError(
+        "Cannot start {}: {}. Preparing data and reaching the Hub need Python. Run launch/setup, or set "
+        "UPCAST_PYTHON to an interpreter.",
+        command[0], std::strerror(error));
+  }
+  socket_ = ends[0];
+}
+
+PythonProcess::~PythonProcess() {
+  close(socket_);
+  if (pid_ != 0) wait();
+}
+
+void PythonProcess::write(std::string_view request) const {
+  while (!request.empty()) {
+    const ssize_t sent = send(socket_, request.data(), request.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EINTR) break;
+    if (sent > 0) request.remove_prefix(sent);
+  }
+}
+
+std::string PythonProcess::read_line(const std::function<void()>& check) const {
+  constexpr int kCheckEveryMs = 100;
+  std::string reply;
+  std::array<char, 4096> buffer{};
+  while (!reply.ends_with('\n')) {
+    check();
+    pollfd readable{.fd = socket_, .events = POLLIN};
+    if (poll(&readable, 1, kCheckEveryMs) <= 0) continue;
+    const ssize_t received = read(socket_, buffer.data(), buffer.size());
+    if (received > 0) {
+      reply.append(buffer.data(), received);
+    } else if (received == 0 || errno != EINTR) {
+      break;
     }
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-    posix_spawnattr_t attributes;
-    posix_spawnattr_init(&attributes);
-    sigset_t none;
-    sigemptyset(&none);
-    posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-
-    std::vector<std::string> environment = child_environment();
-    const int error = posix_spawnp(&pid_, command[0].c_str(), &actions, &attributes,
-                                   c_strings(command).data(), c_strings(environment).data());
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&actions);
-    close(ends[1]);
-    if (error != 0) {
-      close(ends[0]);
-      throw SystemError(
-          "Cannot start {}: {}. Preparing data and reaching the Hub need Python. Run launch/setup, or set "
-          "UPCAST_PYTHON to an interpreter.",
-          command[0], std::strerror(error));
-    }
-    socket_ = ends[0];
   }
-  Child(const Child&) = delete;
-  Child& operator=(const Child&) = delete;
-  ~Child() {
-    close(socket_);
-    if (pid_ != 0) wait();
-  }
+  return reply;
+}
 
-  void write(std::string_view request) const {
-    while (!request.empty()) {
-      const ssize_t sent = send(socket_, request.data(), request.size(), MSG_NOSIGNAL);
-      if (sent < 0 && errno != EINTR) break;
-      if (sent > 0) request.remove_prefix(sent);
-    }
-  }
+void PythonProcess::kill() const {
+  ::kill(has_own_session_ ? -pid_ : pid_, SIGKILL);
+}
 
-  // Returns the next line, or less if the child has died, which its status then explains. `check` is called
-  // while waiting, and may throw.
-  std::string read_line(const std::function<void()>& check) const {
-    constexpr int kCheckEveryMs = 100;
-    std::string reply;
-    std::array<char, 4096> buffer{};
-    while (!reply.ends_with('\n')) {
-      check();
-      pollfd readable{.fd = socket_, .events = POLLIN};
-      if (poll(&readable, 1, kCheckEveryMs) <= 0) continue;
-      const ssize_t received = read(socket_, buffer.data(), buffer.size());
-      if (received > 0) {
-        reply.append(buffer.data(), received);
-      } else if (received == 0 || errno != EINTR) {
-        break;
-      }
-    }
-    return reply;
-  }
-
-  void kill() const { ::kill(pid_, SIGKILL); }
-
-  int wait() {
-    int status = 0;
-    while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) continue;
-    pid_ = 0;
-    return status;
-  }
-
- private:
-  pid_t pid_ = 0;
-  int socket_ = -1;
-};
+int PythonProcess::wait() {
+  int status = 0;
+  while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) continue;
+  pid_ = 0;
+  return status;
+}
 
 std::string python_package_hash() {
   std::set<fs::path> source;
@@ -221,7 +220,7 @@ void Python::begin(const Json& request) {
   } catch (const Json::type_error& error) {
     throw InputError("A path or a setting under model or data is not UTF-8 ({}). Rename it.", error.what());
   }
-  if (!child_) child_ = std::make_unique<Child>(command_for("upcast.data.__main__"));
+  if (!child_) child_ = std::make_unique<PythonProcess>("upcast.data.__main__");
   child_->write(line);
   is_waiting_ = true;
 }

@@ -12,6 +12,8 @@
 
 namespace upcast {
 
+class PythonProcess;
+
 // A hash of the package's source. It is part of the cache's keys, so a change of the
 // code rebuilds the entries.
 std::string python_package_hash();
@@ -37,12 +39,11 @@ class Python {
   void begin(const Json& request);
 
  private:
-  class Child;
   Json receive(OnStop on_stop);
 
   bool is_waiting_ = false;
   std::optional<std::chrono::milliseconds> time_limit_;
-  std::unique_ptr<Child> child_;
+  std::unique_ptr<PythonProcess> child_;
 };
 
 }  // namespace upcast

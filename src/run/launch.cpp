@@ -112,8 +112,9 @@ void report_failure_of(const dist::Job& job, const Config& config, const std::fu
 
 }  // namespace
 
-Launch::Launch(dist::Job& job, const Config& given)
+Launch::Launch(dist::Job& job, const Config& given, Trackers& trackers)
     : job_(job),
+      trackers_(trackers),
       sets_template_(given.set_at.contains("data.chat_template")),
       lease_(job, checked_output(given), written_by_training(given)),
       folder_(read_run_folder(job, given.output)),
@@ -225,7 +226,17 @@ void Launch::begin(const Launch* sibling) {
             sibling ? saved_base_folder(sibling->config_.output) : "");
 }
 
+void Launch::start_tracking() {
+  const bool is_foreign = start_.checkpoint && !training_->is_saved;
+  const bool replaces_ended_run = !start_.checkpoint && !folder_.summary.is_null();
+  tracked_.emplace(trackers_, config_, record_,
+                   TrackedStart{.resumed_at = start_.checkpoint ? training_->progress.step : -1,
+                                .is_new_history = is_foreign || replaces_ended_run,
+                                .is_idle = is_idle_});
+}
+
 void Launch::train(Engine& engine, const TrainingPlan& plan, Trace* trace) {
+  start_tracking();
   report_failure_of(job_, config_,
                     [&] { outcome_ = upcast::train(engine, *training_, plan, trace, lease_); });
   dist::on_rank_zero(job_, "writing the summary", [&] {
@@ -243,12 +254,18 @@ void Launch::move_parameters_to(at::Device device) {
 const Outcome& Launch::finish() {
   if (is_idle_) {
     info("There is nothing to train");
+    start_tracking();
     if (job_.rank() == 0 && (folder_.settings.is_null() || folder_.result_is_best != result_is_best(config_)))
       write_own_file(config_.output, kConfigFile, config_yaml(config_));
   }
   const OwedOutputs owed = outputs_owed(job_, config_, outcome_, folder_, is_idle_);
   report_failure_of(job_, config_, [&] {
-    write_owed_outputs(platform(), trained(), outcome_.progress, owed, data_, is_idle_);
+    try {
+      write_owed_outputs(platform(), trained(), outcome_.progress, owed, data_, is_idle_);
+    } catch (const StoppedError&) {
+      tracked_->end(RunState::stopped);
+      throw;
+    }
   });
 
   const bool has_changed = !is_idle_ || owed.adapter || owed.merge;
@@ -263,6 +280,9 @@ const Outcome& Launch::finish() {
     remove_stop_file(config_);
     return "";
   });
+  tracked_->end(outcome_.has_diverged()               ? RunState::failed
+                : outcome_.ending == Ending::finished ? RunState::finished
+                                                      : RunState::stopped);
   return outcome_;
 }
 

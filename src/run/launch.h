@@ -4,13 +4,14 @@
 
 #include "src/run/cohort.h"
 #include "src/run/owed_outputs.h"
+#include "src/run/trackers.h"
 
 namespace upcast {
 
 class Launch {
  public:
   // Takes the output's lease, and finds what to start from.
-  Launch(dist::Job& job, const Config& given);
+  Launch(dist::Job& job, const Config& given, Trackers& trackers);
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
 
@@ -46,10 +47,13 @@ class Launch {
  private:
   Trained trained() const;
   std::vector<const TokenStore*> stores() const;
+  void start_tracking();
 
   dist::Job& job_;
+  Trackers& trackers_;
   bool sets_template_;
   OutputLease lease_;
+  std::optional<TrackedRun> tracked_;
   RunFolder folder_;
   ChosenAdapter start_;
   Config config_;

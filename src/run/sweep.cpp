@@ -35,6 +35,7 @@ class Sweep {
 
   dist::Job& job_;
   const Config& config_;
+  Trackers trackers_;
   std::deque<Platform> platforms_;  // one for each compute type
   std::map<ComputeChoice, const Platform*> by_choice_;
   std::vector<Member> members_;
@@ -43,7 +44,8 @@ class Sweep {
 };
 
 // Every member is opened before any trains, so that a fault in the last one shows at once.
-Sweep::Sweep(dist::Job& job, const Config& config) : job_(job), config_(config) {
+Sweep::Sweep(dist::Job& job, const Config& config)
+    : job_(job), config_(config), trackers_(job, config.output.filename()) {
   if (read_run_folder(job, config.output).has_started) {
     throw InputError(
         "output: {} holds a run, and a sweep's runs are folders inside its output. Choose another",
@@ -53,7 +55,7 @@ Sweep::Sweep(dist::Job& job, const Config& config) : job_(job), config_(config) 
   for (const Config& given : config.members) {
     Member& member = members_.emplace_back(member_name(given));
     as_member(member.name, [&] {
-      member.launch = std::make_unique<Launch>(job, given);
+      member.launch = std::make_unique<Launch>(job, given, trackers_);
       member.launch->open(platform_for(member.launch->config()), known);
     });
   }

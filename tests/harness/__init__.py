@@ -3,6 +3,8 @@
 launch        runs the program under mpirun and reads what a run leaves behind
 requirements  skips a test on a user's machine, and fails it in CI, when a tool or model is missing
 hub           a stand-in for the Hugging Face Hub
+upload_hub    one that takes uploads
+trackers      a real MLflow server, a reader of W&B's offline runs, and a stand-in for its service
 models        tiny random models of every family, made by transformers
 examples      tokenised records of uneven length
 adapters      starting adapters, made by PEFT

@@ -88,7 +88,7 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(as_bytes(body))
 
     def log_message(self, *_):
@@ -96,9 +96,9 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve():
+def serve(handler=Hub):
     """The server lists its `requests` and `downloads`, and answers 503 while `down` is set."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.requests, server.downloads, server.down = [], [], False
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         try:
