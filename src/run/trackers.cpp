@@ -26,7 +26,7 @@ std::string recipe_of(Config config, const RunRecord& record) {
     if (key.role == KeyRole::result) hasher.add(record.settings.value(key.name, Json()).dump());
   }
   for (const auto& [name, fingerprint] : record.fingerprints) {
-    if (name != "data.eval" && name != "data.files") hasher.add(name).add(fingerprint);
+    if (!name.starts_with("data.eval") && !name.starts_with("data.files")) hasher.add(name).add(fingerprint);
   }
   return hasher.add(record.base.sampled).add(record.base.weights).hex();
 }

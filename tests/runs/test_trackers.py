@@ -201,6 +201,13 @@ def test_a_deleted_run_or_another_project_gets_the_whole_history(tmp_path, serve
     assert_holds(server, found, job)
 
 
+def test_the_environment_may_name_the_run(tmp_path, server):
+    run_id = server.call("mlflow/runs/create", {"experiment_id": "0"})["run"]["info"]["run_id"]
+    job = tracked_job(tmp_path)
+    job.run(env={"MLFLOW_RUN_ID": run_id})
+    assert server.curve({"run_id": run_id}, "loss") == logged(job, "loss") and not server.found()
+
+
 def test_a_sweeps_members_are_runs_of_their_own_with_their_endings_and_samples(tmp_path, server):
     sweep = {"sweep": {"optimizer.learning_rate": [0.005, 1e20]}, "report.run_name": "rates"}
     job = tracked_job(tmp_path, settings=sweep | {"generate.samples": 1, "generate.max_new_tokens": 2})
@@ -303,10 +310,12 @@ def wandb(environment, monkeypatch):
 def test_wandb_resumes_from_what_its_service_holds(tmp_path, wandb):
     job = tracked_job(tmp_path, "wandb", ENDLESS)
     assert not warnings_in(
-        job.run(overrides={"train.stop_after_steps": 4}, env={"WANDB_PROJECT": "orders"}).stderr
+        job.run(
+            overrides={"train.stop_after_steps": 4}, env={"WANDB_PROJECT": "orders", "WANDB_RUN_ID": "mine"}
+        ).stderr
     )
     ((run_id, found),) = wandb.runs.items()
-    assert (found["project"], found["name"], found["exit_code"]) == ("orders", "run", 255)
+    assert (run_id, found["project"], found["name"], found["exit_code"]) == ("mine", "orders", "run", 255)
 
     # The service goes down, and then the job is killed with steps that it has not got.
     with job.start() as process:

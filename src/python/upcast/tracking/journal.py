@@ -126,8 +126,8 @@ class Journal:
             return "the run does not start from a checkpoint of its own"
         original = Path(self.notes.get("folder", launch.output), self._path.relative_to(launch.output))
         with suppress(OSError):
-            notes = (line.get("note", {}) for line in _objects(_lines_of(original)))
-            if not original.samefile(self._path) and next(notes, {}).get("id") == self.notes["id"]:
+            ids = (line.get("note", {}).get("id") for line in _objects(_lines_of(original)))
+            if not original.samefile(self._path) and self.notes["id"] in ids:
                 return "the folder is a copy of another run's"
         # With the same recipe a repeated step differs only by rounding, as on another number of ranks.
         differing = {key for key, recipe in self._recipes.items() if recipe != launch.recipe}

@@ -81,9 +81,9 @@ class _Run(threading.Thread):
                 journal.close()
         except ImportError as error:
             tracker.messages.warn(
-                f"{tracker.title}'s client cannot be imported ({brief_error(error)}), so nothing is sent. Run "
-                f"`{sys.executable} -m pip install {_PACKAGES[tracker.name]}`. The same command then sends "
-                "every step, even of a finished run"
+                f"{tracker.title}'s client cannot be imported ({brief_error(error)}), so nothing is sent. "
+                f"Run `{sys.executable} -m pip install {_PACKAGES[tracker.name]}`. The same command then "
+                "sends every step, even of a finished run"
             )
         except Exception as error:
             tracker.messages.warn(f"nothing more is sent to {tracker.title}: {brief_error(error)}")
@@ -172,7 +172,10 @@ def _serve(tracker: _Tracker, inbox: queue.SimpleQueue[Json]) -> None:
         now = time.monotonic()
         hangs = any(now - (run.waiting_since or now) > _PATIENCE for run in runs.values())
         if hangs or now > deadline:
-            tracker.messages.warn(f"{tracker.title} is slow, or does not answer. {NOTHING_IS_LOST}")
+            tracker.messages.warn(
+                f"{tracker.title} is slow, or does not answer. Check its server and the network. "
+                f"{NOTHING_IS_LOST}"
+            )
             if tracker.closing.is_set():
                 return
 

@@ -17,6 +17,7 @@ from .messages import NOTHING_IS_LOST, Messages, public_address
 ADVICE = "Check the network, `wandb login` and report.project, or set WANDB_MODE=offline"
 
 _AXIS = "train/global_step"
+_FIRST_TIMEOUT = 8  # seconds
 _EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}  # W&B's code for an interrupt
 
 # A notebook's own W&B run leaves these to its children.
@@ -37,6 +38,7 @@ class _Client:
         self.settings = wandb.setup().settings
         self.lost_uploads = 0  # how often it has given up on some run's data
         self.open_runs: dict[Path, wandb.Run] = {}
+        self.attempted: set[Path] = set()
         wandb.termsetup(wandb.Settings(silent=True), self)
 
     def info(self, msg: str) -> None:
@@ -85,32 +87,38 @@ class WandbSession:
             )
         notes = journal.notes
         given = None if notes.get("replaces") or launch.sweep else _GIVEN_ID
+        if notes.get("run_name") != launch.run_name:
+            journal.note(run_name=launch.run_name, name=launch.name(os.environ.get("WANDB_NAME")))
+        # The client may retry a deleted run's id until its time is up, and only then gives the reason.
+        is_hurried = "run_id" in notes and launch.output not in client.attempted
+        client.attempted.add(launch.output)
         journal.note(run_id=notes.get("run_id") or given or notes["id"])
         try:
-            self._run = self._start(launch, project)
+            self._run = self._start(launch, project, _FIRST_TIMEOUT if is_hurried else None)
         except wandb.Error as error:
             if "deleted" not in str(error):  # the id of a deleted run cannot be used again
                 raise
             journal.note(run_id=new_id(), first_step=0)
-            self._run = self._start(launch, project)
+            self._run = self._start(launch, project, None)
         run = client.open_runs[launch.output] = self._run
         run.define_metric(_AXIS)
         run.define_metric("*", step_metric=_AXIS)
         # A run that the user names may hold rows of their own.
         self._first_step = 0 if self._offline else min(notes.get("first_step", run.step), run.step)
         self.position = run.step - self._first_step
-        journal.note(first_step=self._first_step, project=run.project, run_name=launch.run_name)
+        journal.note(first_step=self._first_step, project=run.project)
         self._folder = Path(run.dir).parent
+        if self._offline:
+            journal.note(offline=[*notes.get("offline", []), self._folder.name])
         self.address = f"offline, for `wandb sync`, in {self._folder}" if self._offline else run.url or ""
 
-    def _start(self, launch: Launch, project: str | None) -> wandb.Run:
+    def _start(self, launch: Launch, project: str | None, timeout: float | None) -> wandb.Run:
         # An offline run is not resumed. It holds the whole history, and replaces the earlier ones of its id.
-        keeps_name = not self._offline and self._journal.notes.get("run_name") == launch.run_name
         return wandb.init(
             id=self._journal.notes["run_id"],
             resume=None if self._offline else "allow",
             project=project,
-            name=None if keeps_name else launch.name(os.environ.get("WANDB_NAME")),
+            name=self._journal.notes["name"],
             group=os.environ.get("WANDB_RUN_GROUP") or launch.sweep or None,
             dir=os.environ.get("WANDB_DIR") or launch.output,
             config=launch.settings,
@@ -118,7 +126,12 @@ class WandbSession:
             reinit="create_new",
             # The console, the code and the packages would be those of this process, which does not train.
             settings=wandb.Settings(
-                console="off", silent=True, save_code=False, x_disable_meta=True, x_save_requirements=False
+                console="off",
+                silent=True,
+                save_code=False,
+                x_disable_meta=True,
+                x_save_requirements=False,
+                init_timeout=timeout or self._client.settings.init_timeout,
             ),
         )
 
@@ -140,9 +153,9 @@ class WandbSession:
         self._journal.note(complete=[self._destination, len(self._journal), summary])
         if not self._offline:
             return
-        for folder in self._folder.parent.glob("offline-run-*"):
-            if folder != self._folder and (folder / f"run-{self._run.id}.wandb").is_file():
-                shutil.rmtree(folder)
+        for name in self._journal.notes["offline"][:-1]:
+            shutil.rmtree(self._folder.with_name(name), ignore_errors=True)
+        self._journal.note(offline=[self._folder.name])
 
     def _require_nothing_lost(self) -> None:
         if self._client.lost_uploads != self._lost_before:
