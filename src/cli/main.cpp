@@ -10,6 +10,7 @@
 #include "src/cli/commands.h"
 #include "src/config/reference.h"
 #include "src/data/python.h"
+#include "src/run/upload.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
 #include "src/support/printable.h"
@@ -184,7 +185,7 @@ void run_job(const std::vector<std::string>& words) {
   set_log_rank(job.rank());
   const auto fail = [&](int status, std::string_view message) { job.fail(status, printable(message)); };
   try {
-    const int status = dispatch(job, words);
+    const int status = asks_about_upload(words) ? describe_upload(words) : dispatch(job, words);
     if (std::fflush(stdout) != 0) throw SystemError("cannot write to standard output");
     job.finish(status);
   } catch (const InputError& error) {
