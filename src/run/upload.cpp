@@ -44,6 +44,7 @@ Found find_in_run(const std::string& target, std::span<const std::string> overri
     throw InputError("{} is a sweep, and a repository holds one model. Name a member's folder, such as {}",
                      target, config.members.front().output.string());
   }
+  wants_merge |= config.adapter.type == AdapterType::full;  // which has no adapter
   const fs::path& folder = wants_merge ? config.merge.output : config.export_adapter.output;
   const std::optional<Output> output = read_output(folder);
   if (!output || (output->kind == OutputKind::merge) != wants_merge) {

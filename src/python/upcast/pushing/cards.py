@@ -40,7 +40,7 @@ def written_card(facts: Json, base_model: str | None) -> str:
     card = (
         _front_matter("transformers", base_model, "base_model_relation: finetune\n" if base_model else "")
         + f"# {f'`{base_model}`, fine-tuned' if base_model else 'A fine-tuned model'}\n\n"
-        "It was trained with Upcast, and the adapter is merged into its weights.\n\n"
+        "It was trained with Upcast. All that it learned is in its weights, so it needs no adapter.\n\n"
         "## Loading\n\nRun this in the model's folder, or put the repository's name for the dot.\n\n"
         f"```python\nimport transformers\n\n{code}```\n"
     )
