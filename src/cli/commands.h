@@ -13,7 +13,7 @@ namespace upcast {
 struct Arguments {
   std::string target;  // may be empty
   std::vector<std::string> overrides;
-  std::map<std::string, std::string> options;  // --name VALUE, by name; only `plan` and `compare` take any
+  std::map<std::string, std::string> options;  // --name VALUE, by name (command_list.h)
   std::vector<std::string> folders;            // of `compare`, which has no target and no overrides
 };
 

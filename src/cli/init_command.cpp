@@ -1,5 +1,6 @@
 // upcast init: a commented config to start from, in a new file or on stdout.
 #include "src/cli/shared_config.h"
+#include "src/config/json_schema.h"
 #include "src/config/reference.h"
 #include "src/config/sources.h"
 #include "src/formats/model_folder.h"
@@ -22,6 +23,20 @@ void check_inputs(const Config& config) {
   }
 }
 
+// False if a file of the user's has that name.
+bool write_json_schema_beside(const fs::path& config_file) {
+  constexpr int64_t kLargest = 16 << 20;
+  const fs::path path = config_file.parent_path() / kJsonSchemaFile;
+  const bool is_free = !fs::exists(fs::symlink_status(path)) && path != config_file;
+  if (!is_free && !(fs::is_regular_file(path) && fs::file_size(path) <= kLargest &&
+                    is_json_schema_of_upcast(read_file(path, kLargest)))) {
+    warn("{} is not Upcast's JSON Schema, so it stays, and the config does not name it", path.string());
+    return false;
+  }
+  write_file_atomically(path, json_schema_text());
+  return true;
+}
+
 }  // namespace
 
 int init_command(dist::Job& job, const Arguments& arguments) {
@@ -39,11 +54,13 @@ int init_command(dist::Job& job, const Arguments& arguments) {
     throw InputError("{} already exists. Name a new file, or none to print the config", file.string());
   }
   make_folders(fs::absolute(file).parent_path());
-  write_file_atomically(file, starter_config(config, file));
+  const bool has_json_schema = write_json_schema_beside(file);
+  write_file_atomically(file, starter_config(config, file, has_json_schema));
   info(
-      "Wrote {0}. `upcast prepare {0}` shows the data as the model will see it, "
+      "Wrote {0}{1}. `upcast prepare {0}` shows the data as the model will see it, "
       "and `upcast train {0}` trains",
-      shell_word(file.string()));
+      shell_word(file.string()),
+      has_json_schema ? fmt::format(", and {} for your editor", kJsonSchemaFile) : "");
   return kExitFinished;
 }
 

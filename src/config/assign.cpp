@@ -265,7 +265,7 @@ std::string suggest_key(std::string_view unknown, const std::vector<Key>& keys) 
     if (std::string near = did_you_mean(unknown, names); !near.empty()) return near;
     match = std::ranges::find(leaves, closest(leaf(unknown), leaves).value_or(""));
   }
-  if (match == leaves.end()) return " `upcast train --help` lists the keys.";
+  if (match == leaves.end()) return " `upcast config --help` lists the keys.";
   return fmt::format(" Did you mean '{}'?", names[match - leaves.begin()]);
 }
 

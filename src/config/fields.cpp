@@ -9,12 +9,14 @@
 #include <cstdlib>
 
 #include "src/config/limits.h"
+#include "src/config/shapes.h"
 #include "src/support/error.h"
 
 namespace upcast {
 namespace {
 
 using Kind = YamlNode::Kind;
+using fields::shaped;
 using std::chrono::milliseconds;
 
 std::string lower(std::string text) {
@@ -75,6 +77,12 @@ std::optional<double> in_range(const Given& given, fields::Range range) {
   return value;
 }
 
+Json shape_of(fields::Range range) {
+  Json bounds = {{range == fields::Range::positive ? "exclusiveMinimum" : "minimum", 0}};
+  if (range == fields::Range::below_one) bounds["exclusiveMaximum"] = 1;
+  return shapes::number(bounds);
+}
+
 constexpr std::pair<std::string_view, int64_t> kTimeUnits[] = {
     {"d", 86'400'000}, {"h", 3'600'000}, {"m", 60'000}, {"s", 1000}, {"ms", 1}};
 constexpr const char* kDurationType = "a duration such as 90s, 10m or 3h50m";
@@ -97,6 +105,11 @@ std::optional<milliseconds> parse_duration(const Given& given) {
   if (total > 1e12) throw InputError("{} is over the limit of 31 years", given.node.describe());
   if (total < 1) return std::nullopt;
   return milliseconds(std::llround(total));
+}
+
+Json duration_shape() {
+  return shapes::any_of(
+      {shapes::matching("^([0-9.]+ *(d|h|m|s|ms) *)+$"), shape_of(fields::Range::positive)});
 }
 
 Json duration_json(milliseconds duration) {
@@ -141,23 +154,27 @@ std::optional<NewToken> new_token(const Given& given) {
 }
 
 template <class T, class Read>
-Field pattern(std::vector<std::pair<std::string, T>>& value, const std::string& of, Read read) {
-  return {.type = "a map from regular expressions to " + of,
-          .get =
-              [&] {
-                Json::object_t map;
-                for (const auto& [key, number] : value) map.emplace_back(key, number_json(number));
-                return Json(std::move(map));
-              },
-          .set =
-              [&value, read](const Given& given) {
-                value.clear();
-                if (given.node.kind != Kind::map) return false;
-                return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
-                  return assign(value.emplace_back(item.key, T{}).second, read(Given{item, given.base}));
-                });
-              },
-          .is_map = true};
+Field pattern(std::vector<std::pair<std::string, T>>& value, const std::string& of, const Json& each,
+              Read read) {
+  return shaped(shapes::map_of(each), {.type = "a map from regular expressions to " + of,
+                                       .get =
+                                           [&] {
+                                             Json::object_t map;
+                                             for (const auto& [key, number] : value)
+                                               map.emplace_back(key, number_json(number));
+                                             return Json(std::move(map));
+                                           },
+                                       .set =
+                                           [&value, read](const Given& given) {
+                                             value.clear();
+                                             if (given.node.kind != Kind::map) return false;
+                                             return std::ranges::all_of(
+                                                 given.node.items, [&](const YamlNode& item) {
+                                                   return assign(value.emplace_back(item.key, T{}).second,
+                                                                 read(Given{item, given.base}));
+                                                 });
+                                           },
+                                       .is_map = true});
 }
 
 template <class Enum>
@@ -168,13 +185,14 @@ Field choices(std::vector<Enum>& value) {
     if (found == words.end()) return std::nullopt;
     return static_cast<Enum>(found - words.begin());
   };
-  return {fmt::format("one or a list of {}", fmt::join(words, ", ")),
-          [&] {
-            Json names = Json::array();
-            for (const Enum item : value) names.push_back(choice_name(item));
-            return names;
-          },
-          [&value, read](const Given& given) { return assign_list(value, given, read); }, words};
+  return shaped(shapes::one_or_list_of(shapes::words(words)),
+                {fmt::format("one or a list of {}", fmt::join(words, ", ")),
+                 [&] {
+                   Json names = Json::array();
+                   for (const Enum item : value) names.push_back(choice_name(item));
+                   return names;
+                 },
+                 [&value, read](const Given& given) { return assign_list(value, given, read); }, words});
 }
 
 }  // namespace
@@ -226,46 +244,60 @@ std::vector<Given> Given::items() const {
 
 namespace fields {
 
+Field shaped(Json shape, Field field) {
+  field.shape = std::move(shape);
+  return field;
+}
+
 Field boolean(bool& value) {
-  return {"true or false", [&] { return Json(value); },
-          [&](const Given& given) { return assign(value, given.boolean()); }};
+  return shaped(shapes::boolean(), {"true or false", [&] { return Json(value); },
+                                    [&](const Given& given) { return assign(value, given.boolean()); }});
 }
 
 Field boolean_or_auto(std::optional<bool>& value) {
-  return {"auto, true or false", [&] { return value ? Json(*value) : Json("auto"); },
-          [&](const Given& given) { return (value = given.boolean()).has_value() || given.is("auto"); }};
+  return shaped(
+      shapes::any_of({shapes::words({"auto"}), shapes::boolean()}),
+      {"auto, true or false", [&] { return value ? Json(*value) : Json("auto"); },
+       [&](const Given& given) { return (value = given.boolean()).has_value() || given.is("auto"); }});
 }
 
 Field integer(int64_t& value, int64_t minimum, int64_t maximum) {
   const bool is_bounded = maximum < std::numeric_limits<int32_t>::max();
-  return {is_bounded ? fmt::format("a whole number from {} to {}", minimum, maximum)
-                     : fmt::format("a whole number, {} or more", minimum),
-          [&] { return Json(value); },
-          [=, &value](const Given& given) { return assign(value, given.integer(minimum, maximum)); }};
+  return shaped(shapes::integer(minimum, maximum),
+                {is_bounded ? fmt::format("a whole number from {} to {}", minimum, maximum)
+                            : fmt::format("a whole number, {} or more", minimum),
+                 [&] { return Json(value); },
+                 [=, &value](const Given& given) { return assign(value, given.integer(minimum, maximum)); }});
 }
 
 Field count(std::optional<int64_t>& value, const std::string& word) {
-  return {word + (word.empty() ? "" : ", or ") + "a whole number, 1 or more",
-          [=, &value] { return value          ? Json(*value)
-                               : word.empty() ? Json()
-                                              : Json(word); },
-          [=, &value](const Given& given) { return (value = given.integer(1)) || given.is(word); }};
+  return shaped(
+      word.empty() ? shapes::integer(1) : shapes::any_of({shapes::words({word}), shapes::integer(1)}),
+      {word + (word.empty() ? "" : ", or ") + "a whole number, 1 or more",
+       [=, &value] { return value          ? Json(*value)
+                            : word.empty() ? Json()
+                                           : Json(word); },
+       [=, &value](const Given& given) { return (value = given.integer(1)) || given.is(word); }});
 }
 
 Field number(double& value, Range range) {
   constexpr const char* kTypes[] = {"a number, 0 or more", "a number above 0", "a number from 0 to below 1"};
-  return {kTypes[static_cast<int>(range)], [&] { return number_json(value); },
-          [=, &value](const Given& given) { return assign(value, in_range(given, range)); }};
+  return shaped(shape_of(range),
+                {kTypes[static_cast<int>(range)], [&] { return number_json(value); },
+                 [=, &value](const Given& given) { return assign(value, in_range(given, range)); }});
 }
 
 Field numbers(std::vector<double>& value) {
-  return {"a list of numbers", [&] { return Json(value); },
-          [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::number)); }};
+  return shaped(shapes::one_or_list_of(shapes::number()),
+                {"a list of numbers", [&] { return Json(value); },
+                 [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::number)); }});
 }
 
 Field steps(double& value, Range range) {
   Field field = number(value, range);
   field.type = "a whole number, or a fraction below 1";
+  field.shape["exclusiveMaximum"] = 1;
+  field.shape = shapes::any_of({shapes::integer(1), field.shape});
   field.set = [&value, set = field.set](const Given& given) {
     return set(given) && (value < 1 || is_whole(value));
   };
@@ -274,8 +306,10 @@ Field steps(double& value, Range range) {
 
 Field steps(std::optional<double>& value) {
   double unused = 0;
-  return {steps(unused, Range::positive).type, [&] { return value ? number_json(*value) : Json(); },
-          [&](const Given& given) { return steps(value.emplace(), Range::positive).set(given); }};
+  Field field = steps(unused, Range::positive);
+  field.get = [&] { return value ? number_json(*value) : Json(); };
+  field.set = [&](const Given& given) { return steps(value.emplace(), Range::positive).set(given); };
+  return field;
 }
 
 Field limit(double& value) {
@@ -289,27 +323,31 @@ Field limit(double& value) {
 }
 
 Field betas(std::pair<double, double>& value) {
-  return {"a list of two numbers from 0 to below 1", [&] { return Json::array({value.first, value.second}); },
-          [&](const Given& given) {
-            const auto items = given.items();
-            return items.size() == 2 && assign(value.first, in_range(items[0], Range::below_one)) &&
-                   assign(value.second, in_range(items[1], Range::below_one));
-          }};
+  Json two = shapes::list_of(shape_of(Range::below_one));
+  two.update({{"minItems", 2}, {"maxItems", 2}});
+  return shaped(two, {"a list of two numbers from 0 to below 1",
+                      [&] { return Json::array({value.first, value.second}); },
+                      [&](const Given& given) {
+                        const auto items = given.items();
+                        return items.size() == 2 &&
+                               assign(value.first, in_range(items[0], Range::below_one)) &&
+                               assign(value.second, in_range(items[1], Range::below_one));
+                      }});
 }
 
 Field duration(milliseconds& value) {
-  return {kDurationType, [&] { return duration_json(value); },
-          [&](const Given& given) { return assign(value, parse_duration(given)); }};
+  return shaped(duration_shape(), {kDurationType, [&] { return duration_json(value); },
+                                   [&](const Given& given) { return assign(value, parse_duration(given)); }});
 }
 
 Field duration(std::optional<milliseconds>& value) {
-  return {kDurationType, [&] { return value ? duration_json(*value) : Json(); },
-          [&](const Given& given) { return assign(value, parse_duration(given)); }};
+  return shaped(duration_shape(), {kDurationType, [&] { return value ? duration_json(*value) : Json(); },
+                                   [&](const Given& given) { return assign(value, parse_duration(given)); }});
 }
 
 Field text(std::string& value) {
-  return {"text", [&] { return Json(value); },
-          [&](const Given& given) { return assign(value, given.text()); }};
+  return shaped(shapes::text(), {"text", [&] { return Json(value); },
+                                 [&](const Given& given) { return assign(value, given.text()); }});
 }
 
 Field optional_text(std::string& value) {
@@ -319,145 +357,162 @@ Field optional_text(std::string& value) {
 }
 
 Field tokens(std::vector<NewToken>& value) {
-  return {"a list of tokens, each a text or {token: TEXT, like: TEXT}",
-          [&] {
-            Json list = Json::array();
-            for (const auto& [token, like] : value)
-              list.push_back(like.empty() ? Json(token) : Json{{"token", token}, {"like", like}});
-            return list;
-          },
-          [&](const Given& given) { return assign_list(value, given, new_token); }};
+  const Json entry = shapes::record({{"token", shapes::label()}, {"like", shapes::label()}}, "token");
+  return shaped(shapes::one_or_list_of(shapes::any_of({shapes::label(), entry})),
+                {"a list of tokens, each a text or {token: TEXT, like: TEXT}",
+                 [&] {
+                   Json list = Json::array();
+                   for (const auto& [token, like] : value)
+                     list.push_back(like.empty() ? Json(token) : Json{{"token", token}, {"like", like}});
+                   return list;
+                 },
+                 [&](const Given& given) { return assign_list(value, given, new_token); }});
 }
 
 Field texts(std::vector<std::string>& value) {
-  return {"a list of texts", [&] { return Json(value); },
-          [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::text)); }};
+  return shaped(shapes::one_or_list_of(shapes::label()),
+                {"a list of texts", [&] { return Json(value); },
+                 [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::text)); }});
 }
 
 Field name_set(std::vector<std::string>& value) {
-  return {"a list of names", [&] { return Json(value); },
-          [&](const Given& given) {
-            const bool valid = texts(value).set(given);
-            make_set(value);
-            return valid;
-          }};
+  return shaped(shapes::one_or_list_of(shapes::text()), {"a list of names", [&] { return Json(value); },
+                                                         [&](const Given& given) {
+                                                           const bool valid = texts(value).set(given);
+                                                           make_set(value);
+                                                           return valid;
+                                                         }});
 }
 
 Field text_map(std::map<std::string, std::string>& value) {
-  return {.type = "a map from names to names",
-          .get = [&] { return Json(Json::object_t(value.begin(), value.end())); },
-          .set =
-              [&](const Given& given) {
-                return given.node.kind == Kind::map &&
-                       std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
-                         return assign(value[item.key], Given{item, given.base}.text());
-                       });
-              },
-          .is_map = true};
+  return shaped(shapes::map_of(shapes::text()),
+                {.type = "a map from names to names",
+                 .get = [&] { return Json(Json::object_t(value.begin(), value.end())); },
+                 .set =
+                     [&](const Given& given) {
+                       return given.node.kind == Kind::map &&
+                              std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+                                return assign(value[item.key], Given{item, given.base}.text());
+                              });
+                     },
+                 .is_map = true});
 }
 
 Field json_object(std::string& value) {
-  return {.type = "a map",
-          .get = [&] { return parse_json(value, "a map in the config"); },
-          .set =
-              [&](const Given& given) {
-                if (given.node.kind == Kind::map) value = typed(given).dump();
-                return given.node.kind == Kind::map;
-              },
-          .is_map = true};
+  return shaped(shapes::map_of(Json::object()),
+                {.type = "a map",
+                 .get = [&] { return parse_json(value, "a map in the config"); },
+                 .set =
+                     [&](const Given& given) {
+                       if (given.node.kind == Kind::map) value = typed(given).dump();
+                       return given.node.kind == Kind::map;
+                     },
+                 .is_map = true});
 }
 
 Field path(fs::path& value) {
-  return {"a path", [&] { return value.empty() ? Json() : Json(value.string()); },
-          [&](const Given& given) { return assign(value, given.path()); }};
+  return shaped(shapes::text(), {"a path", [&] { return value.empty() ? Json() : Json(value.string()); },
+                                 [&](const Given& given) { return assign(value, given.path()); }});
 }
 
 Field path(std::optional<fs::path>& value) {
-  return {"a path", [&] { return value ? Json(value->string()) : Json(); },
-          [&](const Given& given) { return assign(value, given.path()); }};
+  return shaped(shapes::text(), {"a path", [&] { return value ? Json(value->string()) : Json(); },
+                                 [&](const Given& given) { return assign(value, given.path()); }});
 }
 
 Field folder_or_hub_id(std::string& value) {
-  return {"a folder or a Hub id", [&] { return value.empty() ? Json() : Json(value); },
-          [&](const Given& given) {
-            if (!assign(value, given.path())) return false;
-            const std::string& name = given.node.text;
-            const bool could_be_id = std::isalnum(static_cast<unsigned char>(name[0])) != 0 &&
-                                     std::ranges::count(name, '/') <= 1 && !name.ends_with('/');
-            std::error_code ignored;
-            if (could_be_id && !fs::exists(value, ignored)) value = name;
-            return true;
-          }};
+  return shaped(shapes::text(), {"a folder or a Hub id", [&] { return value.empty() ? Json() : Json(value); },
+                                 [&](const Given& given) {
+                                   if (!assign(value, given.path())) return false;
+                                   const std::string& name = given.node.text;
+                                   const bool could_be_id =
+                                       std::isalnum(static_cast<unsigned char>(name[0])) != 0 &&
+                                       std::ranges::count(name, '/') <= 1 && !name.ends_with('/');
+                                   std::error_code ignored;
+                                   if (could_be_id && !fs::exists(value, ignored)) value = name;
+                                   return true;
+                                 }});
 }
 
 Field files(std::vector<std::string>& value) {
-  return {"a file, a glob or a list of them", [&] { return value.empty() ? Json() : Json(value); },
-          [&](const Given& given) {
-            return assign_list(value, given, [](const Given& item) -> std::optional<std::string> {
-              if (item.node.text.find("://") != std::string::npos || !item.path()) return item.text();
-              return item.path()->string();
-            });
-          }};
+  return shaped(shapes::one_or_list_of(shapes::text()),
+                {"a file, a glob or a list of them", [&] { return value.empty() ? Json() : Json(value); },
+                 [&](const Given& given) {
+                   return assign_list(value, given, [](const Given& item) -> std::optional<std::string> {
+                     if (item.node.text.find("://") != std::string::npos || !item.path()) return item.text();
+                     return item.path()->string();
+                   });
+                 }});
 }
 
 Field modules(ModuleSelector& value, bool offer_all_linear) {
-  return {
-      std::string(offer_all_linear ? "all-linear, " : "") + "a list of names or a regular expression",
-      [&] {
-        return value.all_linear ? Json("all-linear") : value.regex ? Json(*value.regex) : Json(value.names);
-      },
-      [=, &value](const Given& given) {
-        value = {.all_linear = given.is("all-linear")};
-        if (value.all_linear) return offer_all_linear;
-        if (given.node.kind == Kind::list) return name_set(value.names).set(given);
-        if (given.is("all_linear")) throw InputError("did you mean 'all-linear'?");
-        return assign(value.regex, given.text());
-      }};
+  Json expression = shapes::text();
+  expression["not"] = shapes::matching(offer_all_linear ? "^all_linear$" : "^all[-_]linear$");
+  if (offer_all_linear) expression["examples"] = Json::array({"all-linear"});
+  return shaped(
+      shapes::any_of({shapes::list_of(shapes::text()), expression}),
+      {std::string(offer_all_linear ? "all-linear, " : "") + "a list of names or a regular expression",
+       [&] {
+         return value.all_linear ? Json("all-linear") : value.regex ? Json(*value.regex) : Json(value.names);
+       },
+       [=, &value](const Given& given) {
+         value = {.all_linear = given.is("all-linear")};
+         if (value.all_linear) return offer_all_linear;
+         if (given.node.kind == Kind::list) return name_set(value.names).set(given);
+         if (given.is("all_linear")) throw InputError("did you mean 'all-linear'?");
+         return assign(value.regex, given.text());
+       }});
 }
 
 Field index_set(std::vector<int64_t>& value) {
-  return {"a list of whole numbers, 0 or more", [&] { return Json(value); },
-          [&](const Given& given) {
-            const bool valid = assign_indices(value, given);
-            make_set(value);
-            return valid;
-          }};
+  return shaped(shapes::one_or_list_of(shapes::integer(0)),
+                {"a list of whole numbers, 0 or more", [&] { return Json(value); },
+                 [&](const Given& given) {
+                   const bool valid = assign_indices(value, given);
+                   make_set(value);
+                   return valid;
+                 }});
 }
 
 Field rank_pattern(std::vector<std::pair<std::string, int64_t>>& value) {
-  return pattern(value, "whole numbers, 1 or more", [](const Given& item) { return item.integer(1); });
+  return pattern(value, "whole numbers, 1 or more", shapes::integer(1),
+                 [](const Given& item) { return item.integer(1); });
 }
 
 Field alpha_pattern(std::vector<std::pair<std::string, double>>& value) {
-  return pattern(value, "numbers above 0", [](const Given& item) { return in_range(item, Range::positive); });
+  return pattern(value, "numbers above 0", shape_of(Range::positive),
+                 [](const Given& item) { return in_range(item, Range::positive); });
 }
 
 Field factors(std::vector<std::pair<std::string, double>>& value) {
-  return pattern(value, "numbers, 0 or more",
+  return pattern(value, "numbers, 0 or more", shape_of(Range::not_negative),
                  [](const Given& item) { return in_range(item, Range::not_negative); });
 }
 
 Field token_indices(TokenIndices& value) {
-  return {.type = "a list of token ids, or a map from module names to such lists",
-          .get =
-              [&] {
-                if (value.by_module.empty()) return Json(value.input_embedding);
-                return Json(Json::object_t(value.by_module.begin(), value.by_module.end()));
-              },
-          .set =
-              [&](const Given& given) {
-                value = {};
-                if (given.node.kind != Kind::map) return assign_indices(value.input_embedding, given);
-                return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
-                  value.by_module.emplace_back().first = item.key;
-                  return assign_indices(value.by_module.back().second, {item, given.base});
-                });
-              },
-          .is_map = true};
+  const Json ids = shapes::one_or_list_of(shapes::integer(0));
+  return shaped(shapes::any_of({ids, shapes::map_of(ids)}),
+                {.type = "a list of token ids, or a map from module names to such lists",
+                 .get =
+                     [&] {
+                       if (value.by_module.empty()) return Json(value.input_embedding);
+                       return Json(Json::object_t(value.by_module.begin(), value.by_module.end()));
+                     },
+                 .set =
+                     [&](const Given& given) {
+                       value = {};
+                       if (given.node.kind != Kind::map) return assign_indices(value.input_embedding, given);
+                       return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+                         value.by_module.emplace_back().first = item.key;
+                         return assign_indices(value.by_module.back().second, {item, given.base});
+                       });
+                     },
+                 .is_map = true});
 }
 
 Field loss_types(std::vector<LossType>& value) {
   Field field = choices(value);
+  field.shape = shapes::one_or_list_of(shapes::words(field.words), 1);
   field.get = [get = field.get] { return get().size() == 1 ? get()[0] : get(); };
   field.set = [&value, set = field.set](const Given& given) { return set(given) && !value.empty(); };
   return field;
@@ -477,46 +532,54 @@ Field shard_size(ShardSize& value) {
   const Field word = choice(
       {"auto", "node", "all"}, [&] { return static_cast<size_t>(value.kind); },
       [&](size_t index) { value = {static_cast<ShardSize::Kind>(index)}; });
-  return {"auto, node, all or a number of ranks",
-          [=, &value] { return value.kind == ShardSize::Kind::fixed ? Json(value.ranks) : word.get(); },
-          [=, &value](const Given& given) {
-            value.kind = ShardSize::Kind::fixed;
-            return word.set(given) || assign(value.ranks, given.integer(1));
-          },
-          word.words};
+  return shaped(
+      shapes::any_of({word.shape, shapes::integer(1)}),
+      {"auto, node, all or a number of ranks",
+       [=, &value] { return value.kind == ShardSize::Kind::fixed ? Json(value.ranks) : word.get(); },
+       [=, &value](const Given& given) {
+         value.kind = ShardSize::Kind::fixed;
+         return word.set(given) || assign(value.ranks, given.integer(1));
+       },
+       word.words});
 }
 
 Field sweep() {
-  return {"a map from keys to lists of values", [] { return Json::object(); },
-          [](const Given& given) { return given.node.kind == Kind::map && given.node.items.empty(); }};
+  return shaped(
+      Json{{"type", "object"}},
+      {"a map from keys to lists of values", [] { return Json::object(); },
+       [](const Given& given) { return given.node.kind == Kind::map && given.node.items.empty(); }});
 }
 
 Field checkpoint_choice(CheckpointChoice& value) {
   using enum CheckpointChoice::Kind;
-  return {"latest, best, a step or a path",
-          [&] {
-            if (value.kind == unset) return Json();
-            if (value.kind == step) return Json(value.step);
-            return value.kind == path ? Json(value.path.string())
-                                      : Json(value.kind == best ? "best" : "latest");
-          },
-          [&](const Given& given) {
-            value = {given.is("latest") ? latest : given.is("best") ? best : given.number() ? step : path};
-            if (value.kind == step) return assign(value.step, given.integer(0));
-            return value.kind != path || assign(value.path, given.path());
-          }};
+  const Json folder = {{"type", "string"}, {"minLength", 1}};
+  return shaped(
+      shapes::any_of({shapes::words({"latest", "best"}), shapes::integer(0), folder}),
+      {"latest, best, a step or a path",
+       [&] {
+         if (value.kind == unset) return Json();
+         if (value.kind == step) return Json(value.step);
+         return value.kind == path ? Json(value.path.string()) : Json(value.kind == best ? "best" : "latest");
+       },
+       [&](const Given& given) {
+         value = {given.is("latest") ? latest : given.is("best") ? best : given.number() ? step : path};
+         if (value.kind == step) return assign(value.step, given.integer(0));
+         return value.kind != path || assign(value.path, given.path());
+       }});
 }
 
 Field choice(const std::vector<std::string>& words, const std::function<size_t()>& get,
              const std::function<void(size_t)>& set) {
-  return {fmt::format("{} or {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back()),
-          [=] { return words[get()] == "true" ? Json(true) : Json(words[get()]); },
-          [=](const Given& given) {
-            const auto found = std::ranges::find_if(words, [&](const auto& word) { return given.is(word); });
-            if (found != words.end()) set(found - words.begin());
-            return found != words.end();
-          },
-          words};
+  return shaped(shapes::words(words),
+                {fmt::format("{} or {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back()),
+                 [=] { return words[get()] == "true" ? Json(true) : Json(words[get()]); },
+                 [=](const Given& given) {
+                   const auto found =
+                       std::ranges::find_if(words, [&](const auto& word) { return given.is(word); });
+                   if (found != words.end()) set(found - words.begin());
+                   return found != words.end();
+                 },
+                 words});
 }
 
 }  // namespace fields

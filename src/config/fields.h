@@ -36,11 +36,15 @@ struct Field {
   std::vector<std::string> words;  // the valid choices, for "did you mean"
   bool is_map = false;             // whose entries can be overridden one by one
   bool takes_null = false;         // otherwise null asks for the default
+  Json shape;                      // the JSON Schema of its values, without null. Every key needs one
 };
 
 namespace fields {
 
 enum class Range { not_negative, positive, below_one };
+
+// `field` with a shape of shapes.h.
+Field shaped(Json shape, Field field);
 
 Field boolean(bool& value);
 Field boolean_or_auto(std::optional<bool>& value);

@@ -4,11 +4,14 @@
 
 #include <cmath>
 
+#include "src/config/shapes.h"
+
 namespace upcast::fields {
 namespace {
 
 Field bounded(Field field, double least, double most, const std::string& bounds) {
   field.type += " (" + bounds + ")";
+  field.shape = shapes::bounded(field.shape, least, most);
   field.set = [least, most, get = field.get, set = field.set](const Given& given) {
     if (!set(given)) return false;
     for (const Json& value : get()) {

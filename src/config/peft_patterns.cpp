@@ -1,5 +1,6 @@
 #include "src/config/peft_patterns.h"
 
+#include "src/config/shapes.h"
 #include "src/support/error.h"
 
 namespace upcast {
@@ -36,6 +37,8 @@ Pattern peft_pattern(PatternUse use, const std::string& text, const std::string&
 }
 
 Field fields::of_patterns(Field field, PatternUse use) {
+  if (!field.shape.is_null() && field.get().empty())
+    field.shape = shapes::any_of({field.shape, shapes::matching("^$")});
   field.set = [use, get = field.get, set = field.set](const Given& given) {
     // PEFT treats an empty string as no pattern.
     if (given.is("") && get().empty()) return true;

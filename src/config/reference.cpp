@@ -6,6 +6,7 @@
 #include <set>
 #include <sstream>
 
+#include "src/config/json_schema.h"
 #include "src/config/schema.h"
 #include "src/support/printable.h"
 
@@ -17,20 +18,13 @@ std::string section_of(const Key& key) {
   return dot == std::string::npos ? "" : key.name.substr(0, dot);
 }
 
-std::string meaning(const Key& key) {
-  return key.type_names().empty() ? key.help : fmt::format("({}) {}", key.type_names(), key.help);
+std::string with_default(const Key& key) {
+  const Json value = key.field.get();
+  return fmt::format("{}={}", key.name, value.is_null() ? "" : yaml_text(value));
 }
 
-std::string wrapped(const std::string& text, const std::string& margin) {
-  constexpr size_t kWidth = 100;
-  std::string lines;
-  std::string line;
-  std::istringstream words(text);
-  for (std::string word; words >> word;) {
-    if (!line.empty() && line.size() + 1 + word.size() > kWidth) lines += std::exchange(line, "") + "\n";
-    line += (line.empty() ? margin : " ") + word;
-  }
-  return lines + line + "\n";
+std::string with_choices(const Key& key) {
+  return key.help + (key.field.words.empty() ? "" : " Choices: " + key.field.type + ".");
 }
 
 // Writes dotted keys, in the schema's order, as nested maps.
@@ -69,6 +63,24 @@ Json relative_to(const fs::path& folder, Json value) {
 
 }  // namespace
 
+std::string wrapped(const std::string& text, const std::string& margin) {
+  constexpr size_t kWidth = 100;
+  std::string lines;
+  std::string line;
+  std::istringstream words(text);
+  for (std::string word; words >> word;) {
+    if (!line.empty() && line.size() + 1 + word.size() > kWidth) lines += std::exchange(line, "") + "\n";
+    line += (line.empty() ? margin : " ") + word;
+  }
+  return lines + line + "\n";
+}
+
+std::string help_row(const std::string& term, const std::string& meaning, size_t column) {
+  std::string text = wrapped(meaning, std::string(column, ' '));
+  const std::string start = "  " + term + "  ";
+  return start.size() > column ? "  " + term + "\n" + text : text.replace(0, start.size(), start);
+}
+
 std::string config_yaml(const Config& config) {
   Config copy = config;
   Outline outline;
@@ -80,7 +92,7 @@ std::string config_yaml(const Config& config) {
   return outline.text;
 }
 
-std::string starter_config(const Config& config, const fs::path& file) {
+std::string starter_config(const Config& config, const fs::path& file, bool has_json_schema) {
   static const std::set<std::string> usual = {"output",
                                               "model.storage",
                                               "model.new_tokens",
@@ -118,15 +130,15 @@ std::string starter_config(const Config& config, const fs::path& file) {
   Outline outline;
   outline.text = fmt::format(
       "#   upcast prepare {0}\n#   mpirun -np 2 upcast train {0}\n#\n"
-      "# A key behind a '#' has the value shown. `upcast train --help` lists all the keys.\n\n",
-      file.empty() ? "CONFIG.yaml" : shell_word(file.string()));
+      "# A key behind a '#' has the value shown. `upcast config --help` lists all the keys.\n{1}\n",
+      file.empty() ? "CONFIG.yaml" : shell_word(file.string()),
+      has_json_schema ? fmt::format("# yaml-language-server: $schema=./{}\n", kJsonSchemaFile) : "");
   for (const Key& key : schema(copy)) {
     const bool given = config.set_at.contains(key.name);
     if (!given && !(usual.contains(key.name) && key.applies_to(copy))) continue;
     const auto [indent, leaf] = outline.enter(key.name);
     const Json value = key.role == KeyRole::result ? key.field.get() : relative_to(folder, key.field.get());
-    const std::string choices = key.field.words.empty() ? "" : " Choices: " + key.field.type + ".";
-    outline.text += wrapped(key.help + choices, indent + "## ");
+    outline.text += wrapped(with_choices(key), indent + "## ");
     outline.text += fmt::format("{}{}{}:{}\n", indent, given ? "" : "# ", leaf,
                                 value.is_null() ? "" : " " + yaml_text(value));
   }
@@ -139,9 +151,23 @@ std::string config_help() {
   std::string section;
   for (const Key& key : schema(defaults)) {
     if (std::exchange(section, section_of(key)) != section_of(key)) text += "\n";
-    const Json value = key.field.get();
-    text += fmt::format("  {}={}  ({})\n", key.name, value.is_null() ? "" : yaml_text(value), key.field.type);
-    text += wrapped(meaning(key), "      ");
+    text +=
+        fmt::format("  {}  ({})\n{}", with_default(key), key.field.type, wrapped(key.meaning(), "      "));
+  }
+  return text;
+}
+
+std::string keys_help(const std::vector<std::string>& names) {
+  constexpr size_t kColumn = 35;
+  Config defaults;
+  const std::vector<Key> keys = schema(defaults);
+  std::string text;
+  for (const std::string& name : names) {
+    const size_t before = text.size();
+    for (const Key& key : keys) {
+      if (lies_under(key.name, name)) text += help_row(with_default(key), with_choices(key), kColumn);
+    }
+    if (text.size() == before) throw std::logic_error(fmt::format("there is no key {}", name));
   }
   return text;
 }
@@ -161,7 +187,7 @@ std::string config_reference() {
     const Json value = key.field.get();
     text += fmt::format("| `{}` | {} | {} | {} | {} |\n", key.name, key.field.type,
                         value.is_null() ? "" : "`" + yaml_text(value) + "`",
-                        kRoles[static_cast<int>(key.role)], meaning(key));
+                        kRoles[static_cast<int>(key.role)], key.meaning());
   }
   return text;
 }

@@ -1,5 +1,5 @@
-// The one list of config keys. Parsing, checks, config.yaml, resume checks, --help and the
-// reference all use it.
+// The one list of config keys. Parsing, checks, config.yaml, resume checks, --help, the reference and the
+// JSON Schema all use it.
 #pragma once
 
 #include <map>
@@ -28,6 +28,7 @@ struct Key {
   bool applies_to(const Config& config) const;
   bool is_recorded() const { return role == KeyRole::result || role == KeyRole::location; }
   std::string type_names() const;  // "loha, lokr" or "dpo, kto". Empty for a key of every type
+  std::string meaning() const { return type_names().empty() ? help : "(" + type_names() + ") " + help; }
 };
 
 // In the order of the reference. The fields refer to `config`.

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "src/config/limits.h"
+#include "src/config/shapes.h"
 #include "src/support/error.h"
 #include "src/support/suggest.h"
 
@@ -27,6 +28,19 @@ std::vector<std::pair<std::string, Field>> source_keys(DataSource& source, doubl
           {"ignore", name_set(source.ignore)},
           {"weight", between(number(weight, Range::positive), 1e-9, 1e9)},
           {"limit", count(source.limit)}};
+}
+
+Json sources_shape(bool takes_weights) {
+  DataSource source;
+  double weight = 0;
+  Json properties;
+  for (const auto& [name, field] : source_keys(source, weight)) {
+    if (name == "weight" && !takes_weights) continue;
+    properties[name] = {{"description", fmt::format("Value: {}.", field.type)}};
+    properties[name].update(name == "path" ? field.shape : shapes::or_null(field.shape));
+  }
+  const Json file = {{"type", "string"}, {"minLength", 1}};
+  return shapes::one_or_list_of(shapes::any_of({file, shapes::record(properties, "path")}));
 }
 
 DataSource read_source(const Given& given, size_t number, bool takes_weight) {
@@ -142,19 +156,22 @@ std::vector<std::string> files_of(std::span<const DataSource> sources) {
 namespace fields {
 
 Field sources(std::vector<DataSource>& value) {
-  return {"a file, a glob, or a list of those and of {path, name, columns, ignore, weight, limit}",
-          [&] { return sources_json(value); },
-          [&](const Given& given) { return read_sources(value, given, /*takes_weights=*/true); }};
+  return shaped(sources_shape(/*takes_weights=*/true),
+                {"a file, a glob, or a list of those and of {path, name, columns, ignore, weight, limit}",
+                 [&] { return sources_json(value); },
+                 [&](const Given& given) { return read_sources(value, given, /*takes_weights=*/true); }});
 }
 
 Field sources_or_fraction(EvalData& value) {
-  return {"as data.train but without weights, or a fraction between 0 and 1",
-          [&] { return value.fraction ? Json(*value.fraction) : sources_json(value.sources); },
-          [&](const Given& given) {
-            value = {.fraction = given.number()};
-            return value.fraction ? *value.fraction > 0 && *value.fraction < 1
-                                  : read_sources(value.sources, given, /*takes_weights=*/false);
-          }};
+  const Json fraction = shapes::number({{"exclusiveMinimum", 0}, {"exclusiveMaximum", 1}});
+  return shaped(shapes::any_of({sources_shape(/*takes_weights=*/false), fraction}),
+                {"as data.train but without weights, or a fraction between 0 and 1",
+                 [&] { return value.fraction ? Json(*value.fraction) : sources_json(value.sources); },
+                 [&](const Given& given) {
+                   value = {.fraction = given.number()};
+                   return value.fraction ? *value.fraction > 0 && *value.fraction < 1
+                                         : read_sources(value.sources, given, /*takes_weights=*/false);
+                 }});
 }
 
 }  // namespace fields

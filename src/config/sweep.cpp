@@ -14,13 +14,6 @@ namespace {
 constexpr size_t kMostMembers = 128;
 constexpr size_t kLongestName = 100;
 
-std::optional<std::string> why_not_swept(const std::string& key) {
-  if (lies_under(key, "model")) return "the members share one base. Run a sweep for each";
-  if (lies_under(key, "parallel")) return "the members share one job";
-  if (key == "output" || key.ends_with(".output")) return "each member gets a folder of its own in it";
-  return std::nullopt;
-}
-
 // The keys of the schema that the sweep gives values to, in its order. Adds to `problems`.
 std::vector<std::string> keys_swept(const Collector& collected, const std::vector<Key>& keys,
                                     std::vector<std::string>& problems) {
@@ -106,6 +99,13 @@ void move_into(Config& member, const std::string& name) {
 }
 
 }  // namespace
+
+std::optional<std::string> why_not_swept(const std::string& key) {
+  if (lies_under(key, "model")) return "the members share one base. Run a sweep for each";
+  if (lies_under(key, "parallel")) return "the members share one job";
+  if (key == "output" || key.ends_with(".output")) return "each member gets a folder of its own in it";
+  return std::nullopt;
+}
 
 Config expand_sweep(const Collector& collected, const std::vector<Key>& keys, const ResolveConfig& resolve) {
   const size_t count = count_members(collected.sweep);

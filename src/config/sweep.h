@@ -14,4 +14,7 @@ using ResolveConfig = std::function<Config(const Collector&)>;
 // keeps its folder when the lists grow or change order. Throws InputError if a key cannot be swept.
 Config expand_sweep(const Collector& collected, const std::vector<Key>& keys, const ResolveConfig& resolve);
 
+// Nothing if a sweep may vary the key or section.
+std::optional<std::string> why_not_swept(const std::string& key);
+
 }  // namespace upcast

@@ -8,6 +8,7 @@
 #include "kernels/ranges.h"
 #include "src/engine/precision.h"
 #include "src/support/error.h"
+#include "src/support/warnings.h"
 
 namespace upcast {
 namespace {
@@ -60,6 +61,7 @@ Platform::Platform(dist::Job& job, const Config& config)
   context.on_refusal = [&job](const std::string& message) {
     // Each rank decides for its own GPU, so this is not left to rank 0.
     fmt::print(stderr, "warning: rank {} on {}: {}\n", job.rank(), job.host(), message);
+    keep_warning("", message);
   };
   compare_with_reference(*this, [&] { return kernels::check_kernels(*kernels, context, device(), compute); });
   world = dist::make_world(job, device());

@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 
 #include "src/report/comparison.h"
@@ -11,44 +10,22 @@
 namespace upcast {
 namespace {
 
-// For the first rows, on light paper and on dark. More cannot be told apart, so the other runs are grey.
-constexpr std::array kColours = {"#2f7de1", "#e8801a", "#2ca05a", "#d9434e", "#9966d6",
-                                 "#17a9b8", "#d96bb4", "#a5743f", "#a3a821"};
-
-constexpr std::string_view kStyle = R"(body { max-width: 84rem; }
-table { max-height: 24rem; overflow-y: auto; font-variant-numeric: tabular-nums; }
+constexpr std::string_view kStyle = R"(body { max-width: 84rem; --chart-width: 30rem; --chart-height: 14rem; }
+table { max-height: 24rem; overflow-y: auto; }
 th, .legend { position: sticky; top: 0; background: var(--paper); }
-a { color: inherit; }
-.note { color: var(--faint); margin: .3rem 0; }
-.curves { grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)); }
-svg text { font-size: 10px; }
-.run { --line: #8b94a3; }
+.legend { z-index: 1; margin: 0; padding: .5rem 0; }
 .best { font-weight: bold; }
-.key { display: inline-block; width: 1.4rem; margin-right: .4rem; vertical-align: middle;
-  border-top: 2px solid var(--line); }
 .best .key { border-top-width: 5px; }
 .wrong .key { border-top-style: dashed; }
-.legend { display: flex; flex-wrap: wrap; gap: .1rem 1.2rem; padding: .5rem 0; margin: 0 0 .5rem; }
-.run polyline { stroke-width: 1.1; }
-g.other { opacity: .35; }
-.best polyline { stroke-width: 2.6; }
-.wrong polyline { stroke-dasharray: 4 3; }
-body:has(.run:hover) g.run { opacity: var(--chosen, .12); }
+.run polyline { stroke-width: 1.4; }
+.best polyline { stroke-width: 3; }
+.wrong polyline { stroke-dasharray: 5 4; }
+@media (max-width: 30rem) { .legend { position: static; } }
 )";
 
-std::string style_of(const Comparison& comparison) {
-  std::string style(kStyle);
-  for (size_t row = 0; row < comparison.rows.size(); ++row) {
-    if (row < kColours.size()) style += fmt::format(".r{} {{ --line: {}; }}\n", row, kColours.at(row));
-    style += fmt::format("body:has(.r{0}:hover) .r{0} {{ --chosen: 1; }}\n", row);
-  }
-  return style;
-}
-
 std::string classes_of(const Comparison& comparison, size_t row) {
-  return fmt::format("run r{}{}{}{}", row, row < kColours.size() ? "" : " other",
-                     comparison.rows[row].is_best ? " best" : "",
-                     comparison.rows[row].went_wrong ? " wrong" : "");
+  return line_classes(row) + (comparison.rows[row].is_best ? " best" : "") +
+         (comparison.rows[row].went_wrong ? " wrong" : "");
 }
 
 std::string url_of(const std::filesystem::path& path) {
@@ -82,7 +59,7 @@ std::string table(const Comparison& comparison) {
 }
 
 std::string legend(const Comparison& comparison) {
-  const size_t named = std::min(comparison.rows.size(), kColours.size());
+  const size_t named = std::min(comparison.rows.size(), kColouredLines);
   std::string html = "<p class=\"legend\">";
   for (size_t row = 0; row < named; ++row)
     html += fmt::format(R"(<span class="{}">{}</span>)", classes_of(comparison, row),
@@ -92,7 +69,7 @@ std::string legend(const Comparison& comparison) {
   return html + "</p>\n";
 }
 
-std::string figure(const Comparison& comparison, const Curve& curve) {
+std::string overlay(const Comparison& comparison, const Curve& curve) {
   std::vector<ChartLine> lines;
   for (size_t row = comparison.rows.size(); row-- > 0;) {
     const Comparison::Row& run = comparison.rows[row];
@@ -100,31 +77,29 @@ std::string figure(const Comparison& comparison, const Curve& curve) {
       lines.push_back({found->second, run.label, classes_of(comparison, row), !run.went_wrong});
   }
   if (lines.empty()) return "";
-  const auto [svg, cut_off] = overlay_svg(lines, curve.allow_logarithmic);
-  return fmt::format("<figure><figcaption>{}{}</figcaption>{}</figure>\n", curve.title,
-                     cut_off > 0 ? fmt::format(" <small>{} off the scale</small>", cut_off) : "", svg);
+  return figure(curve.title, {.lines = std::move(lines),
+                              .allow_logarithmic = curve.allow_logarithmic,
+                              .cuts_spikes = curve.allow_logarithmic});
 }
 
 }  // namespace
 
 std::string comparison_page(const Comparison& comparison) {
   const size_t runs = comparison.rows.size();
-  std::string html =
-      page_start(fmt::format("Comparison of {} run{}", runs, runs == 1 ? "" : "s"), style_of(comparison));
+  const std::string title = fmt::format("Comparison of {} run{}", runs, runs == 1 ? "" : "s");
+  std::string html = page_start(title, std::string(kStyle) + lines_style(runs)) + "<h1>" + title + "</h1>\n";
   for (const std::string& verdict : comparison.verdicts) html += fmt::format("<p>{}</p>\n", escaped(verdict));
   html += table(comparison);
   for (const std::string& note : comparison.notes)
     html += fmt::format("<p class=\"note\">{}</p>\n", escaped(note));
 
   std::string figures;
-  for (const Curve& curve : known_curves()) figures += figure(comparison, curve);
+  for (const Curve& curve : known_curves()) figures += overlay(comparison, curve);
   if (!figures.empty()) {
     html += fmt::format(
         "<h2>Curves</h2>\n<p class=\"note\">Point at a row, a name or a curve to single out its run. A "
-        "dashed run "
-        "failed, or its loss blew up. A curve of over {} points is drawn as means.</p>\n{}<div "
-        "class=\"curves\">\n{}</div>\n",
-        kMostComparedPoints, legend(comparison), figures);
+        "dashed run failed, or its loss blew up. A curve of over {} points is drawn as means.</p>\n{}{}",
+        kMostComparedPoints, legend(comparison), figure_grid(figures));
   }
   return html + "</html>\n";
 }

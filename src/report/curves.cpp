@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "src/report/metrics_file.h"
@@ -64,6 +65,10 @@ Series read_series(const std::filesystem::path& metrics) {
     }
   });
   return series;
+}
+
+bool is_loss_scaled(const std::vector<ChartPoint>& scales) {
+  return std::ranges::any_of(scales, [](const ChartPoint& point) { return point.value != 1; });
 }
 
 }  // namespace upcast

@@ -24,4 +24,7 @@ using Series = std::map<std::string, std::vector<ChartPoint>>;
 
 Series read_series(const std::filesystem::path& metrics);
 
+// Without fp16 the loss scale is always 1, and is not worth a chart.
+bool is_loss_scaled(const std::vector<ChartPoint>& scales);
+
 }  // namespace upcast

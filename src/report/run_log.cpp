@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <chrono>
+#include <set>
 
 #include "src/report/event_file.h"
+#include "src/report/journal.h"
 #include "src/report/metrics_file.h"
 #include "src/support/log.h"
+#include "src/support/printable.h"
 
 namespace upcast {
 namespace {
@@ -33,6 +36,31 @@ std::string headline(const Metrics& metrics) {
 bool is_detail(std::string_view name) {
   return name.starts_with("f1/") || name.starts_with("logps/") || name.starts_with("log_odds") ||
          name == "rewards/chosen" || name == "rewards/rejected";
+}
+
+// The figures over all the examples, and then only the loss of each evaluation set. A set's figure is known
+// by its name, SET_FIGURE, where there are both a SET_loss and a FIGURE.
+std::string evaluation_line(const EvalRecord& evaluation) {
+  constexpr int kMostSets = 6;
+  std::set<std::string> names = {"loss"};
+  for (const auto& metric : evaluation.extra) names.insert(metric.first);
+  const auto figure_of_set = [&](const std::string& name) -> std::string {
+    for (size_t end = name.find('_'); end != std::string::npos; end = name.find('_', end + 1)) {
+      if (names.contains(name.substr(0, end) + "_loss") && names.contains(name.substr(end + 1)))
+        return name.substr(end + 1);
+    }
+    return "";
+  };
+  std::string line = fmt::format("  eval_loss {:.4f}", evaluation.eval_loss);
+  std::string losses;
+  int sets = 0;
+  for (const auto& [name, value] : evaluation.extra) {
+    const std::string figure = name == "nll_loss" ? "" : figure_of_set(name);
+    const std::string text = fmt::format("  eval_{} {:.4f}", printable_line(name), value);
+    if (figure.empty() && !is_detail(name)) line += text;
+    if (figure == "loss" && ++sets <= kMostSets) losses += text;
+  }
+  return line + losses + (sets > kMostSets ? fmt::format("  and {} more sets", sets - kMostSets) : "");
 }
 
 Json sample_to_json(const Sample& sample) {
@@ -67,6 +95,7 @@ struct RunLog::Sinks {
   // `group` prefixes TensorBoard's tags, as in transformers: train/loss, eval/loss.
   void write(Json record, const Metrics& extra, const std::string& group) {
     for (const auto& [name, value] : extra) record[name] = value;
+    journal_warnings(samples_path.parent_path(), record.at("step"));
     if (!metrics.append(record)) return;  // TensorBoard cannot replace the step's earlier event
     Metrics scalars;
     for (const auto& [name, value] : record.items()) {
@@ -128,12 +157,7 @@ void RunLog::record(const EvalRecord& evaluation) {
   Metrics figures = {{"eval_loss", evaluation.eval_loss}};
   for (const auto& [name, value] : evaluation.extra) figures.emplace_back("eval_" + name, value);
   sinks_->write({{"step", evaluation.step}}, figures, "eval");
-  std::string line;
-  for (const auto& [name, value] : figures) {
-    if (!is_detail(name.substr(std::string_view("eval_").size())))
-      line += fmt::format("  {} {:.4f}", name, value);
-  }
-  info("step {}/{}{}", evaluation.step, sinks_->total_steps, line);
+  info("step {}/{}{}", evaluation.step, sinks_->total_steps, evaluation_line(evaluation));
 }
 
 void RunLog::record(const SamplesRecord& record) {

@@ -1,5 +1,3 @@
-#include "src/report/samples_section.h"
-
 #include <fmt/format.h>
 
 #include <map>
@@ -8,11 +6,13 @@
 
 #include "src/report/markup.h"
 #include "src/report/metrics_file.h"
+#include "src/report/sections.h"
 
 namespace upcast {
 namespace {
 
 constexpr size_t kLatestShown = 3;  // with the first; those between are folded away
+constexpr int kPromptsShown = 4;
 
 // Evaluations in a row that gave the same answer.
 struct Answer {
@@ -90,16 +90,19 @@ std::string answers_column(std::span<const Answer> answers) {
 
 }  // namespace
 
-std::string samples_section(const std::filesystem::path& samples) {
+std::string samples_section(const ReportedRun& run) {
   std::string html;
   int number = 0;
-  for (const auto& [prompt, expected, answers] : read_histories(samples)) {
+  const std::vector<History> histories = read_histories(run.output / kSamplesFileName);
+  for (const auto& [prompt, expected, answers] : histories) {
+    if (number == kPromptsShown)
+      html += fmt::format("<details><summary>More prompts: {}</summary>\n", histories.size() - number);
     html += fmt::format(
         "<section class=\"sample\">\n<div class=\"asked\">{}{}</div>\n<div>{}</div>\n</section>\n",
         passage(fmt::format("Prompt {}", ++number), prompt),
         expected.empty() ? "" : passage("Expected", expected), answers_column(answers));
   }
-  return html.empty() ? "" : "<h2>Samples</h2>\n" + html;
+  return html.empty() ? "" : "<h2>Samples</h2>\n" + html + (number > kPromptsShown ? "</details>\n" : "");
 }
 
 }  // namespace upcast

@@ -1,10 +1,13 @@
 #include "src/run/ending.h"
 
+#include <c10/util/Exception.h>
+
 #include "src/merge/report.h"
 #include "src/objective/objectives.h"
 #include "src/objective/sft.h"
 #include "src/report/html_report.h"
 #include "src/report/metrics_file.h"
+#include "src/report/verdict.h"
 #include "src/run/outputs.h"
 #include "src/support/error.h"
 #include "src/support/log.h"
@@ -21,7 +24,7 @@ std::optional<Progress::Score> score_of_result(const Config& config, const Progr
   return score && score->step == step ? score : std::nullopt;
 }
 
-void print_comparison(const Config& config, const Progress& progress) {
+void print_accuracies(const Config& config, const Progress& progress) {
   const std::optional<Progress::Score> result = score_of_result(config, progress);
   if (!result || result->step == 0) return;
   const auto print_share = [&](const char* metric, const char* action, const char* whole) {
@@ -39,25 +42,6 @@ void print_comparison(const Config& config, const Progress& progress) {
     print_share(config.objective.scores() ? kAccuracy : kPreferenceAccuracy,
                 "gives the chosen answer the higher reward in", "pairs");
   }
-  std::string line =
-      fmt::format("The result is step {}, with the evaluation loss {:.4f}", result->step, result->loss);
-  if (const auto& first = progress.first_evaluation) {
-    line += fmt::format(", {} than the {:.4f} at the start",
-                        result->loss < first->loss   ? "better"
-                        : result->loss > first->loss ? "worse"
-                                                     : "no better",
-                        first->loss);
-  }
-  // There may be no best step, if the run resumed from a checkpoint without having
-  // the best step's checkpoint.
-  if (const auto& best = progress.best_evaluation; best && best->step == result->step) {
-    line += ". It is the best step";
-  } else if (best) {
-    line += fmt::format(
-        ". It is worse than the best step, {}, with {:.4f}: checkpoint.result=best takes that one",
-        best->step, best->loss);
-  }
-  info("{}", line);
 }
 
 }  // namespace
@@ -110,9 +94,21 @@ void write_report(const fs::path& output) {
   for (const Output& found : outputs_of(output)) {
     const fs::path folder = found.folder.parent_path() == output ? found.folder.filename() : found.folder;
     rows.push_back({folder.string(), describe(found, result),
-                    found.kind == OutputKind::merge ? found.folder / kMergeReportFile : ""});
+                    found.kind == OutputKind::merge ? found.folder / kMergeReportFile : "",
+                    result && found.origin.same_training(*result)});
   }
   write_own_file(output, kReportFile, html_report(output, rows));
+}
+
+void report_early_end(const fs::path& output, const std::exception& error) {
+  try {
+    const auto* of_torch = dynamic_cast<const c10::Error*>(&error);
+    if (dynamic_cast<const StoppedError*>(&error) == nullptr)
+      journal_failure(output, of_torch != nullptr ? of_torch->what_without_backtrace() : error.what());
+    write_report(output);
+  } catch (const std::exception& second) {  // on a full disk, say. The first error is the one to end with
+    warn("{} could not be written: {}", kReportFile, second.what());
+  }
 }
 
 void print_stale_outputs(const fs::path& output) {
@@ -131,15 +127,21 @@ void print_ending(const Config& config, const Outcome& outcome) {
     return;
   }
 
-  print_comparison(config, progress);
+  print_accuracies(config, progress);
+  const Verdict verdict = judge(ReportedRun(config.output));
   if (outcome.ending == Ending::paused) {
-    info("Stopped at step {} of {} for train.stop_after_steps, with a checkpoint", progress.step, total);
-  } else if (progress.stopped_early(config)) {
-    info("Stopped early at step {}: the best evaluation was at step {}", progress.step,
-         progress.best_evaluation->step);
-  } else {
-    info("Finished {} steps", progress.step);
+    if (!verdict.explanation.empty()) info("{}", verdict.explanation);
+    info("Stopped at step {} of {} for train.stop_after_steps, with a checkpoint. {} {}", progress.step,
+         total, verdict.advice, verdict.command);
+    return;
   }
+  info("{}. The report is {}",
+       progress.stopped_early(config) ? fmt::format("Stopped early at step {}", progress.step)
+                                      : fmt::format("Finished {} steps", progress.step),
+       (config.output / kReportFile).string());
+  info("{}. {}", verdict.headline, verdict.explanation);
+  if (!verdict.advice.empty())
+    info("{}{}{}", verdict.advice, verdict.command.empty() ? "" : " ", verdict.command);
 }
 
 NumericalError diverged_error(const Progress& progress) {

@@ -17,10 +17,13 @@ void write_summary(const Config& config, const Outcome& outcome, bool outputs_wr
 // Does nothing unless `output` holds a run that can be written to.
 void write_report(const fs::path& output);
 
+// Records the error that ends a launch, unless it is a request to stop, and writes the report. Never throws.
+void report_early_end(const fs::path& output, const std::exception& error);
+
 // Names each output that no longer holds the run's result.
 void print_stale_outputs(const fs::path& output);
 
-// How the run ended, and how its result compares with its start and its best step.
+// How the run ended, and the verdict that its report has.
 void print_ending(const Config& config, const Outcome& outcome);
 
 // Replaces print_ending() for a run that diverged. Any rank may call it.

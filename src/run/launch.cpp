@@ -5,6 +5,7 @@
 #include "src/checkpoint/manifest.h"
 #include "src/engine/precision.h"
 #include "src/objective/objectives.h"
+#include "src/report/journal.h"
 #include "src/run/ending.h"
 #include "src/run/plan_changes.h"
 #include "src/run/rehearsal.h"
@@ -88,6 +89,9 @@ void begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& sta
     write_own_file(config.output, kConfigFile, config_yaml(config));
     if (start.checkpoint)
       go_back_to(config.output, start.checkpoint->folder(), progress.step, branch_name(config));
+    begin_journal(config.output, progress.step);
+    // If this launch is killed, the page must not give the verdict of the one before.
+    if (fs::exists(config.output / kReportFile)) write_report(config.output);
     return "";
   });
   const std::optional<Progress::Score>& best = progress.best_evaluation;
@@ -104,8 +108,8 @@ void begin_launch(dist::Job& job, const Config& config, const ChosenAdapter& sta
 void report_failure_of(const dist::Job& job, const Config& config, const std::function<void()>& work) {
   try {
     work();
-  } catch (const NumericalError&) {
-    if (job.rank() == 0) write_report(config.output);
+  } catch (const std::exception& error) {
+    if (job.rank() == 0) report_early_end(config.output, error);
     throw;
   }
 }
@@ -230,6 +234,8 @@ void Launch::train(Engine& engine, const TrainingPlan& plan, Trace* trace) {
                     [&] { outcome_ = upcast::train(engine, *training_, plan, trace, lease_); });
   dist::on_rank_zero(job_, "writing the summary", [&] {
     if (config_.train.trace) write_own_file(config_.output, kTraceFile, outcome_.trace);
+    journal_warnings(config_.output, outcome_.progress.step);
+    if (outcome_.has_diverged()) journal_failure(config_.output, diverged_error(outcome_.progress).what());
     write_summary(config_, outcome_, /*outputs_written=*/false);
     return "";
   });

@@ -6,6 +6,7 @@
 #include "dist/together.h"
 #include "src/checkpoint/manifest.h"
 #include "src/config/settings.h"
+#include "src/report/journal.h"
 #include "src/report/metrics_file.h"
 #include "src/run/migrate.h"
 #include "src/support/error.h"
@@ -170,14 +171,15 @@ bool is_own_checkpoint(const fs::path& output, const fs::path& checkpoint) {
 }
 
 void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step, const std::string& branch) {
-  constexpr std::array kHistories = {kMetricsFileName, kSamplesFileName};
+  constexpr std::array kHistories = {kMetricsFileName, kSamplesFileName, kJournalFile};
   const bool is_own = is_own_checkpoint(output, checkpoint);
   const std::vector<ListedCheckpoint> listed = list_checkpoints(output);
   for (const auto& [later, folder] : std::views::reverse(listed)) {
     if (is_own && later <= step) break;
     const fs::path place = set_checkpoint_aside(folder);
     for (const char* name : kHistories) {
-      if (fs::exists(output / name) && !fs::exists(place / name)) copy_contents(output / name, place / name);
+      const fs::path copy = place / fs::path(name).filename();
+      if (fs::exists(output / name) && !fs::exists(copy)) copy_contents(output / name, copy);
     }
     info("The run goes back to step {}, so the checkpoint of step {} is now in {}", step, later,
          place.string());
@@ -188,7 +190,7 @@ void go_back_to(const fs::path& output, const fs::path& checkpoint, int64_t step
     const bool in_run =
         run != real_path(output) && is_own_checkpoint(run, checkpoint) && fs::exists(run / kMetricsFileName);
     for (const char* name : kHistories) {
-      const fs::path history = (in_run ? run : checkpoint) / name;
+      const fs::path history = in_run ? run / name : checkpoint / fs::path(name).filename();
       if (listed.empty() && fs::exists(output / name)) set_aside(output / name, "kept");
       if (fs::exists(history) || fs::exists(output / name))
         write_file_atomically(output / name, fs::exists(history) ? read_file(history, int64_t{1} << 34) : "");

@@ -104,9 +104,7 @@ void note_training_loss(Standing& run, const std::vector<ChartPoint>& losses) {
 }
 
 Series curves_of(Series& series) {
-  // Without fp16 the loss scale is always 1.
-  if (std::ranges::all_of(series["loss_scale"], [](const ChartPoint& point) { return point.value == 1; }))
-    series["loss_scale"].clear();
+  if (!is_loss_scaled(series["loss_scale"])) series["loss_scale"].clear();
   Series curves;
   for (const Curve& curve : known_curves())
     curves[curve.field] = thinned(series[curve.field], kMostComparedPoints);

@@ -13,6 +13,7 @@
 #include <mutex>
 
 #include "src/support/printable.h"
+#include "src/support/warnings.h"
 
 namespace upcast {
 namespace {
@@ -20,7 +21,11 @@ namespace {
 std::atomic<bool> enabled = true;
 std::mutex status_mutex;
 std::string status;
-std::string line_start;  // under status_mutex too
+std::string current_label;  // under status_mutex too
+
+std::string line_start() {
+  return current_label.empty() ? "" : fmt::format("[{}] ", current_label);
+}
 
 // The cursor rests at the start of the status line, so that output from elsewhere overwrites it.
 void write_above_status(std::string_view lines, std::string_view next_status) {
@@ -52,13 +57,14 @@ void set_log_rank(int rank) {
 
 void set_log_label(std::string_view label) {
   const std::lock_guard lock(status_mutex);
-  line_start = label.empty() ? "" : fmt::format("[{}] ", label);
+  current_label = label;
 }
 
 void log_line(std::string_view prefix, std::string_view text) {
   if (!enabled) return;
   const std::lock_guard lock(status_mutex);
-  write_above_status(printable(fmt::format("{}{}{}\n", prefix, line_start, text)), status);
+  if (prefix == "warning: ") keep_warning(current_label, text);
+  write_above_status(printable(fmt::format("{}{}{}\n", prefix, line_start(), text)), status);
 }
 
 int terminal_columns() {
@@ -71,7 +77,7 @@ void show_status(std::string_view text) {
   const int columns = enabled ? terminal_columns() : 0;
   if (columns == 0) return;
   const std::lock_guard lock(status_mutex);
-  std::string line = printable_line(text.empty() ? "" : line_start + std::string(text));
+  std::string line = printable_line(text.empty() ? "" : line_start() + std::string(text));
   line = line.substr(0, columns - 1);  // a line that wraps cannot be erased
   write_above_status("", line);
   status = std::move(line);

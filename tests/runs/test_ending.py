@@ -64,7 +64,8 @@ def test_a_diverged_run_writes_nothing_from_its_last_step(diverging, evaluates):
         assert "checkpoint.from" in job.run(verb, status=3).stderr
     assert not job.adapter.exists()
     assert not job.merged.exists()
-    assert (job.output / "report.html").exists()
+    assert "<strong>Diverged" in (job.output / "report.html").read_text()
+    assert "<pre>the run diverged: " in (job.output / "report.html").read_text()
     job.run("export", {"checkpoint.from": 2})
 
 

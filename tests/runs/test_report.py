@@ -1,6 +1,8 @@
 """Watching a run: TensorBoard reads its events, a browser its page, and a terminal gets a bar."""
 
 import contextlib
+import html
+import json
 import os
 import pty
 import re
@@ -8,7 +10,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness.launch import ENVIRONMENT, MPIRUN, PROGRAM, ROOT, TIMEOUT_SECONDS
+from harness.launch import ENVIRONMENT, MPIRUN, PROGRAM, ROOT, TIMEOUT_SECONDS, run
 from harness.requirements import require_module, require_program
 
 MARKUP = "<img src=x>&amp;"
@@ -42,15 +44,50 @@ def test_tensorboard_shows_each_step_once_across_a_resume(resumed):
     assert curve("eval/loss") == list(resumed.eval_losses().items())
 
 
-def test_a_browser_finds_curves_and_tables_and_no_element_made_of_the_users_text(resumed, tmp_path):
+# The pages allow no script, so another page holds one in a frame, and measures it.
+MEASURE = """<iframe src="{url}" width="375" height="700"></iframe><output></output><script>
+onload = () => {{
+  const page = frames[0].document, all = selector => [...page.querySelectorAll(selector)];
+  all("details").forEach(details => details.open = true);
+  const labels = all("svg text").map(text => text.getBoundingClientRect());
+  document.querySelector("output").textContent = JSON.stringify({{
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    smallest_label: Math.min(...labels.map(box => box.height)),
+    leftmost_label: Math.min(...labels.map(box => box.left)),
+    foreign: all("img, script, link, iframe").length,
+    headings: all("h2").map(heading => heading.textContent),
+    loss_chart: all(".loss g > title").map(title => title.textContent),
+    opening: page.body.innerText.slice(0, 500)}});
+}};
+</script>"""
+
+
+def on_a_phone(page, folder):
+    frame = folder / "frame.html"
+    frame.write_text(MEASURE.format(url=page.as_uri()))
     options = ["--headless", "--no-sandbox", "--disable-background-networking", "--disable-component-update"]
-    command = [require_program("chromium"), *options, f"--user-data-dir={tmp_path}", "--dump-dom"]
-    url = (resumed.output / "report.html").as_uri()
-    page = subprocess.run([*command, url], capture_output=True, text=True, timeout=TIMEOUT_SECONDS).stdout
-    assert "<h1>&lt;img src=x&gt;&amp;amp;</h1>" in page
-    assert not re.search(r"<(img|script|link|iframe)\b", page)
-    assert page.count("<polyline") == 7
-    assert re.findall("<h2>(.*?)</h2>", page) == ["Curves", "Precision", "Merge", "Config"]
+    options += ["--allow-file-access-from-files", f"--user-data-dir={folder}", "--dump-dom"]
+    command = [require_program("chromium"), *options, frame.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS).stdout
+    seen = json.loads(html.unescape(re.search("<output>(.*?)</output>", dom)[1]))
+    assert (seen["overflow"], seen["foreign"]) == (0, 0)
+    assert seen["smallest_label"] >= 12
+    assert seen["leftmost_label"] >= 0
+    return seen
+
+
+def test_the_report_fits_a_phone_and_makes_no_element_of_the_users_text(resumed, tmp_path):
+    seen = on_a_phone(resumed.output / "report.html", tmp_path)
+    assert seen["opening"].startswith(resumed.settings["model.path"].name + "\n")
+    assert f"on train.jsonl, with LoRA of rank 16. Run: {MARKUP}" in seen["opening"]
+    assert seen["headings"] == ["Loss", "Outputs", "Other figures"]
+    best = f"best: step {resumed.summary()['best_step']}"
+    assert seen["loss_chart"] == ["the base", best, "resumed at step 2", "training", "evaluation"]
+
+
+def test_a_comparison_fits_a_phone(resumed, tmp_path):
+    run("compare", resumed.output, "--output", tmp_path / "compare.html", ranks=None)
+    assert MARKUP in on_a_phone(tmp_path / "compare.html", tmp_path)["opening"]
 
 
 def test_a_log_gets_one_plain_line_a_step(resumed):

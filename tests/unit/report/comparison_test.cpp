@@ -64,8 +64,13 @@ TEST(Comparison, ASweepsEndShowsAMemberThatNeverStartedAndKeepsAFileInItsWay) {
   EXPECT_EQ(std::distance(fs::directory_iterator(sweep.path()), {}), 2);
 }
 
+DrawnChart overlay(const std::vector<ChartLine>& lines) {
+  return draw({.lines = lines, .allow_logarithmic = true, .cuts_spikes = true}, "");
+}
+
 TEST(Overlay, ThinningKeepsTheStartAndAveragesTheRest) {
-  const std::vector<ChartPoint> points = thinned({{0, 9}, {1, 1}, {2, 3}, {3, 4}, {4, 8}}, 3);
+  const std::vector<ChartPoint> points =
+      thinned(std::vector<ChartPoint>{{0, 9}, {1, 1}, {2, 3}, {3, 4}, {4, 8}}, 3);
   std::string text;
   for (const auto& [step, value] : points) text += fmt::format("{:g}:{:g} ", step, value);
   EXPECT_EQ(text, "0:9 1.5:2 3.5:6 ");
@@ -75,15 +80,15 @@ TEST(Overlay, NeitherARunThatWentWrongNorASpikeSetsTheScale) {
   ChartLine spiking{falling(100)};
   spiking.points[50].value = 500;
   const ChartLine wrong{.points = {{1, 3}, {2, 1e300}}, .sets_scale = false};
-  const auto [svg, cut_off] = overlay_svg({{falling(100)}, spiking, wrong}, true);
+  const auto [svg, cut_off] = overlay({{falling(100)}, spiking, wrong});
   EXPECT_EQ(cut_off, 2);
-  EXPECT_THAT(svg, AllOf(HasSubstr(R"(y="14.0" text-anchor="end">3<)"), HasSubstr(",-10000.0 ")));
-  EXPECT_EQ(overlay_svg({wrong}, true).lines_cut_off, 0);
+  EXPECT_THAT(svg, AllOf(HasSubstr(R"(y="0.0%" dy="4" text-anchor="end">3<)"), HasSubstr(",-10000.0 ")));
+  EXPECT_EQ(overlay({wrong}).lines_cut_off, 0);
 }
 
 TEST(Overlay, ValuesThatALogarithmicAxisLacksHaveFiniteCoordinates) {
   const ChartLine wrong{.points = {{1, 0}, {2, -1}}, .sets_scale = false};
-  EXPECT_THAT(overlay_svg({{{{1, 1}, {2, 1e-6}}}, wrong}, true).svg,
+  EXPECT_THAT(overlay({{{{1, 1}, {2, 1e-6}}}, wrong}).html,
               AllOf(HasSubstr("log scale"), Not(HasSubstr("nan")), Not(HasSubstr("inf"))));
 }
 

@@ -79,21 +79,20 @@ TEST_F(Report, AStepIsEvaluatedOnce) {
 
 TEST_F(Report, ThePageEscapesWhatFilesSay) {
   train(0, 2, 1.5);
-  write_file(scratch / "config.yaml", "note: </pre><b>");
+  write_file(scratch / "config.yaml", "note: </pre><u>");
   write_file(scratch / "summary.json",
-             R"({"<b>": "<b>", "precision": [{"part": "<b>", "dtype": "bf16", "bytes_per_rank": 2048}]})");
+             R"({"<u>": "<u>", "precision": [{"part": "<u>", "dtype": "bf16", "bytes_per_rank": 2048}]})");
   write_file(scratch / "merge.json",
-             R"({"warnings": ["<b>"], "tensors": [{"name": "<b>", "delta_kept": null}]})");
-  EXPECT_THAT(html_report(scratch.path(), {{"<b>", "<b>", scratch / "merge.json"}}),
-              AllOf(Not(HasSubstr("<b>")), HasSubstr("&#60;/pre&#62;"), HasSubstr("2.0 KiB"),
-                    HasSubstr("Evaluation loss"), HasSubstr("1 of 1 tensors")));
+             R"({"warnings": ["<u>"], "tensors": [{"name": "<u>", "delta_kept": null}]})");
+  EXPECT_THAT(html_report(scratch.path(), {{"<u>", "<u>", scratch / "merge.json"}}),
+              AllOf(Not(HasSubstr("<u>")), HasSubstr("&#60;/pre&#62;"), HasSubstr("2.0 KiB"),
+                    HasSubstr("Training and evaluation loss"), HasSubstr("1 of 1 tensors")));
 }
 
 TEST_F(Report, ThePageNeedsNoFileAndNoFiniteValue) {
   EXPECT_THAT(html_report(scratch.path()), HasSubstr("</html>"));
   train(0, 2, NAN);
-  EXPECT_THAT(html_report(scratch.path()),
-              AllOf(HasSubstr("Gradient norm"), Not(HasSubstr("Training loss"))));
+  EXPECT_THAT(html_report(scratch.path()), AllOf(HasSubstr("Gradient norm"), Not(HasSubstr("<h2>Loss"))));
 }
 
 TEST_F(Report, AnObjectivesFiguresGetChartsAndItsAccuracyAndMarginAProgressLine) {
@@ -145,21 +144,25 @@ TEST_F(Report, ThePageJoinsEqualAnswersAndFoldsTheMiddleOnes) {
                     HasSubstr("Step 21, did not stop</small><p dir=\"auto\">7 8<")));
 }
 
+std::string chart_of(const std::vector<ChartPoint>& points) {
+  return draw({.lines = {{points}}, .allow_logarithmic = true}, "").html;
+}
+
 TEST(Chart, FlatAndExtremeCurvesHaveFiniteCoordinates) {
   using Points = std::vector<ChartPoint>;
   for (const Points& points : {Points{{0, 0}}, Points{{7, 3}}, Points{{1, 65536}, {2, 65536}},
                                Points{{1, -2}, {2, -2}}, Points{{1, 1e-30}, {1e6, 1e30}}}) {
-    EXPECT_THAT(chart_svg(points, true),
-                AllOf(HasSubstr("<circle"), Not(HasSubstr("nan")), Not(HasSubstr("inf"))));
+    EXPECT_THAT(chart_of(points),
+                AllOf(HasSubstr(R"(class="dot")"), Not(HasSubstr("nan")), Not(HasSubstr("inf"))));
   }
 }
 
 TEST(Chart, ALongCurveStaysSmallAndKeepsItsSpike) {
   std::vector<ChartPoint> points;
   for (int step = 1; step <= 100'000; ++step) points.push_back({1.0 * step, step == 777 ? 100.0 : 1.0});
-  const std::string svg = chart_svg(points, true);
+  const std::string svg = chart_of(points);
   EXPECT_LT(svg.size(), 20'000);
-  EXPECT_THAT(svg, AllOf(HasSubstr(">100</text>"), HasSubstr(",10.0 ")));  // the band reaches the top
+  EXPECT_THAT(svg, AllOf(HasSubstr(">100</text>"), HasSubstr(",0.0 ")));  // the band reaches the top
 }
 
 }  // namespace
