@@ -13,6 +13,16 @@ std::string resumes_text(const std::set<int64_t>& steps) {
   return fmt::format("resumed at step{} {}", steps.size() == 1 ? "" : "s", fmt::join(steps, ", "));
 }
 
+// A run that failed has no summary to name its best step.
+std::optional<ChartPoint> best_of(const ReportedRun& run) {
+  std::optional<ChartPoint> best;
+  for (const ChartPoint& point : run.curve("eval_loss")) {
+    const bool is_lowest = point.step > 0 && (!best || point.value < best->value);
+    if (run.summary.empty() ? is_lowest : run.figure("best_step") == point.step) best = point;
+  }
+  return best;
+}
+
 }  // namespace
 
 std::string loss_section(const ReportedRun& run) {
@@ -32,15 +42,15 @@ std::string loss_section(const ReportedRun& run) {
   }
   if (chart.lines.empty()) return "";
 
-  if (const std::optional<double> start = run.figure("start_eval_loss")) {
+  const std::optional<double> start =
+      run.summary.empty() ? value_at(run.curve("eval_loss"), 0) : run.figure("start_eval_loss");
+  if (start) {
     chart.marks.push_back({std::nullopt, start, run.baseline(), "start"});
     explain("start", run.baseline());
   }
-  const std::optional<double> best_step = run.figure("best_step");
-  if (const auto best =
-          best_step ? value_at(run.curve("eval_loss"), static_cast<int64_t>(*best_step)) : std::nullopt) {
-    const std::string text = fmt::format("best: step {:.0f}", *best_step);
-    chart.marks.push_back({best_step, best, text, "best-step"});
+  if (const std::optional<ChartPoint> best = best_of(run); best && (!start || best->value < *start)) {
+    const std::string text = fmt::format("best: step {:.0f}", best->step);
+    chart.marks.push_back({best->step, best->value, text, "best-step"});
     explain("best-step", text);
   }
   for (const int64_t step : run.journal.resumes)

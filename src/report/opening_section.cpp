@@ -10,7 +10,7 @@
 namespace upcast {
 namespace {
 
-// A folder is known by its name, and one in the Hub's cache by its id.
+// A folder is known by the end of its path, such as "run/merged", and one in the Hub's cache by its id.
 std::string model_name(const fs::path& path) {
   if (!path.is_absolute()) return path.string();
   constexpr std::string_view kCached = "models--";
@@ -20,8 +20,7 @@ std::string model_name(const fs::path& path) {
     const size_t slash = id.find("--");
     return slash == std::string::npos ? id : id.replace(slash, 2, "/");
   }
-  const bool is_merge = path.filename() == "merged";
-  return (is_merge ? path.parent_path().filename() / path.filename() : path.filename()).string();
+  return (path.parent_path().filename() / path.filename()).string();
 }
 
 std::string adapter_words(const AdapterConfig& adapter) {

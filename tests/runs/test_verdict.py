@@ -66,6 +66,7 @@ def test_a_run_that_ends_worse_is_no_success(tmp_path):
     assert report.tone == "bad"
     assert report.headline.startswith("Worse than the base")
     assert "best step" not in report.verdict
+    assert "best: step" not in report.page
     assert_agree(result, report)
 
 
@@ -94,12 +95,13 @@ def test_without_evaluation_data_it_cannot_tell(tmp_path):
 
 def test_a_failure_is_shown_until_another_launch_gets_past_it(tmp_path):
     job = small_runs.make_job(tmp_path)
-    job.run("train", {"train.stop_after_steps": 2})
+    job.run("train", {"train.stop_after_steps": 2, "train.eval_every": 2})
     failed = job.allowing({RATE: 1e20}, {"checkpoint.every_steps": 100}, status=3)
     job.run("export")  # which writes the page again
     report = Report(job)
     assert (report.tone, report.headline) == ("bad", f"Failed after step {job.column('step')[-1]}")
     assert RATE in report.error
+    assert "<title>best: step 2</title>" in report.page
     assert report.error.strip() in failed.stderr
     job.allowing({RATE: 0.005})
     assert (Report(job).tone, Report(job).error) == ("good", "")
