@@ -28,12 +28,13 @@ bool write_json_schema_beside(const fs::path& config_file) {
   constexpr int64_t kLargest = 16 << 20;
   const fs::path path = config_file.parent_path() / kJsonSchemaFile;
   const bool is_free = !fs::exists(fs::symlink_status(path)) && path != config_file;
-  if (!is_free && !(fs::is_regular_file(path) && fs::file_size(path) <= kLargest &&
-                    is_json_schema_of_upcast(read_file(path, kLargest)))) {
+  const bool is_readable = fs::is_regular_file(path) && fs::file_size(path) <= kLargest;
+  const std::string old = is_readable ? read_file(path, kLargest) : "";
+  if (!is_free && !is_json_schema_of_upcast(old)) {
     warn("{} is not Upcast's JSON Schema, so it stays, and the config does not name it", path.string());
     return false;
   }
-  write_file_atomically(path, json_schema_text());
+  if (const std::string text = json_schema_text(); text != old) write_file_atomically(path, text);
   return true;
 }
 

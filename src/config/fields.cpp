@@ -153,28 +153,29 @@ std::optional<NewToken> new_token(const Given& given) {
   return entry.token.empty() ? std::nullopt : std::optional(entry);
 }
 
+Field map_field(Json shape, std::string type, Field::Get get, Field::Set set) {
+  Field field = shaped(std::move(shape), std::move(type), std::move(get), std::move(set));
+  field.is_map = true;
+  return field;
+}
+
 template <class T, class Read>
 Field pattern(std::vector<std::pair<std::string, T>>& value, const std::string& of, const Json& each,
               Read read) {
-  return shaped(shapes::map_of(each), {.type = "a map from regular expressions to " + of,
-                                       .get =
-                                           [&] {
-                                             Json::object_t map;
-                                             for (const auto& [key, number] : value)
-                                               map.emplace_back(key, number_json(number));
-                                             return Json(std::move(map));
-                                           },
-                                       .set =
-                                           [&value, read](const Given& given) {
-                                             value.clear();
-                                             if (given.node.kind != Kind::map) return false;
-                                             return std::ranges::all_of(
-                                                 given.node.items, [&](const YamlNode& item) {
-                                                   return assign(value.emplace_back(item.key, T{}).second,
-                                                                 read(Given{item, given.base}));
-                                                 });
-                                           },
-                                       .is_map = true});
+  return map_field(
+      shapes::map_of(each), "a map from regular expressions to " + of,
+      [&] {
+        Json::object_t map;
+        for (const auto& [key, number] : value) map.emplace_back(key, number_json(number));
+        return Json(std::move(map));
+      },
+      [&value, read](const Given& given) {
+        value.clear();
+        if (given.node.kind != Kind::map) return false;
+        return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+          return assign(value.emplace_back(item.key, T{}).second, read(Given{item, given.base}));
+        });
+      });
 }
 
 template <class Enum>
@@ -185,14 +186,15 @@ Field choices(std::vector<Enum>& value) {
     if (found == words.end()) return std::nullopt;
     return static_cast<Enum>(found - words.begin());
   };
-  return shaped(shapes::one_or_list_of(shapes::words(words)),
-                {fmt::format("one or a list of {}", fmt::join(words, ", ")),
-                 [&] {
-                   Json names = Json::array();
-                   for (const Enum item : value) names.push_back(choice_name(item));
-                   return names;
-                 },
-                 [&value, read](const Given& given) { return assign_list(value, given, read); }, words});
+  return shaped(
+      shapes::one_or_list_of(shapes::words(words)),
+      fmt::format("one or a list of {}", fmt::join(words, ", ")),
+      [&] {
+        Json names = Json::array();
+        for (const Enum item : value) names.push_back(choice_name(item));
+        return names;
+      },
+      [&value, read](const Given& given) { return assign_list(value, given, read); }, words);
 }
 
 }  // namespace
@@ -244,53 +246,58 @@ std::vector<Given> Given::items() const {
 
 namespace fields {
 
-Field shaped(Json shape, Field field) {
-  field.shape = std::move(shape);
-  return field;
+Field shaped(Json shape, std::string type, Field::Get get, Field::Set set, std::vector<std::string> words) {
+  return {.type = std::move(type),
+          .get = std::move(get),
+          .set = std::move(set),
+          .words = std::move(words),
+          .shape = std::move(shape)};
 }
 
 Field boolean(bool& value) {
-  return shaped(shapes::boolean(), {"true or false", [&] { return Json(value); },
-                                    [&](const Given& given) { return assign(value, given.boolean()); }});
+  return shaped(
+      shapes::boolean(), "true or false", [&] { return Json(value); },
+      [&](const Given& given) { return assign(value, given.boolean()); });
 }
 
 Field boolean_or_auto(std::optional<bool>& value) {
   return shaped(
-      shapes::any_of({shapes::words({"auto"}), shapes::boolean()}),
-      {"auto, true or false", [&] { return value ? Json(*value) : Json("auto"); },
-       [&](const Given& given) { return (value = given.boolean()).has_value() || given.is("auto"); }});
+      shapes::any_of({shapes::words({"auto"}), shapes::boolean()}), "auto, true or false",
+      [&] { return value ? Json(*value) : Json("auto"); },
+      [&](const Given& given) { return (value = given.boolean()).has_value() || given.is("auto"); });
 }
 
 Field integer(int64_t& value, int64_t minimum, int64_t maximum) {
   const bool is_bounded = maximum < std::numeric_limits<int32_t>::max();
-  return shaped(shapes::integer(minimum, maximum),
-                {is_bounded ? fmt::format("a whole number from {} to {}", minimum, maximum)
-                            : fmt::format("a whole number, {} or more", minimum),
-                 [&] { return Json(value); },
-                 [=, &value](const Given& given) { return assign(value, given.integer(minimum, maximum)); }});
+  return shaped(
+      shapes::integer(minimum, maximum),
+      is_bounded ? fmt::format("a whole number from {} to {}", minimum, maximum)
+                 : fmt::format("a whole number, {} or more", minimum),
+      [&] { return Json(value); },
+      [=, &value](const Given& given) { return assign(value, given.integer(minimum, maximum)); });
 }
 
 Field count(std::optional<int64_t>& value, const std::string& word) {
   return shaped(
       word.empty() ? shapes::integer(1) : shapes::any_of({shapes::words({word}), shapes::integer(1)}),
-      {word + (word.empty() ? "" : ", or ") + "a whole number, 1 or more",
-       [=, &value] { return value          ? Json(*value)
-                            : word.empty() ? Json()
-                                           : Json(word); },
-       [=, &value](const Given& given) { return (value = given.integer(1)) || given.is(word); }});
+      word + (word.empty() ? "" : ", or ") + "a whole number, 1 or more",
+      [=, &value] { return value          ? Json(*value)
+                           : word.empty() ? Json()
+                                          : Json(word); },
+      [=, &value](const Given& given) { return (value = given.integer(1)) || given.is(word); });
 }
 
 Field number(double& value, Range range) {
   constexpr const char* kTypes[] = {"a number, 0 or more", "a number above 0", "a number from 0 to below 1"};
-  return shaped(shape_of(range),
-                {kTypes[static_cast<int>(range)], [&] { return number_json(value); },
-                 [=, &value](const Given& given) { return assign(value, in_range(given, range)); }});
+  return shaped(
+      shape_of(range), kTypes[static_cast<int>(range)], [&] { return number_json(value); },
+      [=, &value](const Given& given) { return assign(value, in_range(given, range)); });
 }
 
 Field numbers(std::vector<double>& value) {
-  return shaped(shapes::one_or_list_of(shapes::number()),
-                {"a list of numbers", [&] { return Json(value); },
-                 [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::number)); }});
+  return shaped(
+      shapes::one_or_list_of(shapes::number()), "a list of numbers", [&] { return Json(value); },
+      [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::number)); });
 }
 
 Field steps(double& value, Range range) {
@@ -325,29 +332,32 @@ Field limit(double& value) {
 Field betas(std::pair<double, double>& value) {
   Json two = shapes::list_of(shape_of(Range::below_one));
   two.update({{"minItems", 2}, {"maxItems", 2}});
-  return shaped(two, {"a list of two numbers from 0 to below 1",
-                      [&] { return Json::array({value.first, value.second}); },
-                      [&](const Given& given) {
-                        const auto items = given.items();
-                        return items.size() == 2 &&
-                               assign(value.first, in_range(items[0], Range::below_one)) &&
-                               assign(value.second, in_range(items[1], Range::below_one));
-                      }});
+  return shaped(
+      two, "a list of two numbers from 0 to below 1",
+      [&] { return Json::array({value.first, value.second}); },
+      [&](const Given& given) {
+        const auto items = given.items();
+        return items.size() == 2 && assign(value.first, in_range(items[0], Range::below_one)) &&
+               assign(value.second, in_range(items[1], Range::below_one));
+      });
 }
 
 Field duration(milliseconds& value) {
-  return shaped(duration_shape(), {kDurationType, [&] { return duration_json(value); },
-                                   [&](const Given& given) { return assign(value, parse_duration(given)); }});
+  return shaped(
+      duration_shape(), kDurationType, [&] { return duration_json(value); },
+      [&](const Given& given) { return assign(value, parse_duration(given)); });
 }
 
 Field duration(std::optional<milliseconds>& value) {
-  return shaped(duration_shape(), {kDurationType, [&] { return value ? duration_json(*value) : Json(); },
-                                   [&](const Given& given) { return assign(value, parse_duration(given)); }});
+  return shaped(
+      duration_shape(), kDurationType, [&] { return value ? duration_json(*value) : Json(); },
+      [&](const Given& given) { return assign(value, parse_duration(given)); });
 }
 
 Field text(std::string& value) {
-  return shaped(shapes::text(), {"text", [&] { return Json(value); },
-                                 [&](const Given& given) { return assign(value, given.text()); }});
+  return shaped(
+      shapes::text(), "text", [&] { return Json(value); },
+      [&](const Given& given) { return assign(value, given.text()); });
 }
 
 Field optional_text(std::string& value) {
@@ -358,91 +368,91 @@ Field optional_text(std::string& value) {
 
 Field tokens(std::vector<NewToken>& value) {
   const Json entry = shapes::record({{"token", shapes::label()}, {"like", shapes::label()}}, "token");
-  return shaped(shapes::one_or_list_of(shapes::any_of({shapes::label(), entry})),
-                {"a list of tokens, each a text or {token: TEXT, like: TEXT}",
-                 [&] {
-                   Json list = Json::array();
-                   for (const auto& [token, like] : value)
-                     list.push_back(like.empty() ? Json(token) : Json{{"token", token}, {"like", like}});
-                   return list;
-                 },
-                 [&](const Given& given) { return assign_list(value, given, new_token); }});
+  return shaped(
+      shapes::one_or_list_of(shapes::any_of({shapes::label(), entry})),
+      "a list of tokens, each a text or {token: TEXT, like: TEXT}",
+      [&] {
+        Json list = Json::array();
+        for (const auto& [token, like] : value)
+          list.push_back(like.empty() ? Json(token) : Json{{"token", token}, {"like", like}});
+        return list;
+      },
+      [&](const Given& given) { return assign_list(value, given, new_token); });
 }
 
 Field texts(std::vector<std::string>& value) {
-  return shaped(shapes::one_or_list_of(shapes::label()),
-                {"a list of texts", [&] { return Json(value); },
-                 [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::text)); }});
+  return shaped(
+      shapes::one_or_list_of(shapes::label()), "a list of texts", [&] { return Json(value); },
+      [&](const Given& given) { return assign_list(value, given, std::mem_fn(&Given::text)); });
 }
 
 Field name_set(std::vector<std::string>& value) {
-  return shaped(shapes::one_or_list_of(shapes::text()), {"a list of names", [&] { return Json(value); },
-                                                         [&](const Given& given) {
-                                                           const bool valid = texts(value).set(given);
-                                                           make_set(value);
-                                                           return valid;
-                                                         }});
+  return shaped(
+      shapes::one_or_list_of(shapes::text()), "a list of names", [&] { return Json(value); },
+      [&](const Given& given) {
+        const bool valid = texts(value).set(given);
+        make_set(value);
+        return valid;
+      });
 }
 
 Field text_map(std::map<std::string, std::string>& value) {
-  return shaped(shapes::map_of(shapes::text()),
-                {.type = "a map from names to names",
-                 .get = [&] { return Json(Json::object_t(value.begin(), value.end())); },
-                 .set =
-                     [&](const Given& given) {
-                       return given.node.kind == Kind::map &&
-                              std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
-                                return assign(value[item.key], Given{item, given.base}.text());
-                              });
-                     },
-                 .is_map = true});
+  return map_field(
+      shapes::map_of(shapes::text()), "a map from names to names",
+      [&] { return Json(Json::object_t(value.begin(), value.end())); },
+      [&](const Given& given) {
+        return given.node.kind == Kind::map &&
+               std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+                 return assign(value[item.key], Given{item, given.base}.text());
+               });
+      });
 }
 
 Field json_object(std::string& value) {
-  return shaped(shapes::map_of(Json::object()),
-                {.type = "a map",
-                 .get = [&] { return parse_json(value, "a map in the config"); },
-                 .set =
-                     [&](const Given& given) {
-                       if (given.node.kind == Kind::map) value = typed(given).dump();
-                       return given.node.kind == Kind::map;
-                     },
-                 .is_map = true});
+  return map_field(
+      shapes::map_of(Json::object()), "a map", [&] { return parse_json(value, "a map in the config"); },
+      [&](const Given& given) {
+        if (given.node.kind == Kind::map) value = typed(given).dump();
+        return given.node.kind == Kind::map;
+      });
 }
 
 Field path(fs::path& value) {
-  return shaped(shapes::text(), {"a path", [&] { return value.empty() ? Json() : Json(value.string()); },
-                                 [&](const Given& given) { return assign(value, given.path()); }});
+  return shaped(
+      shapes::text(), "a path", [&] { return value.empty() ? Json() : Json(value.string()); },
+      [&](const Given& given) { return assign(value, given.path()); });
 }
 
 Field path(std::optional<fs::path>& value) {
-  return shaped(shapes::text(), {"a path", [&] { return value ? Json(value->string()) : Json(); },
-                                 [&](const Given& given) { return assign(value, given.path()); }});
+  return shaped(
+      shapes::text(), "a path", [&] { return value ? Json(value->string()) : Json(); },
+      [&](const Given& given) { return assign(value, given.path()); });
 }
 
 Field folder_or_hub_id(std::string& value) {
-  return shaped(shapes::text(), {"a folder or a Hub id", [&] { return value.empty() ? Json() : Json(value); },
-                                 [&](const Given& given) {
-                                   if (!assign(value, given.path())) return false;
-                                   const std::string& name = given.node.text;
-                                   const bool could_be_id =
-                                       std::isalnum(static_cast<unsigned char>(name[0])) != 0 &&
-                                       std::ranges::count(name, '/') <= 1 && !name.ends_with('/');
-                                   std::error_code ignored;
-                                   if (could_be_id && !fs::exists(value, ignored)) value = name;
-                                   return true;
-                                 }});
+  return shaped(
+      shapes::text(), "a folder or a Hub id", [&] { return value.empty() ? Json() : Json(value); },
+      [&](const Given& given) {
+        if (!assign(value, given.path())) return false;
+        const std::string& name = given.node.text;
+        const bool could_be_id = std::isalnum(static_cast<unsigned char>(name[0])) != 0 &&
+                                 std::ranges::count(name, '/') <= 1 && !name.ends_with('/');
+        std::error_code ignored;
+        if (could_be_id && !fs::exists(value, ignored)) value = name;
+        return true;
+      });
 }
 
 Field files(std::vector<std::string>& value) {
-  return shaped(shapes::one_or_list_of(shapes::text()),
-                {"a file, a glob or a list of them", [&] { return value.empty() ? Json() : Json(value); },
-                 [&](const Given& given) {
-                   return assign_list(value, given, [](const Given& item) -> std::optional<std::string> {
-                     if (item.node.text.find("://") != std::string::npos || !item.path()) return item.text();
-                     return item.path()->string();
-                   });
-                 }});
+  return shaped(
+      shapes::one_or_list_of(shapes::text()), "a file, a glob or a list of them",
+      [&] { return value.empty() ? Json() : Json(value); },
+      [&](const Given& given) {
+        return assign_list(value, given, [](const Given& item) -> std::optional<std::string> {
+          if (item.node.text.find("://") != std::string::npos || !item.path()) return item.text();
+          return item.path()->string();
+        });
+      });
 }
 
 Field modules(ModuleSelector& value, bool offer_all_linear) {
@@ -451,27 +461,28 @@ Field modules(ModuleSelector& value, bool offer_all_linear) {
   if (offer_all_linear) expression["examples"] = Json::array({"all-linear"});
   return shaped(
       shapes::any_of({shapes::list_of(shapes::text()), expression}),
-      {std::string(offer_all_linear ? "all-linear, " : "") + "a list of names or a regular expression",
-       [&] {
-         return value.all_linear ? Json("all-linear") : value.regex ? Json(*value.regex) : Json(value.names);
-       },
-       [=, &value](const Given& given) {
-         value = {.all_linear = given.is("all-linear")};
-         if (value.all_linear) return offer_all_linear;
-         if (given.node.kind == Kind::list) return name_set(value.names).set(given);
-         if (given.is("all_linear")) throw InputError("did you mean 'all-linear'?");
-         return assign(value.regex, given.text());
-       }});
+      std::string(offer_all_linear ? "all-linear, " : "") + "a list of names or a regular expression",
+      [&] {
+        return value.all_linear ? Json("all-linear") : value.regex ? Json(*value.regex) : Json(value.names);
+      },
+      [=, &value](const Given& given) {
+        value = {.all_linear = given.is("all-linear")};
+        if (value.all_linear) return offer_all_linear;
+        if (given.node.kind == Kind::list) return name_set(value.names).set(given);
+        if (given.is("all_linear")) throw InputError("did you mean 'all-linear'?");
+        return assign(value.regex, given.text());
+      });
 }
 
 Field index_set(std::vector<int64_t>& value) {
-  return shaped(shapes::one_or_list_of(shapes::integer(0)),
-                {"a list of whole numbers, 0 or more", [&] { return Json(value); },
-                 [&](const Given& given) {
-                   const bool valid = assign_indices(value, given);
-                   make_set(value);
-                   return valid;
-                 }});
+  return shaped(
+      shapes::one_or_list_of(shapes::integer(0)), "a list of whole numbers, 0 or more",
+      [&] { return Json(value); },
+      [&](const Given& given) {
+        const bool valid = assign_indices(value, given);
+        make_set(value);
+        return valid;
+      });
 }
 
 Field rank_pattern(std::vector<std::pair<std::string, int64_t>>& value) {
@@ -491,23 +502,21 @@ Field factors(std::vector<std::pair<std::string, double>>& value) {
 
 Field token_indices(TokenIndices& value) {
   const Json ids = shapes::one_or_list_of(shapes::integer(0));
-  return shaped(shapes::any_of({ids, shapes::map_of(ids)}),
-                {.type = "a list of token ids, or a map from module names to such lists",
-                 .get =
-                     [&] {
-                       if (value.by_module.empty()) return Json(value.input_embedding);
-                       return Json(Json::object_t(value.by_module.begin(), value.by_module.end()));
-                     },
-                 .set =
-                     [&](const Given& given) {
-                       value = {};
-                       if (given.node.kind != Kind::map) return assign_indices(value.input_embedding, given);
-                       return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
-                         value.by_module.emplace_back().first = item.key;
-                         return assign_indices(value.by_module.back().second, {item, given.base});
-                       });
-                     },
-                 .is_map = true});
+  return map_field(
+      shapes::any_of({ids, shapes::map_of(ids)}),
+      "a list of token ids, or a map from module names to such lists",
+      [&] {
+        if (value.by_module.empty()) return Json(value.input_embedding);
+        return Json(Json::object_t(value.by_module.begin(), value.by_module.end()));
+      },
+      [&](const Given& given) {
+        value = {};
+        if (given.node.kind != Kind::map) return assign_indices(value.input_embedding, given);
+        return std::ranges::all_of(given.node.items, [&](const YamlNode& item) {
+          value.by_module.emplace_back().first = item.key;
+          return assign_indices(value.by_module.back().second, {item, given.base});
+        });
+      });
 }
 
 Field loss_types(std::vector<LossType>& value) {
@@ -533,21 +542,19 @@ Field shard_size(ShardSize& value) {
       {"auto", "node", "all"}, [&] { return static_cast<size_t>(value.kind); },
       [&](size_t index) { value = {static_cast<ShardSize::Kind>(index)}; });
   return shaped(
-      shapes::any_of({word.shape, shapes::integer(1)}),
-      {"auto, node, all or a number of ranks",
-       [=, &value] { return value.kind == ShardSize::Kind::fixed ? Json(value.ranks) : word.get(); },
-       [=, &value](const Given& given) {
-         value.kind = ShardSize::Kind::fixed;
-         return word.set(given) || assign(value.ranks, given.integer(1));
-       },
-       word.words});
+      shapes::any_of({word.shape, shapes::integer(1)}), "auto, node, all or a number of ranks",
+      [=, &value] { return value.kind == ShardSize::Kind::fixed ? Json(value.ranks) : word.get(); },
+      [=, &value](const Given& given) {
+        value.kind = ShardSize::Kind::fixed;
+        return word.set(given) || assign(value.ranks, given.integer(1));
+      },
+      word.words);
 }
 
 Field sweep() {
   return shaped(
-      Json{{"type", "object"}},
-      {"a map from keys to lists of values", [] { return Json::object(); },
-       [](const Given& given) { return given.node.kind == Kind::map && given.node.items.empty(); }});
+      Json{{"type", "object"}}, "a map from keys to lists of values", [] { return Json::object(); },
+      [](const Given& given) { return given.node.kind == Kind::map && given.node.items.empty(); });
 }
 
 Field checkpoint_choice(CheckpointChoice& value) {
@@ -555,31 +562,31 @@ Field checkpoint_choice(CheckpointChoice& value) {
   const Json folder = {{"type", "string"}, {"minLength", 1}};
   return shaped(
       shapes::any_of({shapes::words({"latest", "best"}), shapes::integer(0), folder}),
-      {"latest, best, a step or a path",
-       [&] {
-         if (value.kind == unset) return Json();
-         if (value.kind == step) return Json(value.step);
-         return value.kind == path ? Json(value.path.string()) : Json(value.kind == best ? "best" : "latest");
-       },
-       [&](const Given& given) {
-         value = {given.is("latest") ? latest : given.is("best") ? best : given.number() ? step : path};
-         if (value.kind == step) return assign(value.step, given.integer(0));
-         return value.kind != path || assign(value.path, given.path());
-       }});
+      "latest, best, a step or a path",
+      [&] {
+        if (value.kind == unset) return Json();
+        if (value.kind == step) return Json(value.step);
+        return value.kind == path ? Json(value.path.string()) : Json(value.kind == best ? "best" : "latest");
+      },
+      [&](const Given& given) {
+        value = {given.is("latest") ? latest : given.is("best") ? best : given.number() ? step : path};
+        if (value.kind == step) return assign(value.step, given.integer(0));
+        return value.kind != path || assign(value.path, given.path());
+      });
 }
 
 Field choice(const std::vector<std::string>& words, const std::function<size_t()>& get,
              const std::function<void(size_t)>& set) {
-  return shaped(shapes::words(words),
-                {fmt::format("{} or {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back()),
-                 [=] { return words[get()] == "true" ? Json(true) : Json(words[get()]); },
-                 [=](const Given& given) {
-                   const auto found =
-                       std::ranges::find_if(words, [&](const auto& word) { return given.is(word); });
-                   if (found != words.end()) set(found - words.begin());
-                   return found != words.end();
-                 },
-                 words});
+  return shaped(
+      shapes::words(words),
+      fmt::format("{} or {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back()),
+      [=] { return words[get()] == "true" ? Json(true) : Json(words[get()]); },
+      [=](const Given& given) {
+        const auto found = std::ranges::find_if(words, [&](const auto& word) { return given.is(word); });
+        if (found != words.end()) set(found - words.begin());
+        return found != words.end();
+      },
+      words);
 }
 
 }  // namespace fields

@@ -29,10 +29,13 @@ struct Given {
 };
 
 struct Field {
+  using Get = std::function<Json()>;
+  using Set = std::function<bool(const Given&)>;
+
   std::string type;  // completes "must be ..."
-  std::function<Json()> get;
+  Get get;
   // False if the value is not of `type`. May throw InputError to say more.
-  std::function<bool(const Given&)> set;
+  Set set;
   std::vector<std::string> words;  // the valid choices, for "did you mean"
   bool is_map = false;             // whose entries can be overridden one by one
   bool takes_null = false;         // otherwise null asks for the default
@@ -43,8 +46,9 @@ namespace fields {
 
 enum class Range { not_negative, positive, below_one };
 
-// `field` with a shape of shapes.h.
-Field shaped(Json shape, Field field);
+// Any other type of key, with a shape of shapes.h.
+Field shaped(Json shape, std::string type, Field::Get get, Field::Set set,
+             std::vector<std::string> words = {});
 
 Field boolean(bool& value);
 Field boolean_or_auto(std::optional<bool>& value);

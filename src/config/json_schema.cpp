@@ -43,7 +43,7 @@ Json entry_of(const Json& shape) {
 Json shape_of(const Key& key) {
   if (key.field.shape.is_null()) {
     throw std::logic_error(fmt::format(
-        "the Field of {} states no shape for the JSON Schema. Wrap it in fields::shaped(), with one of "
+        "the Field of {} states no shape for the JSON Schema. Make it with fields::shaped(), with one of "
         "src/config/shapes.h",
         key.name));
   }

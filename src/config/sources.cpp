@@ -156,22 +156,24 @@ std::vector<std::string> files_of(std::span<const DataSource> sources) {
 namespace fields {
 
 Field sources(std::vector<DataSource>& value) {
-  return shaped(sources_shape(/*takes_weights=*/true),
-                {"a file, a glob, or a list of those and of {path, name, columns, ignore, weight, limit}",
-                 [&] { return sources_json(value); },
-                 [&](const Given& given) { return read_sources(value, given, /*takes_weights=*/true); }});
+  return shaped(
+      sources_shape(/*takes_weights=*/true),
+      "a file, a glob, or a list of those and of {path, name, columns, ignore, weight, limit}",
+      [&] { return sources_json(value); },
+      [&](const Given& given) { return read_sources(value, given, /*takes_weights=*/true); });
 }
 
 Field sources_or_fraction(EvalData& value) {
   const Json fraction = shapes::number({{"exclusiveMinimum", 0}, {"exclusiveMaximum", 1}});
-  return shaped(shapes::any_of({sources_shape(/*takes_weights=*/false), fraction}),
-                {"as data.train but without weights, or a fraction between 0 and 1",
-                 [&] { return value.fraction ? Json(*value.fraction) : sources_json(value.sources); },
-                 [&](const Given& given) {
-                   value = {.fraction = given.number()};
-                   return value.fraction ? *value.fraction > 0 && *value.fraction < 1
-                                         : read_sources(value.sources, given, /*takes_weights=*/false);
-                 }});
+  return shaped(
+      shapes::any_of({sources_shape(/*takes_weights=*/false), fraction}),
+      "as data.train but without weights, or a fraction between 0 and 1",
+      [&] { return value.fraction ? Json(*value.fraction) : sources_json(value.sources); },
+      [&](const Given& given) {
+        value = {.fraction = given.number()};
+        return value.fraction ? *value.fraction > 0 && *value.fraction < 1
+                              : read_sources(value.sources, given, /*takes_weights=*/false);
+      });
 }
 
 }  // namespace fields

@@ -1,4 +1,4 @@
-"""The report says whether a run worked, the last lines agree, and the commands that they give do their job."""
+"""The report says whether a run worked, the last lines agree, and their commands do the job."""
 
 import html
 import re
