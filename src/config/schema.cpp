@@ -8,6 +8,7 @@
 
 #include "src/config/limits.h"
 #include "src/config/peft_patterns.h"
+#include "src/config/shapes.h"
 #include "src/config/sources.h"
 
 namespace upcast {
@@ -56,6 +57,7 @@ Field lora_start(AdapterConfig& adapter) {
   constexpr std::string_view kFast = "pissa_niter_";
   Field field = one_of(adapter.init_lora_weights);
   field.type = "true, gaussian, pissa, pissa_niter_N with N from 1 to 1000, or loftq";
+  field.shape = shapes::any_of({field.shape, shapes::matching("^pissa_niter_([1-9][0-9]{0,2}|1000)$")});
   field.get = [&adapter, kFast, get = field.get] {
     const bool is_fast = adapter.init_lora_weights == LoraInit::pissa && adapter.pissa_niter > 0;
     return is_fast ? Json(fmt::format("{}{}", kFast, adapter.pissa_niter)) : get();

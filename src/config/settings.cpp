@@ -77,6 +77,10 @@ Json result_settings(const Config& config) {
   return settings_where(config, &Key::is_recorded);
 }
 
+Json lasting_settings(const Config& config) {
+  return settings_where(config, [](const Key& key) { return key.role != KeyRole::command; });
+}
+
 Json command_settings(const Config& config) {
   return settings_where(config, [](const Key& key) { return key.role == KeyRole::command; });
 }

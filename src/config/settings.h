@@ -13,6 +13,9 @@ namespace upcast {
 // The result-changing keys, and the locations of the model, tokenizer and data.
 Json result_settings(const Config& config);
 
+// Those of config.yaml: all but the next.
+Json lasting_settings(const Config& config);
+
 // The keys that apply to one command only (KeyRole::command).
 Json command_settings(const Config& config);
 

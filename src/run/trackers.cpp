@@ -1,6 +1,7 @@
 #include "src/run/trackers.h"
 
 #include "src/config/schema.h"
+#include "src/config/settings.h"
 #include "src/config/sources.h"
 #include "src/report/metrics_file.h"
 #include "src/support/error.h"
@@ -31,15 +32,6 @@ std::string recipe_of(Config config, const RunRecord& record) {
     if (!name.starts_with("data.eval") && !name.starts_with("data.files")) hasher.add(name).add(fingerprint);
   }
   return hasher.add(record.base.sampled).add(record.base.weights).hex();
-}
-
-Json settings_of(Config config) {
-  Json settings = Json::object();
-  for (const Key& key : schema(config)) {
-    const bool is_kept = key.role != KeyRole::command && key.name != "sweep";
-    if (is_kept && key.applies_to(config)) settings[key.name] = key.field.get();
-  }
-  return settings;
 }
 
 }  // namespace
@@ -106,7 +98,7 @@ TrackedRun::TrackedRun(Trackers& trackers, const Config& config, const RunRecord
   }
   const Json launch = {{"output", output_},
                        {"sweep", trackers.sweep_},
-                       {"settings", settings_of(config)},
+                       {"settings", lasting_settings(config)},
                        {"recipe", recipe_of(config, record)},
                        {"resumed_at", start.resumed_at},
                        {"is_new_history", start.is_new_history},

@@ -78,7 +78,10 @@ TAKEN = {
     "optimizer.max_grad_norm": 0.1,
     "optimizer.schedule": "linear",
     "optimizer.warmup_steps": 5,
+    "optimizer.min_lr_ratio": 0.5,
+    "optimizer.rate_multipliers": {"lora_B": 4},
 }
+OF_WSD = {"optimizer.decay_steps": 2, "optimizer.decay_type": "linear"}
 REFUSED = {
     "model.new_tokens": ["<new>"],
     "model.special_tokens": ["<new>"],
@@ -109,7 +112,7 @@ def test_the_lists_above_have_every_fixed_key():
     fixed -= {f"objective.{key}" for keys in OF_OBJECTIVES.values() for key in keys}
     fixed -= {"objective.type", "objective.labels"}  # refused: below, and in test_classifiers.py
     assert {
-        key for key in fixed - (TAKEN | REFUSED | READING).keys() if not key.startswith("adapter.")
+        key for key in fixed - (TAKEN | OF_WSD | REFUSED | READING).keys() if not key.startswith("adapter.")
     } == set()
 
 
@@ -137,6 +140,12 @@ def test_the_suggested_remedy_takes_the_change(stopped, key):
     assert job.summary()["finished"]
     recorded = json.loads((job.checkpoint(job.summary()["steps"]) / "manifest.json").read_text())
     assert recorded["settings"][key] == TAKEN[key]
+
+
+def test_a_run_can_change_to_wsd(stopped):
+    job = copy_of(stopped, "wsd")
+    job.allowing(OF_WSD | {"optimizer.schedule": "wsd"})
+    assert job.column("learning_rate") == pytest.approx([0.005] * 5 + [0.0025])
 
 
 @pytest.mark.parametrize("objective", OF_OBJECTIVES)
