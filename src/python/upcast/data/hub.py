@@ -4,6 +4,7 @@ HF_HUB_OFFLINE, and locks its cache against other jobs."""
 from __future__ import annotations
 
 import glob
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -11,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from fsspec.utils import glob_translate
 from huggingface_hub import (
+    cached_assets_path,
     constants,
     errors,
     get_cached_repo_tree,
@@ -26,7 +28,7 @@ from huggingface_hub import (
 # Its HTTP package differs by release. mypy cannot read the computed __all__ that exports it.
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
-from . import InputError, brief
+from . import InputError, brief, splits
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -80,21 +82,64 @@ def has_weights(repo: str, revision: str) -> bool:
 
 
 def fetch_data(address: str) -> list[str]:
-    """The local files of hf://datasets/OWNER/NAME[@REVISION]/PATH, where PATH may be a glob."""
-    match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/(.+)", address)
+    """The local files of hf://datasets/OWNER/NAME[@REVISION]/PATH, where PATH may be a glob. In place of
+    /PATH, ?name=SUBSET&split=SPLIT gives the arguments of `datasets.load_dataset`."""
+    match = re.fullmatch(
+        r"hf://datasets/([^/@?]+/[^/@?]+)(?:@(refs/\w+/\w+|[^/?]+))?(?:/(.+)|\?(.*))?", address
+    )
     if not match:
-        raise InputError(f"{address!r} is not of the form hf://datasets/OWNER/NAME[@REVISION]/FILE.")
+        raise InputError(
+            f"{address!r} is not of the form hf://datasets/OWNER/NAME[@REVISION]/FILE, or "
+            "hf://datasets/OWNER/NAME[@REVISION]?name=SUBSET&split=SPLIT."
+        )
     repo, revision, pattern = match[1], unquote(match[2] or "main"), match[3]
     with _explained(f"The data set {repo!r}", revision):
         # This downloads no file. It settles the commit, and leaves its listing in the cache for offline jobs.
         folder = _snapshot(repo, "dataset", revision, [])
+        if not pattern:
+            return _fetch_split(repo, folder, match[4] or "")
         names = _matches(pattern, _listing(repo, folder, pattern))
         if not names:
             raise InputError(f"No file of the data set {repo!r} matches {brief(pattern)}.")
-        # snapshot_download would take the names for patterns, and try each on every file.
-        download = partial(hf_hub_download, repo, repo_type="dataset", revision=folder.name)
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            return [str(path) for path in pool.map(download, names)]
+        return _download(repo, folder, names)
+
+
+def _download(repo: str, folder: Path, names: list[str]) -> list[str]:
+    # snapshot_download would take the names for patterns, and try each on every file.
+    download = partial(hf_hub_download, repo, repo_type="dataset", revision=folder.name)
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        return [str(path) for path in pool.map(download, names)]
+
+
+def _fetch_split(repo: str, folder: Path, query: str) -> list[str]:
+    """A whole split is its own files. A part of one, or several joined, is written to the cache once."""
+    given = parse_qs(query, keep_blank_values=True)
+    data_files = given.pop("data_files", [])
+    # A space is a + that was written as it is, as in train+test.
+    selection = given.pop("split", ["train"])[-1].replace(" ", "+")
+    name, data_dir = (given.pop(key, [""])[-1] for key in ("name", "data_dir"))
+    listing = _listing(repo, folder, "**")
+    try:
+        if given:
+            raise InputError(
+                f"{brief(next(iter(given)))} is not one of name, split, data_dir and data_files."
+            )
+        with splits.outline(listing, lambda file: _download(repo, folder, [file])[0]) as outline:
+            files = {
+                split: _download(
+                    repo, folder, splits.files_of_split(outline, split, name, data_dir, data_files)
+                )
+                for split in splits.splits_in(selection)
+            }
+        if selection in files and not files[selection][0].endswith(".arrow"):
+            return files[selection]
+        key = hashlib.sha256(f"{folder.name}?{query}".encode()).hexdigest()[:32]
+        rows = cached_assets_path("upcast", repo) / f"{key}.parquet"
+        if not rows.is_file():
+            splits.write_selection(files, selection, rows)
+        return [str(rows)]
+    except InputError as error:
+        raise InputError(f"The data set {repo!r}: {error}") from error
 
 
 def _snapshot(repo: str, repo_type: str, revision: str, patterns: list[str]) -> Path:

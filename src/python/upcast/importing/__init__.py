@@ -1,0 +1,5 @@
+"""`upcast import`: turns a config of Axolotl, LLaMA-Factory or TRL into Upcast's, and accounts for each key."""
+
+from .command import main
+
+__all__ = ["main"]
