@@ -21,6 +21,7 @@ PROGRAM = os.environ.get("UPCAST_PROGRAM", Path(__file__).resolve().parents[1] /
 FAMILIES = {
     r"Llama-4|Vision|-VL|gemma-3n|Mistral-Small-4": None,
     r"llama|Yi-34B|xgen": "llama",
+    r"DeepSeek-V3": "deepseek_v3",
     r"Mixtral": "mixtral",
     r"Ministral-8B": "ministral",
     r"Ministral-3|Mistral-Small-3|Mistral-Medium-3|Magistral-Small-2509": "mistral3",

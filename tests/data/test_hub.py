@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness.hub import INDEX, NESTED, RECORD, SHARDS, TOKEN, V2, sha1
+from harness.hub import INDEX, NESTED, RECORD, REPOSITORIES, SHARDS, TOKEN, V2, sha1
 from harness.launch import Job, write_jsonl
 
 
@@ -119,3 +119,34 @@ def test_what_cannot_be_had_is_explained(prepare, overrides, env, message):
     stderr = prepare(overrides, env=env, status=2).stderr
     assert message in stderr
     assert "Traceback" not in stderr
+
+
+CARD = """---
+configs:
+- {config_name: en, default: true, data_files: [{split: train, path: "en/a-*"}, {split: dev, path: en/b.jsonl}]}
+- {config_name: de, data_files: "de/*"}
+---
+"""
+SUBSETS = {
+    "README.md": CARD,
+    "en/a-0.jsonl": RECORD * 4,
+    "en/a-1.jsonl": RECORD * 6,
+    "en/b.jsonl": '{"input_ids": [1, 3]}',
+}
+
+
+def test_a_subset_and_a_split_are_the_files_of_load_dataset(hub, prepare, monkeypatch):
+    monkeypatch.setitem(REPOSITORIES, "acme/subsets", {"main": SUBSETS | {"de/c.jsonl": RECORD * 7}})
+    address = "hf://datasets/acme/subsets"
+    data = {
+        "data.train": [address, f"{address}?name=de", "hf://datasets/acme/set?split=train"],
+        "data.eval": f"{address}@main?name=en&split=dev",
+    }
+    online = prepare(data)
+    assert "data.train: 20 examples" in online.stdout
+    assert "data.eval: 1 example" in online.stdout
+    assert "data/test.jsonl" not in hub.downloads
+    part = prepare({"data.train": f"{address}?split=train[:50%25]+dev"}, env={"HF_HUB_OFFLINE": 1})
+    assert "data.train: 6 examples" in part.stdout
+    stderr = prepare({"data.train": f"{address}?split=test"}, status=2).stderr
+    assert "'acme/subsets': it has no split 'test', only 'train', 'dev'" in stderr

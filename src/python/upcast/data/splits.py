@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -65,9 +66,16 @@ def _library() -> Iterator[tuple[Any, str]]:
     import datasets
 
     datasets.disable_progress_bars()
+    # Our processes keep torch out with a None there, which `datasets` would take for a loaded module.
+    hides_torch = sys.modules.get("torch", True) is None
+    if hides_torch:
+        del sys.modules["torch"]
     try:
         with tempfile.TemporaryDirectory(prefix="upcast-datasets-") as scratch:
             yield datasets, scratch
     except (ValueError, FileNotFoundError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         reason = " ".join(str(error.__cause__ or error).partition("Example of usage")[0].split())
         raise InputError(f"`datasets` cannot load it: {reason[:400].rstrip('.')}.") from error
+    finally:
+        if hides_torch:
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""`upcast import`: turns a config of Axolotl, LLaMA-Factory or TRL into Upcast's, and accounts for each key."""
+"""`upcast import`: turns a config of Axolotl, LLaMA-Factory or TRL into Upcast's."""
 
 from .command import main
 

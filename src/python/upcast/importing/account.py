@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -57,8 +57,23 @@ class Account:
         return str(self.settings.get("objective.type", "sft"))
 
 
-# Keys that need no code: their names or globs, with spaces between them, and what to say of them.
-Table = Sequence[tuple[Kind, str, str]]
+@dataclass(frozen=True)
+class Table:
+    """Keys that need no code. Each map goes from what to say to their names or globs, between spaces."""
+
+    unsupported: Mapping[str, str] = field(default_factory=dict)
+    unneeded: Mapping[str, str] = field(default_factory=dict)
+    yours: Mapping[str, str] = field(default_factory=dict)
+
+    def rows(self) -> list[tuple[Kind, str, str]]:
+        maps = {Kind.UNSUPPORTED: self.unsupported, Kind.UNNEEDED: self.unneeded, Kind.YOURS: self.yours}
+        return [
+            (kind, name, text)
+            for kind in maps
+            for text, names in maps[kind].items()
+            for name in names.split()
+        ]
+
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -149,7 +164,7 @@ class Keys:
         return [Keys(item, self.account, f"{self.prefix}{key}[{n}].") for n, item in enumerate(items)]
 
     def say(self, kind: Kind, key: str, text: str, setting: str = "") -> None:
-        """Accounts for that key and all below it, if the file has it. Values are not shown: some are secrets."""
+        """Accounts for that key and all below it, if the file has it. No value is shown: some are secret."""
         if self.has(key):
             self._settled.add(key)
             for name in _leaves(f"{self.prefix}{key}", self.values[key]):
@@ -175,19 +190,20 @@ class Keys:
     def copy(self, key: str, setting: str, default: float | str | None = None, kind: type = float) -> None:
         """Without a default, an absent key leaves the setting out. The program checks the value's range."""
         if self.has(key):
-            self.set(setting, {float: self.number, bool: self.flag, str: self.text}[kind](key), key)  # type: ignore[operator]
+            value = self.flag(key) if kind is bool else self.text(key) if kind is str else self.number(key)
+            self.set(setting, value, key)
         elif default is not None:
             self.set(setting, default)
 
     def finish(self, *tables: Table) -> None:
-        rows = [
-            (kind, name, text) for table in tables for kind, names, text in table for name in names.split()
-        ]
+        rows = [row for table in tables for row in table.rows()]
         for key, value in self.values.items():
             if key in self._settled:
                 continue
             found = next((row for row in rows if fnmatchcase(key, row[1])), None)
             is_known = found is not None or key in self._known
+            if not is_known:
+                self.account.unknown.add(self.prefix + key)
             if not self.has(key):
                 self.account.say(Kind.UNNEEDED, "empty", self.prefix + key)
             elif found and (found[0] is Kind.UNNEEDED or value not in (False, "none")):
@@ -198,7 +214,6 @@ class Keys:
                 known = {name for _, name, _ in rows if "*" not in name} | self._known - self.values.keys()
                 near = difflib.get_close_matches(key[:100], sorted(known), n=1, cutoff=0.8)
                 hint = f". Is it {near[0]}?" if near else ""
-                self.account.unknown.add(self.prefix + key)
                 self.unsupported(key, f"unknown to the import, so whatever it did is not done{hint}")
 
 

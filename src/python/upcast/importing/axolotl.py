@@ -5,27 +5,17 @@ from __future__ import annotations
 import re
 
 from ..data import brief
-from . import axolotl_data, model, optimizer, places, trainer_keys
-from .account import Keys, Kind
+from . import axolotl_adapter, axolotl_data, model, optimizer, places, trainer_keys
+from .account import Keys, Kind, Table
 from .axolotl_keys import KEYS, OTHER_TRAINING, PLUGINS
 from .sources import TEXT_ONLY
-
-_IN_BLOCKS = (
-    r".*\.\d+\..*(_proj\w*|c_attn|c_fc|fc[12]|w[123])"  # the linear modules, where all-linear cannot stand
-)
-_NEW_ADAPTER = (
-    "lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear lora_target_parameters "
-    "lora_modules_to_save lora_exclude_modules lora_rank_pattern lora_alpha_pattern peft peft_use_dora "
-    "peft_use_rslora peft_layers_to_transform peft_layers_pattern peft_init_lora_weights "
-    "peft_trainable_token_indices peft_ensure_weight_tying peft_autocast_adapter_dtype"
-)
 
 
 def translate(keys: Keys) -> None:
     _refuse_other_training(keys)
     _read_model(keys)
     _read_tokens(keys)
-    _read_adapter(keys)
+    axolotl_adapter.read_adapter(keys)
     _read_objective(keys)
     axolotl_data.read_data(keys)
     _read_batch(keys)
@@ -73,7 +63,7 @@ def _read_model(keys: Keys) -> None:
             options, "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", double_by_default=True
         )
         options.finish(
-            [(Kind.UNNEEDED, "bnb_4bit_* llm_int8_*", "model.storage and precision.compute say it all")]
+            Table(unneeded={"model.storage and precision.compute say it all": "bnb_4bit_* llm_int8_*"})
         )
     if keys.flag("load_in_8bit"):
         model.set_bits(keys, 8, "load_in_8bit")
@@ -98,86 +88,14 @@ def _read_tokens(keys: Keys) -> None:
         model.add_tokens(special, key, "model.special_tokens", special.names(key, None))
     model.add_tokens(keys, "tokens", "model.new_tokens", keys.names("tokens", None))
     special.finish(
-        [(Kind.UNSUPPORTED, "*_token", "the tokenizer keeps its own, which matters only if that differs")]
+        Table(unsupported={"the tokenizer keeps its own, which matters only if that differs": "*_token"})
     )
-
-
-def _read_adapter(keys: Keys) -> None:
-    kind = keys.text("adapter")
-    if not kind:
-        keys.set("adapter.type", "full")
-        for key in _NEW_ADAPTER.split():
-            keys.unneeded(key, "without an adapter, every weight trains")
-        keys.say(
-            Kind.OPEN,
-            "unfrozen_parameters",
-            "name the modules to train in adapter.modules_to_save, beside an adapter",
-            "adapter.type",
-        )
-        return
-    if kind not in ("lora", "qlora"):
-        keys.account.refuse(f"Upcast has no adapter like {brief(kind)}.")
-    keys.set("adapter.type", "lora", "adapter")
-    if keys.has("lora_model_dir"):
-        model.start_from(keys, "lora_model_dir", keys.text("lora_model_dir"), _NEW_ADAPTER)
-        return
-    keys.copy("lora_r", "adapter.r", 8)
-    keys.copy("lora_alpha", "adapter.lora_alpha", 8)
-    keys.copy("lora_dropout", "adapter.lora_dropout")
-    _read_targets(keys)
-    model.set_names(keys, "lora_modules_to_save", "adapter.modules_to_save")
-    for key in ("use_dora", "use_rslora", "ensure_weight_tying", "autocast_adapter_dtype"):
-        keys.copy(f"peft_{key}", f"adapter.{key}", kind=bool)
-    for key in (
-        "lora_exclude_modules",
-        "lora_rank_pattern",
-        "lora_alpha_pattern",
-        "peft_trainable_token_indices",
-        "peft_layers_to_transform",
-        "peft_layers_pattern",
-    ):
-        if keys.has(key):
-            keys.set(f"adapter.{key.partition('_')[2]}", keys.get(key), key)
-    _read_start(keys)
-
-
-def _read_targets(keys: Keys) -> None:
-    if not keys.flag("lora_target_linear"):
-        model.set_peft_targets(keys)
-        return
-    if keys.has("lora_target_parameters"):
-        model.set_peft_targets(keys)
-    # Axolotl adds the named modules to every linear one.
-    names = keys.names("lora_target_modules", None)
-    tables = [name for name in ("embed_tokens", "lm_head") if name in names]
-    target = rf"{_IN_BLOCKS}|(.*\.)?({'|'.join(tables)})" if tables else model.ALL_LINEAR
-    keys.set("adapter.target_modules", target, "lora_target_linear", "lora_target_modules")
-
-
-def _read_start(keys: Keys) -> None:
-    peft = keys.child("peft")
-    loftq = peft.child("loftq_config")
-    start = keys.text("peft_init_lora_weights", "true").lower()
-    if loftq.values and loftq.number("loftq_bits", 4) == 4:
-        loftq.set("adapter.init_lora_weights", "loftq", "loftq_bits")
-        loftq.set("model.storage", "nf4", "loftq_bits")
-        loftq.copy("loftq_iter", "adapter.loftq_config.loftq_iter")
-    elif not re.fullmatch(r"true|gaussian|pissa(_niter_\d+)?|loftq", start):
-        keys.unsupported("peft_init_lora_weights", "the adapter starts in LoRA's usual way")
-    elif keys.has("peft_init_lora_weights"):
-        keys.set("adapter.init_lora_weights", start == "true" or start, "peft_init_lora_weights")
-    loftq.finish(
-        [(Kind.UNSUPPORTED, "loftq_*", "LoftQ is only for 4 bits, so the adapter starts in the usual way")]
-    )
-    peft.finish()
 
 
 def _read_objective(keys: Keys) -> None:
     kind = keys.text("rl").lower()
     if kind not in ("", "dpo", "ipo", "orpo", "simpo", "kto"):
-        keys.account.refuse(
-            f"rl is {brief(kind)}, and Upcast learns only from fixed data: it has dpo, ipo, orpo, simpo and kto."
-        )
+        keys.account.refuse(f"rl is {brief(kind)}, and Upcast learns only from fixed data.")
     if keys.flag("reward_model"):
         keys.set("objective.type", "reward", "reward_model")
         keys.copy("center_rewards_coefficient", "objective.center_rewards_coefficient")
@@ -189,7 +107,7 @@ def _read_objective(keys: Keys) -> None:
         trl.copy("beta", "objective.beta")
     else:
         keys.copy(keys.first("orpo_alpha", "rl_beta", "dpo_beta"), "objective.beta", 0.1)
-    trl.finish([(Kind.UNNEEDED, "*", "it is for online methods")])
+    trl.finish(Table(unneeded={"it is for online methods": "*"}))
     if kind == "ipo":
         keys.set("objective.loss_type", "ipo", "rl")
     elif kind == "dpo":
@@ -263,7 +181,7 @@ def _read_optimizer(keys: Keys) -> None:
         modules = group.names("modules") or group.wrong("modules", "a list of names")
         optimizer.own_rate(group, "lr", "|".join(map(re.escape, modules)))
         group.gives("optimizer.rate_multipliers", "modules")
-        group.finish([(Kind.UNNEEDED, "name", "a group is known by its pattern")])
+        group.finish(Table(unneeded={"a group is known by its pattern": "name"}))
 
 
 def _read_run(keys: Keys) -> None:

@@ -38,29 +38,36 @@ _QUESTIONS = {
     "argilla": "instruction",
 }
 _JUDGED = (
-    *("system", "prompt", "instruction", "input", "question", "messages", "tools", "chosen", "rejected"),
-    *("chosen_response", "rejected_response", "completion", "label"),
+    "system",
+    "tools",
+    "chosen",
+    "rejected",
+    "chosen_response",
+    "rejected_response",
+    "completion",
+    "label",
 )
 _ROLES = ("system", "user", "assistant", "tool")
 _MARKS = ("train", "training", "weight", "train_detail", "training_detail")
 _TEMPLATES = "utils/chat_templates/templates"
 _OTHER_PROMPT = (
-    "Axolotl's own wording around the question is not used. It goes through the tokenizer's chat template, or "
-    "gets ### Instruction: and ### Response: headings if there is none"
+    "Axolotl's own wording around the question is not used. It goes through the tokenizer's chat template, "
+    "or gets ### Instruction: and ### Response: headings if there is none"
 )
-_ENTRY: Table = [
-    (Kind.UNNEEDED, "trust_remote_code", trainer_keys.NO_CODE),
-    (Kind.UNNEEDED, "preprocess_shards", trainer_keys.LOADING),
-    (Kind.UNNEEDED, "ds_type input_format", "a file's name says its format, or else data.format"),
-    (Kind.UNNEEDED, "template_thinking_key split_thinking", "reasoning goes where the template reads it"),
-    (Kind.UNSUPPORTED, "shards shards_idx skip", "all of the data is read"),
-    (
-        Kind.UNSUPPORTED,
-        "input_transform conversation field_human field_model",
-        "records are read as they are",
-    ),
-    (Kind.UNSUPPORTED, "logprobs_field temperature", "there is no distillation"),
-]
+_ENTRY = Table(
+    unneeded={
+        trainer_keys.NO_CODE: "trust_remote_code",
+        trainer_keys.LOADING: "preprocess_shards",
+        "it is for another type of data set": "field field_* text_column",
+        "a file's name says its format, or else data.format": "ds_type input_format",
+        "reasoning goes where the template reads it": "template_thinking_key split_thinking",
+    },
+    unsupported={
+        "all of the data is read": "shards shards_idx skip",
+        "records are read as they are": "input_transform conversation field_human field_model",
+        "there is no distillation": "logprobs_field temperature",
+    },
+)
 
 
 def read_data(keys: Keys) -> None:
@@ -74,6 +81,7 @@ def read_data(keys: Keys) -> None:
         )
     if isinstance(keys.get(key), str):
         entries = [Keys({"path": keys.text(key)}, account, f"{key}.")]
+        keys.gives("data.train", key)
     else:
         entries = keys.children(key)
     if not entries:
@@ -136,7 +144,7 @@ def _named_template(keys: Keys, name: str) -> Path | None:
     if not re.fullmatch(r"\w+", name):
         return None
     package = importlib.util.find_spec("axolotl")
-    folders = [*(package and package.submodule_search_locations or []), "src/axolotl"]
+    folders = [*((package and package.submodule_search_locations) or []), "src/axolotl"]
     return next(
         filter(None, (places.find(keys.account, f"{each}/{_TEMPLATES}/{name}.jinja") for each in folders)),
         None,
@@ -150,11 +158,11 @@ def _source(entry: Keys, setting: str, default_type: str = "") -> Source:
     kind = entry.get("type", default_type)
     if kind == "_synthetic":
         account.refuse("its data is random tokens, for a benchmark.")
-    if entry.has("data_files") and entry.has("ds_type") and not re.fullmatch(r"[^/.]+/[^/]+", path):
-        path = path if places.find(account, path) else entry.text("ds_type")
-    if (form := entry.text("ds_type")) and (found := places.find(account, path)) and found.is_file():
-        if form in ("json", "csv", "parquet") and found.suffix in (".txt", ".data", ".dat"):
-            entry.set("data.format", form, "ds_type")
+    form, found = entry.text("ds_type"), places.find(account, path)
+    if form and entry.has("data_files") and not found and not re.fullmatch(r"[^/.]+/[^/]+", path):
+        path = form
+    if form in ("json", "csv", "parquet") and found and found.suffix in (".txt", ".data", ".dat"):
+        entry.set("data.format", form, "ds_type")
     source = locate(
         account,
         setting,
@@ -220,13 +228,13 @@ def _dialogue(entry: Keys, source: Source, messages: str) -> None:
             source.map(**{ours: theirs})
         mappings.gives(setting, ours)
         entry.gives(setting, f"message_field_{ours}")
-    mappings.finish([(Kind.UNSUPPORTED, "*", "a message's other fields keep their names")])
+    mappings.finish(Table(unsupported={"a message's other fields keep their names": "*"}))
     roles = entry.child("roles")
     for role in _ROLES:
         for spelling in roles.names(role):
             source.require_role(spelling, role)
         roles.unneeded(role, "the usual spellings of a role are all read")
-    roles.finish([(Kind.UNSUPPORTED, "*", "the roles are system, user, assistant and tool")])
+    roles.finish(Table(unsupported={"the roles are system, user, assistant and tool": "*"}))
     entry.gives(setting, "field_messages")
     if entry.flag("drop_system_message"):
         source.ignore.append("system")
@@ -262,23 +270,22 @@ def _judged(entry: Keys, source: Source, kind: str) -> None:
     family, _, variant = kind.partition(".")
     entry.gives(source.setting, "type", "field_chosen", "field_rejected")
     source.map(chosen=entry.text("field_chosen"), rejected=entry.text("field_rejected"))
-    if "chat_template" in kind:
-        _dialogue(entry, source, entry.text("field_messages", "messages"))
-        if family == "bradley_terry":
-            source.map(question="input")
-    elif family in ("chatml", "llama3") or variant == "llama3":
-        if (question := _QUESTIONS.get(variant)) == "prompt" and (
-            variant != "ultra" or entry.account.objective == "kto"
-        ):
-            source.map(question=question)  # under its own name, a prompt would get no template
-        entry.say(
-            Kind.DIFFERS, "type", f"in place of Axolotl's fixed {brief(family)} format, {model.OWN_TEMPLATE}"
-        )
-    elif family not in ("", "passthrough"):
-        _unknown(entry, kind)
-        return
-    unused = ["messages"] if "messages" not in source.columns and variant not in ("", "default") else []
-    source.keep_only({*_JUDGED, entry.text("field_messages", "messages")} - {*unused}, has_turns=True)
+    asked = ["instruction", "input", "question"]
+    if family == "bradley_terry":
+        asked = ["input"]
+    elif "chat_template" in kind:
+        asked = ["prompt", entry.text("field_messages", "messages")]
+        _dialogue(entry, source, asked[1])
+    elif family in ("chatml", "llama3"):
+        asked = [_QUESTIONS[variant]] if variant in _QUESTIONS else asked
+        if asked == ["prompt"]:  # under its own name, it would get no template
+            source.map(question="prompt")
+        entry.say(Kind.DIFFERS, "type", f"in place of the fixed {brief(family)} format, {model.OWN_TEMPLATE}")
+    elif family in ("", "passthrough"):
+        asked = ["prompt"]
+    else:
+        return _unknown(entry, kind)
+    return source.keep_only([*asked, *_JUDGED], has_turns=True)
 
 
 def _user_defined(kind: Keys, source: Source) -> None:
@@ -304,5 +311,5 @@ def _user_defined(kind: Keys, source: Source) -> None:
         if kind.get(f"{key}_format") == f"{{{key}}}":
             kind.unneeded(f"{key}_format", "the field is used as it is")
     kind.finish(
-        [(Kind.UNSUPPORTED, "*format system_prompt", f"that wording is not used: {model.OWN_TEMPLATE}")]
+        Table(unsupported={f"that wording is not used: {model.OWN_TEMPLATE}": "*format system_prompt"})
     )

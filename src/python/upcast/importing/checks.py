@@ -40,8 +40,7 @@ def _run(command: str, settings: Json, words: Sequence[str]) -> tuple[bool, str]
 
 def resolve_overrides(words: Sequence[str], settings: Json) -> Json:
     """`settings` under those key=value words, whose values and paths the program reads as in any command."""
-    is_sweep = [word.startswith("sweep") for word in words]
-    if any(is_sweep):
+    if any(word.startswith("sweep") for word in words):
         raise InputError("Add a sweep to the imported config, or to the command that trains it.")
     passed, output = _run("config", settings, words)
     if not passed:
@@ -76,8 +75,8 @@ def check_model(account: Account) -> None:
         elif name:
             account.say(
                 Kind.ASSUMED,
-                "The model is one that Upcast supports, and has the adapter's modules. Its config.json cannot "
-                "be read from here: `upcast plan` checks that where it can",
+                "The model is one that Upcast supports, and has the adapter's modules. Its config.json "
+                "cannot be read from here: `upcast plan` checks that where it can",
             )
         return
     while True:

@@ -20,8 +20,8 @@ from .writing import account_lines, config_text, printable
 BAD_INPUT = 2
 
 _DESCRIPTION = """\
-Translates a training config of Axolotl, LLaMA-Factory or TRL, in YAML or JSON. Upcast's config goes to stdout.
-An account of every key goes to stderr, and into the config's comments."""
+Translates a training config of Axolotl, LLaMA-Factory or TRL, in YAML or JSON. Upcast's config goes to
+stdout. An account of every key goes to stderr, and into the config's comments."""
 _EPILOGUE = """\
 A word key=value sets one of Upcast's keys, such as train.epochs=2, or else one of the file's own, such as
 dataset_dir=data. A file of TRL's does not name its trainer: objective.type=dpo and the like do.
@@ -35,7 +35,6 @@ _RIVALS = [
     ("train.global_batch_size", "train.global_batch_tokens"),
     ("train.eval_every", "train.eval_strategy"),
     ("checkpoint.every_steps", "checkpoint.save_strategy"),
-    ("train.epochs", "train.max_steps"),
 ]
 
 
@@ -100,7 +99,7 @@ def translate(file: Path, tool: str | None, gpus: int | None, words: list[str]) 
         llama_factory_v1.translate(keys)
     else:
         llama_factory.translate(keys)
-    for key in sorted(theirs.keys() & account.unknown):
+    if key := min(theirs.keys() & account.unknown, default=None):
         raise InputError(
             f"{brief(key)} is not a key of {TOOLS[tool]}'s, and Upcast's own are dotted, as in train.epochs."
         )
@@ -110,11 +109,13 @@ def translate(file: Path, tool: str | None, gpus: int | None, words: list[str]) 
 
 
 def _override(account: Account, words: list[str]) -> None:
-    settings, given = account.settings, account.overrides
+    settings, given = dict(account.settings), account.overrides
     for pair in _RIVALS:
         for key, rival in (pair, pair[::-1]):
             if given.get(key) not in (None, "steps"):
                 settings.pop(rival, None)
+    if "train.epochs" in given:
+        settings.pop("train.max_steps", None)
     if given.get("adapter.type", settings.get("adapter.type")) != settings.get("adapter.type"):
         for key in [key for key in settings if key.startswith("adapter.")]:
             del settings[key]
@@ -125,16 +126,16 @@ def _override(account: Account, words: list[str]) -> None:
         settings.pop("model.revision", None)
     if "data.chat_template" in given:
         account.template = None
-    account.settings = checks.resolve_overrides(words, settings)
-
-    entries = []
-    for entry in account.entries:
-        is_replaced = entry.setting in given or (entry.setting and entry.setting not in account.settings)
-        if entry.kind is Kind.OPEN and entry.setting not in given or not is_replaced:
-            entries.append(entry)
-        elif entry.key:
-            entries.append(replace(entry, kind=Kind.UNNEEDED, text="the command line overrides it"))
-    account.entries = entries
+    settings = checks.resolve_overrides(words, settings)
+    replaced = given.keys() | (account.settings.keys() - settings.keys())
+    account.settings = settings
+    account.entries = [
+        replace(entry, kind=Kind.UNNEEDED, text="the command line overrides it")
+        if entry.setting in replaced
+        else entry
+        for entry in account.entries
+        if entry.key or entry.setting not in replaced
+    ]
     for key in given:
         account.say(Kind.TRANSLATED, key, "the command line")
 
@@ -200,7 +201,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         status = _import(_parse(sys.argv[1:]))
-    except (InputError, OSError) as error:
+    except (InputError, OSError, UnicodeError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         status = BAD_INPUT
     sys.exit(status)

@@ -23,115 +23,72 @@ _SHARING = (
     "context_parallel_size",
     "hyper_parallel_cp_size",
 )
-_KEYS: Table = [
-    (Kind.UNSUPPORTED, "kt_use_lora_experts kt_lora_expert_*", "no experts are added to the model"),
-    (Kind.UNNEEDED, "flash_attn use_unsloth* enable_liger_kernel use_v1_kernels use_kv_cache fp8_*", KERNELS),
-    (Kind.UNNEEDED, "*_fusion moe_grouped_gemm moe_token_dispatcher_type use_packed_sequences", KERNELS),
-    (
-        Kind.UNNEEDED,
-        "use_kt kt_* use_mca *megatron* *hyper_parallel* *_parallel_size sequence_parallel",
-        SHARDING,
-    ),
-    (
-        Kind.UNNEEDED,
-        "recompute_* overlap_* use_distributed_optimizer account_for_* mixed_precision",
-        SHARDING,
-    ),
-    (
-        Kind.UNNEEDED,
-        "disable_gradient_checkpointing use_reentrant_gc offload_folder quantization_device_map",
-        SHARDING,
-    ),
-    (Kind.UNNEEDED, "export_hf_on_finish extra_config calculate_per_token_loss", "it is for Megatron"),
-    (Kind.UNNEEDED, "ray_* master_addr master_port resources_per_worker placement_strategy", LAUNCH),
-    (Kind.UNNEEDED, "overwrite_cache preprocessing_* buffer_size data_shared_file_system cache_dir", LOADING),
-    (Kind.UNNEEDED, "plot_loss", "report.html has the curves"),
-    (Kind.UNNEEDED, "print_param_status include_effective_tokens_per_second", LOGGING),
-    (Kind.UNNEEDED, "compute_accuracy", "every evaluation has the accuracy"),
-    (Kind.UNNEEDED, "eval_on_each_dataset", "each evaluation set has its own curve"),
-    (Kind.UNNEEDED, "hf_hub_token ms_hub_token om_hub_token", BY_TOKEN),
-    (Kind.UNNEEDED, "upcast_layernorm upcast_lmhead_output", "norms and the loss compute in fp32"),
-    (
-        Kind.UNNEEDED,
-        "resize_vocab init_special_tokens",
-        "Upcast adds and starts the rows of new tokens itself",
-    ),
-    (Kind.UNNEEDED, "use_fast_tokenizer", "the model's own files say what it is"),
-    (Kind.UNNEEDED, "ignore_pad_token_for_loss neat_packing", "nothing is ever padded"),
-    (Kind.UNNEEDED, "pissa_convert", "the adapter is always exported for the original base"),
-    (
-        Kind.UNNEEDED,
-        "image_* video_* audio_* use_audio_in_video crop_to_patches media_dir",
-        "only text is read",
-    ),
-    (Kind.UNNEEDED, "freeze_vision_tower freeze_multi_modal_projector", "only the text model is loaded"),
-    (
-        Kind.UNNEEDED,
-        f"{_LORA} {_OFT} additional_target create_new_adapter freeze_trainable_* freeze_extra_modules",
-        "it is for another kind of adapter",
-    ),
-    (
-        Kind.UNNEEDED,
-        "quantization_method quantization_type double_quantization",
-        "the base is not loaded in 4 bits",
-    ),
-    (
-        Kind.UNNEEDED,
-        "pref_* dpo_label_smoothing kto_* simpo_gamma ppo_* reward_model*",
-        "it is for another stage",
-    ),
-    (
-        Kind.UNNEEDED,
-        "infer_* vllm_* sglang_* export_* do_sample temperature top_[pk] *num_beams",
-        "it is not about training",
-    ),
-    (
-        Kind.UNNEEDED,
-        "max_length max_new_tokens *_penalty skip_special_tokens generation_*",
-        "it is not about training",
-    ),
-    (Kind.UNSUPPORTED, "predict_with_generate", "evaluation gives the loss, and no BLEU or ROUGE"),
-    (
-        Kind.UNSUPPORTED,
-        "*galore* *apollo* *badam* use_adam_mini use_muon",
-        "the optimizer is AdamW, which may need more memory and another rate",
-    ),
-    (Kind.UNSUPPORTED, "use_*_loss asft_alpha eaft_alpha", "the loss is the plain cross-entropy"),
-    (Kind.UNSUPPORTED, "use_llama_pro freeze_language_model", "the adapter section alone says what trains"),
-    (
-        Kind.UNSUPPORTED,
-        "rope_scaling shift_attn",
-        "attention and positions are as the model's config.json says",
-    ),
-    (Kind.UNSUPPORTED, "ref_model*", "the reference is the model that training starts from"),
-    (Kind.UNSUPPORTED, "moe_aux_loss_coef", NO_ROUTER_LOSS),
-    (
-        Kind.UNSUPPORTED,
-        "mask_history",
-        'every turn of the assistant\'s is learned, not just the last. Give the earlier ones "train": false in the data',
-    ),
-    (Kind.UNSUPPORTED, "default_system tool_format preserve_thinking", "the chat template stays as it is"),
-    (Kind.UNSUPPORTED, "split_special_tokens", "a special token's text becomes that token"),
-    (
-        Kind.UNSUPPORTED,
-        "streaming",
-        "the whole data set is downloaded and tokenized first, up to a source's limit",
-    ),
-    (Kind.UNSUPPORTED, "tokenized_path", "the data is tokenized anew, into Upcast's cache"),
-    (
-        Kind.UNSUPPORTED,
-        "enable_torch_profiler profiler_* profile_modules",
-        "nothing is profiled unless you set train.trace",
-    ),
-    (Kind.UNSUPPORTED, "*swanlab*", NO_TRACKER),
-]
+_KEYS = Table(
+    unsupported={
+        "no experts are added to the model": "kt_use_lora_experts kt_lora_expert_*",
+        "evaluation gives the loss, and no BLEU or ROUGE": "predict_with_generate",
+        "the optimizer is AdamW, which may need more memory and another rate": (
+            "*galore* *apollo* *badam* use_adam_mini use_muon"
+        ),
+        "the loss is the plain cross-entropy": "use_*_loss asft_alpha eaft_alpha",
+        "the adapter section alone says what trains": "use_llama_pro freeze_language_model",
+        "attention and positions are as the model's config.json says": "rope_scaling shift_attn",
+        "the reference is the model that training starts from": "ref_model*",
+        NO_ROUTER_LOSS: "moe_aux_loss_coef",
+        "every answer is learned, and not just the last. Mark the others train: false in the data": (
+            "mask_history"
+        ),
+        "the chat template stays as it is": "default_system tool_format preserve_thinking",
+        "a special token's text becomes that token": "split_special_tokens",
+        "the whole data set is downloaded and tokenized first, up to a source's limit": "streaming",
+        "the data is tokenized anew, into Upcast's cache": "tokenized_path",
+        "nothing is profiled unless you set train.trace": "enable_torch_profiler profiler_* profile_modules",
+        NO_TRACKER: "*swanlab*",
+    },
+    unneeded={
+        KERNELS: (
+            "flash_attn use_unsloth* enable_liger_kernel use_v1_kernels use_kv_cache fp8_* *_fusion "
+            "moe_grouped_gemm moe_token_dispatcher_type use_packed_sequences"
+        ),
+        SHARDING: (
+            "use_kt kt_* use_mca *megatron* *hyper_parallel* *_parallel_size sequence_parallel recompute_* "
+            "overlap_* use_distributed_optimizer account_for_* mixed_precision "
+            "disable_gradient_checkpointing use_reentrant_gc offload_folder quantization_device_map"
+        ),
+        "it is for Megatron": "export_hf_on_finish extra_config calculate_per_token_loss",
+        LAUNCH: "ray_* master_addr master_port resources_per_worker placement_strategy",
+        LOADING: "overwrite_cache preprocessing_* buffer_size data_shared_file_system cache_dir",
+        "report.html has the curves": "plot_loss",
+        LOGGING: "print_param_status include_effective_tokens_per_second",
+        "every evaluation has the accuracy": "compute_accuracy",
+        "each evaluation set has its own curve": "eval_on_each_dataset",
+        BY_TOKEN: "hf_hub_token ms_hub_token om_hub_token",
+        "norms and the loss compute in fp32": "upcast_layernorm upcast_lmhead_output",
+        "Upcast adds and starts the rows of new tokens itself": "resize_vocab init_special_tokens",
+        "the model's own files say what it is": "use_fast_tokenizer",
+        "nothing is ever padded": "ignore_pad_token_for_loss neat_packing",
+        "the adapter is always exported for the original base": "pissa_convert",
+        "there is no starting adapter": "adapter_folder",
+        "only text is read": "image_* video_* audio_* use_audio_in_video crop_to_patches media_dir",
+        "only the text model is loaded": "freeze_vision_tower freeze_multi_modal_projector",
+        "it is for another kind of adapter": (
+            f"{_LORA} {_OFT} additional_target create_new_adapter freeze_trainable_* freeze_extra_modules"
+        ),
+        "the base is not loaded in 4 bits": "quantization_method quantization_type double_quantization",
+        "it is for another stage": "pref_* dpo_label_smoothing kto_* simpo_gamma ppo_* reward_model*",
+        "it is not about training": (
+            "infer_* vllm_* sglang_* export_* do_sample temperature top_[pk] *num_beams max_length "
+            "max_new_tokens *_penalty skip_special_tokens generation_*"
+        ),
+    },
+)
 
 
 def translate(keys: Keys) -> None:
     account = keys.account
     if keys.has("export_dir") and not keys.flag("do_train"):
         account.refuse("it merges a model, and trains none. `upcast merge` does that.")
-    if not keys.flag("do_train", keys.has("dataset") or keys.has("stage") and not keys.flag("do_predict")):
+    if not keys.flag("do_train", keys.has("dataset") and not keys.flag("do_predict")):
         account.refuse(
             "it trains nothing. `upcast generate` answers prompts, and `upcast eval` gives the loss."
         )
@@ -156,7 +113,7 @@ def translate(keys: Keys) -> None:
     trainer_keys.read_trainer(keys, 5e-5, logging_steps=500, decay_share=2 / 3)
     trainer_keys.set_result(keys, "early_stopping_steps")
     optimizer.set_lora_plus(keys)
-    keys.finish(_KEYS, trainer_keys.TRAINER)
+    keys.finish(_KEYS, trainer_keys.TRAINER, trainer_keys.COMMON)
 
 
 def _read_stage(keys: Keys, stage: str) -> None:

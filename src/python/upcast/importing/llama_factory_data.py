@@ -10,7 +10,7 @@ from ..data import brief
 from . import model, places
 from .account import Keys, Kind, Table
 from .reading import read_map
-from .sources import TEXT_ONLY, Source, hold_out, locate, set_sources
+from .sources import TEXT_ONLY, Source, hold_out, locate, set_sources, weigh
 
 _INFO = "dataset_info.json"
 _DEFAULT_COLUMNS = {
@@ -33,13 +33,9 @@ _TAGS = {
     "system_tag": "system",
     "observation_tag": "tool",
 }
-_ENTRY: Table = [
-    (
-        Kind.UNNEEDED,
-        "ms_hub_url om_hub_url file_name file_sha1",
-        "the first place that Upcast can read is used",
-    )
-]
+_ENTRY = Table(
+    unneeded={"the first place that Upcast can read is used": "ms_hub_url om_hub_url file_name file_sha1"}
+)
 
 
 def read_data(keys: Keys, stage: str) -> None:
@@ -51,7 +47,7 @@ def read_data(keys: Keys, stage: str) -> None:
         for source in (*train, *evaluation):
             source.cut(most)
         keys.gives("data.train", "max_samples")
-    _mix(keys, train)
+    train = _mix(keys, train)
     set_sources(account, "data.train", train)
     set_sources(account, "data.eval", evaluation)
     if not keys.has("eval_dataset"):
@@ -77,7 +73,7 @@ def read_data(keys: Keys, stage: str) -> None:
         keys.set("data.template_kwargs", {"enable_thinking": keys.flag("enable_thinking")}, "enable_thinking")
 
 
-def _mix(keys: Keys, train: list[Source]) -> None:
+def _mix(keys: Keys, train: list[Source]) -> list[Source]:
     strategy = keys.choice(
         "mix_strategy", ("concat", "interleave_under", "interleave_over", "interleave_once"), "concat"
     )
@@ -86,9 +82,8 @@ def _mix(keys: Keys, train: list[Source]) -> None:
         keys.wrong("interleave_probs", "one number for each name in dataset")
     keys.gives("data.train", "mix_strategy", "interleave_probs")
     if len(train) > 1 and (weights or strategy != "concat"):
-        for source, weight in zip(train, weights or [1] * len(train), strict=True):
-            source.weight = weight
-        train[:] = [source for source in train if source.weight]
+        return weigh(train, weights or [1] * len(train), until_one_ends=strategy == "interleave_under")
+    return train
 
 
 def _sources(keys: Keys, stage: str) -> tuple[list[Source], list[Source]]:
@@ -112,7 +107,7 @@ def _sources(keys: Keys, stage: str) -> tuple[list[Source], list[Source]]:
     for setting, names in lists.items():
         for name in names:
             if name in described:
-                entry = Keys(described, account, f"{_INFO}: ").child(name)
+                entry = Keys(described, account, f"{_INFO}:").child(name)
                 found[setting].append(_source(entry, setting, name, file.parent if file else Path(), stage))
                 continue
             source = Source(account, setting, name)
@@ -181,13 +176,9 @@ def _map_columns(entry: Keys, columns: Keys, source: Source, stage: str) -> None
     fields = {ours: columns.text(key, defaults.get(key, "")) for key, ours in read.items()}
     columns.gives(source.setting, *read)
     columns.finish(
-        [
-            (
-                Kind.UNNEEDED,
-                f"messages {' '.join([*_ALPACA, *_BESIDE])}",
-                "this kind of record has no such field",
-            )
-        ]
+        Table(
+            unneeded={"this kind of record has no such field": f"messages {' '.join([*_ALPACA, *_BESIDE])}"}
+        )
     )
     source.map(**{ours: theirs for ours, theirs in fields.items() if theirs != "conversations"})
     source.keep_only(filter(None, fields.values()), has_turns)
@@ -207,5 +198,5 @@ def _map_columns(entry: Keys, columns: Keys, source: Source, stage: str) -> None
         tags.unsupported("function_tag", "a call needs the role function_call, or the field tool_calls")
     tags.gives(source.setting, "role_tag", "content_tag")
     tags.finish(
-        [(Kind.UNNEEDED, f"function_tag {' '.join(_TAGS)}", "the usual spellings of a role are all read")]
+        Table(unneeded={"the usual spellings of a role are all read": f"function_tag {' '.join(_TAGS)}"})
     )

@@ -10,25 +10,21 @@ from .reading import read_map
 from .sources import TEXT_ONLY, Source, locate, set_sources
 
 _NEW_ADAPTER = "r lora_alpha lora_dropout target_modules use_rslora use_dora modules_to_save"
-_KEYS: Table = [
-    (Kind.UNNEEDED, "kernel_config flash_attn", trainer_keys.KERNELS),
-    (
-        Kind.UNNEEDED,
-        "dist_config init_config mp_*_size cp_mode enable_activation_checkpointing",
-        trainer_keys.SHARDING,
-    ),
-    (Kind.UNNEEDED, "dist_timeout", trainer_keys.LAUNCH),
-    (Kind.UNNEEDED, "batching_workers", trainer_keys.LOADING),
-    (Kind.UNNEEDED, "sample_backend max_new_tokens", "it is not about training"),
-    (
-        Kind.UNNEEDED,
-        "save_ckpt_as_hf",
-        "`upcast export` and `upcast merge` write any checkpoint in that form",
-    ),
-    (Kind.UNNEEDED, "pref_* simpo_gamma dpo_label_smoothing", "it is for another objective"),
-    (Kind.UNSUPPORTED, "optim_config", "the optimizer is AdamW, which may need another rate"),
-    (Kind.UNSUPPORTED, "lr_scheduler_config", "the rate is constant"),
-]
+_KEYS = Table(
+    unneeded={
+        trainer_keys.KERNELS: "kernel_config flash_attn",
+        trainer_keys.SHARDING: "dist_config init_config mp_*_size cp_mode enable_activation_checkpointing",
+        trainer_keys.LAUNCH: "dist_timeout",
+        trainer_keys.LOADING: "batching_workers",
+        "it is not about training": "sample_backend max_new_tokens",
+        "`upcast export` and `upcast merge` write any checkpoint in that form": "save_ckpt_as_hf",
+        "it is for another objective": "pref_* simpo_gamma dpo_label_smoothing",
+    },
+    unsupported={
+        "the optimizer is AdamW, which may need another rate": "optim_config",
+        "the rate is constant": "lr_scheduler_config",
+    },
+)
 
 
 def is_v1(values: Json) -> bool:
@@ -50,7 +46,7 @@ def translate(keys: Keys) -> None:
             quantisation, "quantization_type", "double_quantization", double_by_default=True
         )
     quantisation.finish(
-        [(Kind.UNNEEDED, "name compute_dtype", "model.storage and precision.compute say it all")]
+        Table(unneeded={"model.storage and precision.compute say it all": "name compute_dtype"})
     )
     keys.set("precision.compute", "bf16" if keys.flag("bf16", True) else "fp32", "bf16")
     _read_batch(keys)
@@ -67,7 +63,7 @@ def translate(keys: Keys) -> None:
     keys.get("save_steps")
     keys.copy("save_total_limit", "checkpoint.keep")
     trainer_keys.set_result(keys)
-    keys.finish(_KEYS, trainer_keys.TRAINER)
+    keys.finish(_KEYS, trainer_keys.TRAINER, trainer_keys.COMMON)
 
 
 def _read_adapter(peft: Keys) -> None:
@@ -85,10 +81,10 @@ def _read_adapter(peft: Keys) -> None:
         model.set_targets(peft, "target_modules", peft.names("target_modules") or ["all"])
         model.set_names(peft, "modules_to_save", "adapter.modules_to_save")
     peft.finish(
-        [
-            (Kind.UNNEEDED, "export_* infer_dtype", "it is not about training"),
-            (Kind.UNSUPPORTED, "freeze_*", "no layers are frozen"),
-        ]
+        Table(
+            unneeded={"it is not about training": "export_* infer_dtype"},
+            unsupported={"no layers are frozen": "freeze_*"},
+        )
     )
 
 
@@ -117,7 +113,7 @@ def _read_data(keys: Keys) -> None:
         if not name.endswith(".yaml"):
             set_sources(account, setting, [locate(account, setting, name)])
         elif file := places.find(account, name):
-            described = Keys(read_map(file, account), account, f"{file.name}: ")
+            described = Keys(read_map(file, account), account, f"{file.name}:")
             entries = {each: described.child(each) for each in described.values}
             has_pairs |= any(entry.text("converter") == "pair" for entry in entries.values())
             set_sources(account, setting, [_source(entry, setting, each) for each, entry in entries.items()])
@@ -152,14 +148,12 @@ def _source(entry: Keys, setting: str, name: str) -> Source:
             Kind.DIFFERS, "size", "the first records are taken, not a random sample, and none is repeated"
         )
     entry.finish(
-        [
-            (Kind.UNNEEDED, "converter", "a record's fields say what it is"),
-            (
-                Kind.UNSUPPORTED,
-                "weight",
-                "each record is used once in an epoch. A source's weight sets its share",
-            ),
-            (Kind.UNSUPPORTED, "streaming", "the whole data set is downloaded and tokenized first"),
-        ]
+        Table(
+            unneeded={"a record's fields say what it is": "converter"},
+            unsupported={
+                "each record is used once in an epoch. A source's weight sets its share": "weight",
+                "the whole data set is downloaded and tokenized first": "streaming",
+            },
+        )
     )
     return source

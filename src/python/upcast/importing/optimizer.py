@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from ..data import brief
-from .account import Account, Keys, Kind
+from .account import Account, Keys, Kind, Table
 
 RATE = "optimizer.learning_rate"
 
@@ -14,7 +14,7 @@ _ADAMW = re.compile(r"(paged_)?adamw(_(hf|torch|apex|anyprecision|bnb|torchao|fu
 
 
 def replicas(account: Account, implied: int = 0, sharing: int = 1) -> int:
-    """How many GPUs have batches of their own. The file may imply the GPUs, of which `sharing` have one batch."""
+    """How many batches go side by side. The file may imply the GPUs, of which `sharing` have one batch."""
     gpus = account.gpus or implied or sharing
     if gpus % sharing:
         account.refuse(f"it divides each batch among {sharing} GPUs, which cannot be done on {gpus}.")
@@ -34,8 +34,8 @@ def set_batch(keys: Keys, names: Sequence[str], factors: dict[str, int], packed_
         factors = factors | {"tokens a row": packed_length}
         keys.account.say(
             Kind.DIFFERS,
-            "Packing becomes a batch in tokens, which whole examples fill. It has no padding, so an epoch may "
-            "take a few updates more or fewer, and no example attends to another",
+            "Packing becomes a batch in tokens, which whole examples fill. It has no padding, so an epoch "
+            "may take a few updates more or fewer, and no example attends to another",
         )
     size = 1
     for factor in factors.values():
@@ -64,11 +64,10 @@ def set_optimizer(keys: Keys, key: str) -> None:
 
 
 def set_length(keys: Keys, epochs: str, default: int) -> None:
+    keys.copy(epochs, "train.epochs", default)
     if keys.number("max_steps") > 0:
         keys.copy("max_steps", "train.max_steps")
-        keys.unneeded(epochs, "max_steps wins over it")
     else:
-        keys.copy(epochs, "train.epochs", default)
         keys.unneeded("max_steps", "turned off")
     keys.copy("seed", "train.seed", 42)
 
@@ -109,7 +108,7 @@ def set_schedule(keys: Keys, key: str, default: str, decay_share: float | None =
     }.items():
         if options.values.get(option) == usual:
             options.unneeded(option, "Upcast's schedule has that shape")
-    options.finish([(Kind.UNSUPPORTED, "*", "the schedule keeps its usual shape")])
+    options.finish(Table(unsupported={"the schedule keeps its usual shape": "*"}))
 
 
 def _set_decay(options: Keys, share: float | None) -> None:

@@ -50,7 +50,7 @@ def read_map(file: Path, account: Account) -> Json:
         note_repeats(key for key, _ in pairs)
         return dict(pairs)
 
-    class Loader(yaml.SafeLoader):
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
         def compose_mapping_node(self, anchor: Any) -> Any:
             node = super().compose_mapping_node(anchor)
             note_repeats(
@@ -128,7 +128,7 @@ def recognise(values: Json, file: Path) -> str:
     best, second = sorted(scores, key=lambda tool: -scores[tool])[:2]
     if scores[best] == scores[second]:
         raise InputError(
-            f"Cannot tell whether {file} is a training config of Axolotl, LLaMA-Factory or TRL. If it is one, "
+            f"Cannot tell whether {file} is a training config of Axolotl, LLaMA-Factory or TRL. If so, "
             "say which with --from axolotl, --from llama-factory or --from trl."
         )
     return best

@@ -19,7 +19,7 @@ from ..data.messages import TurnReader
 from ..data.readers import read_records
 from ..data.records import RecordParser
 from ..data.splits import files_of_split
-from ..data.values import Notes
+from ..data.values import Notes, decoded
 from . import places
 from .account import Account, Keys, Kind
 
@@ -43,7 +43,7 @@ class Source:
     name: str
     paths: list[str] = field(default_factory=list)  # none if it cannot be read
     fields: set[str] | None = None  # of its records, where they can be seen
-    has_media_parts: bool = False  # in its messages
+    seen: list[Any] = field(default_factory=list)  # its first records, if it is local
     columns: dict[str, str] = field(default_factory=dict)
     ignore: list[str] = field(default_factory=list)
     weight: float | None = None
@@ -60,6 +60,10 @@ class Source:
         """Those tools pass over every other field, where Upcast would read some and refuse others."""
         kept = {name.lower() for name in (*used, *self.columns, *self.columns.values())}
         others = {name for name in self.fields or () if name.lower() not in kept}
+        values = [
+            decoded(value) for record in self.seen if isinstance(record, dict) for value in record.values()
+        ]
+        has_turns &= not self.seen or any(isinstance(value, list | dict) for value in values)
         if has_turns and "system" in others and "system" not in self.ignore:
             self.account.say(Kind.DIFFERS, f"{brief(self.name)}: Upcast also reads its field 'system'")
         self.ignore += sorted(others - _IN_DIALOGUES if has_turns else others)
@@ -86,13 +90,17 @@ class Source:
         )
 
     def has_media(self) -> bool:
-        return self.has_media_parts or bool(MEDIA & (self.fields or set()))
+        return any(map(_has_media_part, self.seen)) or bool(MEDIA & (self.fields or set()))
 
     def is_remote(self) -> bool:
         return any(path.startswith("hf://") for path in self.paths)
 
     def records(self) -> Iterator[Any]:
-        settings = {"format": "auto", "objective": "sft", "text_unit": "line"}
+        settings = {
+            "format": self.account.settings.get("data.format", "auto"),
+            "objective": "sft",
+            "text_unit": "line",
+        }
         for pattern in self.paths:
             for path in [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True)):
                 with open(path, "rb") as file:
@@ -210,7 +218,7 @@ def _on_disk(source: Source, files: Sequence[str], split: str) -> None:
             account.say(Kind.DEFAULT, "data.text_unit", setting="data.text_unit")
         names = [record if isinstance(record, dict) else ["text"] for record in seen]
         source.fields = {str(name) for each in names for name in each} or None
-        source.has_media_parts = any(map(_has_media_part, seen))
+        source.seen = seen
     share = re.fullmatch(r"\w+\[(?:0%?)?:(\d+)%\]", split.replace(" ", ""))
     if share and (size := source.size()):
         source.limit = max(1, round(int(share[1]) * size / 100))
@@ -250,18 +258,31 @@ def set_sources(account: Account, setting: str, sources: Collection[Source]) -> 
     for source in sources:
         stem, number = source.name[:24] if len(source.name.encode(errors="replace")) > 90 else source.name, 1
         source.name = stem
-        while source.name in taken:
+        while source.name in {*taken, "end", "nll"}:  # the last two are parts of metrics' names
             number += 1
             source.name = f"{stem}-{number}"
         taken.add(source.name)
     if entries := [source.entry() for source in sources if source.paths]:
         account.settings[setting] = entries
-    if any(source.weight for source in sources):
-        account.say(
-            Kind.DIFFERS,
-            "The weights hold in every stretch of the run, so an epoch may have another length, and may repeat "
-            "a small source. `upcast prepare` shows each source's examples and repeats",
-        )
+
+
+def weigh(sources: Sequence[Source], weights: Sequence[float], until_one_ends: bool) -> list[Source]:
+    """Those with a weight above 0. If the mixture ends with its first source, the others lose their rest."""
+    for source, weight in zip(sources, weights, strict=True):
+        source.weight = weight
+    kept = [source for source in sources if source.weight]
+    sizes = [source.size() or 0 for source in kept] if until_one_ends else []
+    if sizes and all(sizes):
+        rounds = min(size / (source.weight or 1) for source, size in zip(kept, sizes, strict=True))
+        for source, size in zip(kept, sizes, strict=True):
+            if (share := max(1, round(rounds * (source.weight or 1)))) < size:
+                source.cut(share)
+                remark = "The mixture ends when one source does, so the others have limits"
+                source.account.say(Kind.DIFFERS, remark)
+    elif len(kept) > 1:
+        remark = "An epoch is as long as all sources together, and may repeat some: see `upcast prepare`"
+        kept[0].account.say(Kind.DIFFERS, remark)
+    return kept
 
 
 def hold_out(keys: Keys, key: str, sources: Collection[Source]) -> None:

@@ -16,59 +16,62 @@ NO_RESUME = "another tool's checkpoint cannot be resumed. adapter.init_from star
 NO_ROUTER_LOSS = "no auxiliary routing loss is added"
 BY_TOKEN = "the Hub's token comes from HF_TOKEN or `hf auth login`"
 
-COMMON: Table = [
-    (Kind.UNNEEDED, "attn_implementation use_liger_kernel liger_* torch_compile* tf32 use_cache", KERNELS),
-    (Kind.UNNEEDED, "deepspeed fsdp fsdp_* low_cpu_mem_usage device_map auto_find_batch_size", SHARDING),
-    (
-        Kind.UNNEEDED,
-        "torch_empty_cache_steps gradient_checkpointing_kwargs activation_checkpointing_kwargs",
-        SHARDING,
-    ),
-    (Kind.UNNEEDED, "ddp_* local_rank accelerator_config ignore_bias_buffers save_on_each_node", LAUNCH),
-    (Kind.UNNEEDED, "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers", LOADING),
-    (
-        Kind.UNNEEDED,
-        "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order",
-        LOADING,
-    ),
-    (Kind.UNNEEDED, "dataset_num_proc remove_unused_columns label_names length_column_name", LOADING),
-    (Kind.UNNEEDED, "pad_to_multiple_of padding_free eval_packing group_by_length", "nothing is ever padded"),
-    (Kind.UNNEEDED, "logging_* log_level* log_on_each_node disable_tqdm debug skip_memory_metrics", LOGGING),
-    (Kind.UNNEEDED, "include_num_input_tokens_seen include_tokens_per_second", LOGGING),
-    (Kind.UNNEEDED, "trust_remote_code", NO_CODE),
-    (Kind.UNNEEDED, "hub_token", BY_TOKEN),
-    (Kind.UNNEEDED, "hub_strategy hub_always_push hub_private_repo hub_revision", "`upcast push` uploads"),
-    (Kind.UNNEEDED, "save_only_model save_safetensors", "a checkpoint always holds what resuming needs"),
-    (Kind.UNNEEDED, "precompute_ref_*", "the reference model sees each example once"),
-    (Kind.UNNEEDED, "greater_is_better", "the best step has the lowest evaluation loss"),
-    (Kind.UNSUPPORTED, "dataloader_drop_last", "an epoch's last, short batch is trained on too"),
-    (Kind.UNSUPPORTED, "neftune_noise_alpha", "no noise is added to the embeddings"),
-    (Kind.UNSUPPORTED, "optim_args optim_target_modules", "AdamW takes only the keys under optimizer"),
-    (Kind.UNSUPPORTED, "trackio_*", NO_TRACKER),
-]
-TRAINER: Table = [
-    (Kind.UNNEEDED, "do_train do_eval", "`upcast train` trains, and evaluates if there is data.eval"),
-    (Kind.UNNEEDED, "overwrite_output_dir", "a run is never overwritten: the same command resumes it"),
-    (Kind.UNNEEDED, "ignore_data_skip restore_callback_states_from_checkpoint", "resuming is exact"),
-    (Kind.UNNEEDED, "enable_jit_checkpoint", "a stop signal always saves a checkpoint"),
-    (Kind.UNNEEDED, "full_determinism data_seed", "train.seed fixes the order of the data and all else"),
-    (Kind.UNNEEDED, "average_tokens_across_devices", "the loss is always the mean over the global batch"),
-    (Kind.UNNEEDED, "per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches", SHARDING),
-    (Kind.UNNEEDED, "eval_use_gather_object batch_eval_metrics prediction_loss_only", SHARDING),
-    (
-        Kind.UNNEEDED,
-        "bf16_full_eval fp16_full_eval half_precision_backend",
-        "evaluation computes as training does",
-    ),
-    (Kind.UNNEEDED, "eval_on_start", "a run with data.eval is always evaluated at step 0"),
-    (Kind.UNNEEDED, "include_for_metrics", "evaluation reports its own metrics"),
-    (Kind.UNNEEDED, "project", "it names a project of Trackio's"),
-    (Kind.UNSUPPORTED, "eval_delay", "evaluations start at once"),
-    (Kind.UNSUPPORTED, "label_smoothing_factor", "the cross-entropy is not smoothed"),
-    (Kind.UNSUPPORTED, "do_predict", "nothing is predicted after training. `upcast generate` does that"),
-    (Kind.UNSUPPORTED, "ld_alpha", "every token of an answer has its full weight"),
-    *COMMON,
-]
+COMMON = Table(
+    unneeded={
+        KERNELS: "attn_implementation use_liger_kernel liger_* torch_compile* tf32 use_cache",
+        SHARDING: (
+            "deepspeed fsdp fsdp_* low_cpu_mem_usage device_map auto_find_batch_size "
+            "torch_empty_cache_steps gradient_checkpointing_kwargs activation_checkpointing_kwargs"
+        ),
+        LAUNCH: "ddp_* local_rank accelerator_config ignore_bias_buffers save_on_each_node",
+        LOADING: (
+            "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers "
+            "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order "
+            "dataset_num_proc remove_unused_columns label_names length_column_name"
+        ),
+        "nothing is ever padded": "pad_to_multiple_of padding_free eval_packing group_by_length",
+        LOGGING: (
+            "logging_* log_level* log_on_each_node disable_tqdm debug skip_memory_metrics "
+            "include_num_input_tokens_seen include_tokens_per_second"
+        ),
+        NO_CODE: "trust_remote_code",
+        BY_TOKEN: "hub_token",
+        "`upcast push` uploads": "hub_strategy hub_always_push hub_private_repo hub_revision",
+        "a checkpoint always holds what resuming needs": "save_only_model save_safetensors",
+        "the reference model sees each example once": "precompute_ref_*",
+        "the best step has the lowest evaluation loss": "greater_is_better",
+    },
+    unsupported={
+        "an epoch's last, short batch is trained on too": "dataloader_drop_last",
+        "no noise is added to the embeddings": "neftune_noise_alpha",
+        "AdamW takes only the keys under optimizer": "optim_args optim_target_modules",
+        NO_TRACKER: "trackio_*",
+    },
+)
+TRAINER = Table(
+    unneeded={
+        "`upcast train` trains, and evaluates if there is data.eval": "do_train do_eval",
+        "a run is never overwritten: the same command resumes it": "overwrite_output_dir",
+        "resuming is exact": "ignore_data_skip restore_callback_states_from_checkpoint",
+        "a stop signal always saves a checkpoint": "enable_jit_checkpoint",
+        "train.seed fixes the order of the data and all else": "full_determinism data_seed",
+        "the loss is always the mean over the global batch": "average_tokens_across_devices",
+        SHARDING: (
+            "per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches "
+            "eval_use_gather_object batch_eval_metrics prediction_loss_only"
+        ),
+        "evaluation computes as training does": "bf16_full_eval fp16_full_eval half_precision_backend",
+        "a run with data.eval is always evaluated at step 0": "eval_on_start",
+        "evaluation reports its own metrics": "include_for_metrics",
+        "it names a project of Trackio's": "project",
+    },
+    unsupported={
+        "evaluations start at once": "eval_delay",
+        "the cross-entropy is not smoothed": "label_smoothing_factor",
+        "nothing is predicted after training. `upcast generate` does that": "do_predict",
+        "every token of an answer has its full weight": "ld_alpha",
+    },
+)
 
 
 def read_trainer(keys: Keys, rate: float, logging_steps: int, decay_share: float | None = None) -> None:
@@ -135,7 +138,7 @@ def set_trainer_batch(keys: Keys, packed_length: int, implied_gpus: int = 0, sha
         "in parallel": optimizer.replicas(keys.account, implied_gpus or copies * sharing, sharing),
     }
     optimizer.set_batch(keys, [*names, *["packing"] * bool(packed_length)], factors, packed_length)
-    parallel.finish([(Kind.UNNEEDED, "*", f"counted in the batch. {SHARDING}")])
+    parallel.finish(Table(unneeded={f"counted in the batch. {SHARDING}": "*"}))
 
 
 def set_compute(keys: Keys, default: str) -> None:

@@ -33,31 +33,32 @@ _LOSSES = {
     "kto": "kto",
     "apo_zero_unpaired": "kto",
 }
-_ONLINE = "num_generations reward_funcs reward_model_* reward_weights use_vllm num_ppo_epochs kl_coef teacher_model_*"
+_ONLINE = "num_generations reward_funcs reward_model_* use_vllm num_ppo_epochs kl_coef teacher_model_*"
 _STORAGE = {"bfloat16": "bf16", "float16": "fp16"}
-_KEYS: Table = [
-    (Kind.UNNEEDED, "lora_task_type", "objective.type decides the head"),
-    (Kind.UNNEEDED, "bnb_4bit_quant_storage", trainer_keys.SHARDING),
-    (Kind.UNNEEDED, "lora_* use_rslora use_dora", "without use_peft, every weight trains"),
-    (Kind.UNNEEDED, "bnb_4bit_* use_bnb_nested_quant", "the base is not loaded in 4 bits"),
-    (Kind.UNNEEDED, "padding_value label_pad_token_id packing_strategy", "nothing is ever padded"),
-    (Kind.UNNEEDED, "shuffle_dataset", "each epoch is shuffled"),
-    (Kind.UNNEEDED, "is_encoder_decoder", "the model's config.json says so"),
-    (Kind.UNNEEDED, "hub_model_revision", "`upcast push` uploads"),
-    (Kind.UNNEEDED, "ref_model_mixup_alpha ref_model_sync_steps", "they belong to sync_ref_model"),
-    (Kind.UNNEEDED, "f_alpha_divergence_coef", "it belongs to f_divergence_type"),
-    (Kind.UNSUPPORTED, "sync_ref_model", "the reference model stays as it starts"),
-    (Kind.UNSUPPORTED, "use_weighting", "all pairs weigh the same"),
-    (Kind.UNSUPPORTED, "alpha", "rewards are SimPO's, and not AlphaPO's"),
-    (Kind.UNSUPPORTED, "router_aux_loss_coef", trainer_keys.NO_ROUTER_LOSS),
-    (
-        Kind.UNSUPPORTED,
-        "max_prompt_length max_completion_length",
-        "only the whole example's length is limited",
-    ),
-    (Kind.UNSUPPORTED, "generate_during_eval", "nothing is generated unless you set generate.samples"),
-    (Kind.UNSUPPORTED, "dataset_kwargs", "records are tokenized in Upcast's way: see `upcast prepare`"),
-]
+_KEYS = Table(
+    unneeded={
+        "objective.type decides the head": "lora_task_type",
+        trainer_keys.SHARDING: "bnb_4bit_quant_storage",
+        "without use_peft, every weight trains": "lora_* use_rslora use_dora",
+        "the base is not loaded in 4 bits": "bnb_4bit_* use_bnb_nested_quant",
+        "nothing is ever padded": "padding_value label_pad_token_id packing_strategy",
+        "it is for another trainer": "disable_dropout label_smoothing",
+        "each epoch is shuffled": "shuffle_dataset",
+        "the model's config.json says so": "is_encoder_decoder",
+        "`upcast push` uploads": "hub_model_revision",
+        "they belong to sync_ref_model": "ref_model_mixup_alpha ref_model_sync_steps",
+        "it belongs to f_divergence_type": "f_alpha_divergence_coef",
+    },
+    unsupported={
+        "the reference model stays as it starts": "sync_ref_model",
+        "all pairs weigh the same": "use_weighting",
+        "rewards are SimPO's, and not AlphaPO's": "alpha",
+        trainer_keys.NO_ROUTER_LOSS: "router_aux_loss_coef",
+        "only the whole example's length is limited": "max_prompt_length max_completion_length",
+        "nothing is generated unless you set generate.samples": "generate_during_eval",
+        "records are tokenized in Upcast's way: see `upcast prepare`": "dataset_kwargs",
+    },
+)
 
 
 def translate(keys: Keys) -> None:
@@ -80,8 +81,8 @@ def translate(keys: Keys) -> None:
     trainer_keys.set_trainer_batch(keys, _read_length(keys))
     trainer_keys.read_trainer(keys, RATES[objective], logging_steps=10)
     _read_environment(keys.child("env"))
-    options.finish(trainer_keys.COMMON, [(Kind.UNSUPPORTED, "*", "the model is as its config.json says")])
-    keys.finish(_KEYS, trainer_keys.TRAINER)
+    options.finish(trainer_keys.COMMON, Table(unsupported={"the model is as its config.json says": "*"}))
+    keys.finish(_KEYS, trainer_keys.TRAINER, trainer_keys.COMMON)
 
 
 def _matching(keys: Keys, patterns: str) -> list[str]:
@@ -124,7 +125,8 @@ def _choose_trainer(keys: Keys, train: list[Source]) -> str:
                 "not, add objective.type=sft or another."
             )
         clues.append((clue, words & RATES.keys() | ({"reward"} if "rm" in words else set())))
-    possible, reasons = list(RATES), []
+    possible = list(RATES)
+    reasons: list[str] = []
     for clue, takers in clues:
         if (left := [each for each in possible if each in takers]) and left != possible:
             possible, reasons = left, [*reasons, clue]
@@ -258,4 +260,4 @@ def _read_tokens(keys: Keys) -> None:
 def _read_environment(env: Keys) -> None:
     if "report.to" in env.account.settings:
         env.copy(env.first("WANDB_PROJECT", "MLFLOW_EXPERIMENT_NAME"), "report.project", kind=str)
-    env.finish([(Kind.YOURS, "*", "a config sets no variables. Export those that you need before the run")])
+    env.finish(Table(yours={"a config sets no variables. Export those that you need before the run": "*"}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .account import Keys, Kind, Table
-from .sources import TEXT_ONLY, Source, files_for, hold_out, locate, set_sources
+from .sources import TEXT_ONLY, Source, files_for, hold_out, locate, set_sources, weigh
 
 TRAIN, EVAL = "data.train", "data.eval"
 
@@ -19,7 +19,7 @@ _JUDGED_IDS = (
     "chosen_input_ids",
     "rejected_input_ids",
 )
-_MIXTURE: Table = [(Kind.UNNEEDED, "seed", "train.seed orders the data")]
+_MIXTURE = Table(unneeded={"train.seed orders the data": "seed"})
 
 
 def find_sources(keys: Keys) -> tuple[list[Source], list[Source]]:
@@ -33,12 +33,14 @@ def find_sources(keys: Keys) -> tuple[list[Source], list[Source]]:
     evaluates = keys.text("eval_strategy", keys.text("evaluation_strategy", "no")) != "no"
     split, test_split = keys.text("dataset_train_split", "train"), keys.text("dataset_test_split", "test")
     name, subset = keys.text("dataset_name"), keys.text("dataset_config")
+    keys.get("test_split_size")  # only a mixture uses it
     if keys.has("datasets"):
-        sources = [_mixed(entry) for entry in keys.children("datasets")]
-        if any(source.weight is not None for source in sources):
-            if any(source.weight is None for source in sources):
+        entries = keys.children("datasets")
+        sources = list(map(_mixed, entries))
+        if any(entry.has("fraction") for entry in entries):
+            if not all(entry.has("fraction") for entry in entries):
                 account.refuse("fraction must be given for all of its datasets, or for none.")
-            sources = [source for source in sources if source.weight]
+            sources = weigh(sources, [entry.number("fraction") for entry in entries], until_one_ends=True)
         hold_out(keys, "test_split_size", sources)
         return sources, []
     if keys.has("dataset_mixture"):
@@ -71,7 +73,6 @@ def _mixed(entry: Keys) -> Source:
         data_files=files_for(entry, split),
         split=split,
     )
-    source.weight = entry.number("fraction") if entry.has("fraction") else None
     _select(entry, source)
     entry.gives(TRAIN, "path", "name", "data_dir", "data_files", "split", "fraction")
     entry.finish()
@@ -182,8 +183,8 @@ def _read_supervision(keys: Keys, kinds: set[str]) -> None:
         keys.set("data.train_on", "all", *names)
         account.say(
             Kind.ASSUMED,
-            "The data, whose fields cannot be seen from here, is dialogues or plain text, of which TRL learns "
-            "every token. If it has prompt and completion, add data.train_on=completion",
+            "The data, whose fields cannot be seen from here, is dialogues or plain text, of which TRL "
+            "learns every token. If it has prompt and completion, add data.train_on=completion",
             setting="data.train_on",
         )
     if "text" in kinds and not keys.flag("packing"):

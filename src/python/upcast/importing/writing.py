@@ -15,7 +15,7 @@ from .reading import SECTIONS
 _WIDTH = 110
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(yaml.SafeDumper):  # type: ignore[misc]
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
