@@ -206,7 +206,7 @@ class Keys:
                 self.account.unknown.add(self.prefix + key)
             if not self.has(key):
                 self.account.say(Kind.UNNEEDED, "empty", self.prefix + key)
-            elif found and (found[0] is Kind.UNNEEDED or value not in (False, "none")):
+            elif found and (found[0] is not Kind.UNSUPPORTED or value not in (False, "none")):
                 self.say(found[0], key, found[2])
             elif is_known:
                 self.unneeded(key, "no effect beside the file's other keys" if value else "turned off")

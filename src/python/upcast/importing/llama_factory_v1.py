@@ -18,7 +18,7 @@ _KEYS = Table(
         trainer_keys.LOADING: "batching_workers",
         "it is not about training": "sample_backend max_new_tokens",
         "`upcast export` and `upcast merge` write any checkpoint in that form": "save_ckpt_as_hf",
-        "it is for another objective": "pref_* simpo_gamma dpo_label_smoothing",
+        "it is for another objective": "pref_* ld_alpha simpo_gamma dpo_label_smoothing",
     },
     unsupported={
         "the optimizer is AdamW, which may need another rate": "optim_config",

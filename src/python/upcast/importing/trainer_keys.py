@@ -14,6 +14,7 @@ NO_TRACKER = "Upcast reports only to W&B, MLflow and TensorBoard"
 NO_CODE = "Upcast never runs a repository's code"
 NO_RESUME = "another tool's checkpoint cannot be resumed. adapter.init_from starts from its adapter"
 NO_ROUTER_LOSS = "no auxiliary routing loss is added"
+NO_LENGTH_WEIGHTS = "every token of an answer has its full weight"
 BY_TOKEN = "the Hub's token comes from HF_TOKEN or `hf auth login`"
 
 COMMON = Table(
@@ -69,7 +70,6 @@ TRAINER = Table(
         "evaluations start at once": "eval_delay",
         "the cross-entropy is not smoothed": "label_smoothing_factor",
         "nothing is predicted after training. `upcast generate` does that": "do_predict",
-        "every token of an answer has its full weight": "ld_alpha",
     },
 )
 

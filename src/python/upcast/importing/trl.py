@@ -211,6 +211,7 @@ def _read_dpo(keys: Keys, losses: list[str]) -> None:
         keys.set("objective.loss_type", losses, "loss_type", "rpo_alpha")
     if weights:
         keys.set("objective.loss_weights", weights, "loss_weights", "rpo_alpha")
+    keys.unsupported("ld_alpha", trainer_keys.NO_LENGTH_WEIGHTS)  # 0 does not turn it off
     keys.copy("discopop_tau", "objective.discopop_tau")
     if keys.text("f_divergence_type", "reverse_kl") != "reverse_kl":
         keys.unsupported("f_divergence_type", "the divergence is the reverse KL")
