@@ -123,7 +123,9 @@ def test_what_cannot_be_had_is_explained(prepare, overrides, env, message):
 
 CARD = """---
 configs:
-- {config_name: en, default: true, data_files: [{split: train, path: "en/a-*"}, {split: dev, path: en/b.jsonl}]}
+- config_name: en
+  default: true
+  data_files: [{split: train, path: "en/a-*"}, {split: dev, path: en/b.jsonl}]
 - {config_name: de, data_files: "de/*"}
 ---
 """

@@ -36,7 +36,7 @@ class Imported:
         self.account, self.tool = translate(self.file, None, gpus, list(words))
         self.settings = self.account.settings
 
-    def keys(self, *kinds):
+    def listed(self, *kinds):
         return {entry.key for entry in self.account.entries if entry.kind in (kinds or Kind)} - {""}
 
     def said(self, kind):

@@ -1,17 +1,22 @@
 """`upcast import` itself, and runs of the configs that it writes."""
 
 import json
+from pathlib import Path
 
 import pytest
 import yaml
 from harness.importing import AXOLOTL, TRL, InputError, Kind
 from harness.launch import read_jsonl, run, write_jsonl
 from harness.requirements import require_module
+
 from upcast.importing.account import Account
 from upcast.importing.reading import read_map
 
 OFFLINE = {"HF_HUB_OFFLINE": 1}
-TEMPLATE = "{% for m in messages %}w7 {{ m.content }} {% if m.role == 'assistant' %}{{ eos_token }} {% endif %}{% endfor %}"
+TEMPLATE = (
+    "{% for m in messages %}w7 {{ m.content }} "
+    "{% if m.role == 'assistant' %}{{ eos_token }} {% endif %}{% endfor %}"
+)
 
 
 def upcast(folder, *words, status=0):
@@ -60,10 +65,12 @@ def test_the_config_goes_to_stdout_and_text_stays_text(tmp_path):
 
 def test_no_file_is_overwritten(tmp_path):
     file = save(tmp_path, AXOLOTL | {"chat_template_jinja": TEMPLATE})
-    assert "--output NEW_FILE" in upcast(tmp_path, "import", file, status=2).stderr
-    (tmp_path / "job-template.jinja").write_text("mine")
+    template = Path(yaml.safe_load(upcast(tmp_path, "import", file).stdout)["data"]["chat_template"])
+    assert (template.parent, template.read_text()) == (tmp_path, TEMPLATE)
+    assert "theirs.yml: it exists" in upcast(tmp_path, "import", file, "-o", file, status=2).stderr
+    template.write_text("mine")
     assert "never overwritten" in upcast(tmp_path, "import", file, "-o", "job.yaml", status=2).stderr
-    assert (tmp_path / "job-template.jinja").read_text() == "mine"
+    assert template.read_text() == "mine"
     assert not (tmp_path / "job.yaml").exists()
 
 

@@ -7,6 +7,7 @@ import yaml
 from harness.hub import REPOSITORIES
 from harness.importing import AXOLOTL, LLAMA_FACTORY, TRL, InputError, Kind
 from harness.launch import run, write_jsonl
+
 from upcast.data.judged_records import JudgedParser
 from upcast.data.records import Pair, RecordParser, Text
 from upcast.data.values import Notes

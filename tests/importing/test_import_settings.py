@@ -4,8 +4,11 @@ import dataclasses
 
 import pytest
 from harness.importing import AXOLOTL, LLAMA_FACTORY, TRL, InputError, Kind
+from harness.launch import run
 from harness.requirements import require_module
+
 from upcast.importing.checks import check_settings
+from upcast.importing.writing import settings_text
 
 SIZE, TOKENS, RATE = "train.global_batch_size", "train.global_batch_tokens", "optimizer.learning_rate"
 STEPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
@@ -185,8 +188,8 @@ def test_settings(imported, case):
     result = imported(config)
     assert result.of(expected) == expected
     assert check_settings(result.account), result.said(Kind.OPEN)
-    assert not result.keys(Kind.UNSUPPORTED)
-    assert {key.partition("[")[0].partition(".")[0] for key in result.keys()} >= config.keys()
+    assert not result.listed(Kind.UNSUPPORTED)
+    assert {key.partition("[")[0].partition(".")[0] for key in result.listed()} >= config.keys()
 
 
 @pytest.mark.parametrize(
@@ -217,10 +220,7 @@ def trl_classes(objective):
 
 @pytest.mark.parametrize("objective", ["sft", "dpo", "kto", "reward", "orpo", "simpo"])
 def test_trls_own_defaults_and_keys(imported, objective, tmp_path):
-    """A file that spells out every default of TRL's gives the run of one that has none, and no unknown key."""
-    from harness.launch import run
-    from upcast.importing.writing import settings_text
-
+    """Spelling out every default of TRL's changes nothing, and no key is unknown."""
     trl, trainer = trl_classes(objective)
     spelled = {}
     for kind in (trl.ScriptArguments, trl.DatasetMixtureConfig, trl.ModelConfig, trainer):
@@ -231,7 +231,7 @@ def test_trls_own_defaults_and_keys(imported, objective, tmp_path):
     resolved = []
     for values in (config, spelled | config | {"train_sampling_strategy": "random"}):
         result = imported(values, f"objective.type={objective}")
-        assert not result.keys(Kind.UNSUPPORTED)
+        assert not result.listed(Kind.UNSUPPORTED)
         (tmp_path / "job.yaml").write_text(settings_text(result.settings))
         resolved.append(run("config", tmp_path / "job.yaml", ranks=None).json())
     assert resolved[0] == resolved[1]
@@ -255,12 +255,12 @@ def test_no_key_is_dropped_silently(imported):
         | {"optimizer": "lion_8bit", "lr_scheduler": "rex", "load_in_8bit": True, "relora": False}
         | {"fsdp_config": {"offload_params": True}, "wandb_watch": None, "plugins": ["mine.Plugin"]}
     )
-    assert result.keys(Kind.UNSUPPORTED) == {
+    assert result.listed(Kind.UNSUPPORTED) == {
         *("datasets[0].feild_messages", "datasets[0].roles_to_train", "lora_dropuot", "mine.a.b", "plugins"),
         *("neftune_noise_alpha", "optimizer", "lr_scheduler", "load_in_8bit"),
     }
     assert "Is it lora_dropout?" in result.said(Kind.UNSUPPORTED)
-    assert result.keys(Kind.UNNEEDED) == {"relora", "fsdp_config.offload_params", "wandb_watch"}
+    assert result.listed(Kind.UNNEEDED) == {"relora", "fsdp_config.offload_params", "wandb_watch"}
 
 
 @pytest.mark.parametrize(
@@ -300,7 +300,7 @@ def test_overrides_of_ours_and_of_the_files(imported, tmp_path):
     }
     assert result.of(expected) == expected
     assert not result.said(Kind.OPEN)
-    assert {"sample_packing", "max_steps", "gptq"} <= result.keys(Kind.UNNEEDED)
+    assert {"sample_packing", "max_steps", "gptq"} <= result.listed(Kind.UNNEEDED)
     assert "upcast push out 'me/it'\"'\"'s'" in result.said(Kind.YOURS)
     for word, message in {"lora_q=4": "not a key of Axolotl's", "train.epoch=2": "train.epochs"}.items():
         with pytest.raises(InputError, match=message):

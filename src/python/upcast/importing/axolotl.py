@@ -56,7 +56,7 @@ def _read_model(keys: Keys) -> None:
             "Upcast does not read GPTQ. Name the original model, with model.storage=nf4",
             "model.path",
         )
-    if keys.flag("load_in_4bit", keys.text("adapter") == "qlora"):
+    if keys.flag("load_in_4bit", keys.text("adapter").lower() == "qlora"):
         model.set_bits(keys, 4, "load_in_4bit")
         options = keys.child("bnb_config_kwargs")
         model.set_4bit_format(

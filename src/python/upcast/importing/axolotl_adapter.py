@@ -20,7 +20,7 @@ _NEW_ADAPTER = (
 
 
 def read_adapter(keys: Keys) -> None:
-    kind = keys.text("adapter")
+    kind = keys.text("adapter").lower()
     if not kind:
         keys.set("adapter.type", "full")
         for key in _NEW_ADAPTER.split():

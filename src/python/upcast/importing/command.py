@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import os
 import signal
 import sys
@@ -141,18 +142,15 @@ def _override(account: Account, words: list[str]) -> None:
 
 
 def _place_template(account: Account, output: Path | None) -> dict[Path, str]:
-    """Upcast reads a template from a file, which goes beside the new config."""
+    """Upcast reads a template from a file. It is named after its text, so that imports can share it."""
     if account.template is None:
         return {}
-    if output is None:
-        problem = (
-            "The file holds a chat template, which needs a file of its own. Import with --output NEW_FILE"
-        )
-        account.say(Kind.OPEN, problem, setting="data.chat_template")
-        return {}
-    file = output.with_name(f"{output.stem}-template.jinja")
-    account.settings["data.chat_template"] = str(file.absolute())
-    return {file: account.template}
+    contents = account.template.encode()
+    folder = output.absolute().parent if output else Path.cwd()
+    file = folder / f"chat-template-{hashlib.sha256(contents).hexdigest()[:8]}.jinja"
+    account.settings["data.chat_template"] = str(file)
+    account.say(Kind.YOURS, f"Keep {file}, into which the chat template was written")
+    return {} if file.is_file() and file.read_bytes() == contents else {file: account.template}
 
 
 def _write_new(files: dict[Path, str]) -> None:
@@ -178,9 +176,8 @@ def _import(arguments: argparse.Namespace) -> int:
         checks.check_model(account)
     title = f"Imported from {arguments.file}, a config of {tool}'s."
     text = config_text(account, title)
-    if arguments.output:
-        _write_new({arguments.output: text} | files)
-    else:
+    _write_new({arguments.output: text} | files if arguments.output else files)
+    if not arguments.output:
         sys.stdout.write(text)
         sys.stdout.flush()
     # What matters most comes last, where a terminal leaves it in view.

@@ -76,7 +76,8 @@ def read_map(file: Path, account: Account) -> Json:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a token
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{file}{line} is not valid YAML: {error.context or ''} {error.problem}.") from error
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise InputError(f"{file}{line} is not valid YAML: {problem}.") from error
     except (yaml.reader.ReaderError, UnicodeError) as error:
         raise InputError(f"{file} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from error  # type: ignore[union-attr]
     except ValueError as error:
