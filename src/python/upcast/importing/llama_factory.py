@@ -75,9 +75,7 @@ _KEYS = Table(
             f"{_LORA} {_OFT} additional_target create_new_adapter freeze_trainable_* freeze_extra_modules"
         ),
         "the base is not loaded in 4 bits": "quantization_method quantization_type double_quantization",
-        "it is for another stage": (
-            "pref_* ld_alpha dpo_label_smoothing kto_* simpo_gamma ppo_* reward_model*"
-        ),
+        "it is for another stage": "pref_* ld_alpha dpo_label_* kto_* simpo_gamma ppo_* reward_model*",
         "it is not about training": (
             "infer_* vllm_* sglang_* export_* do_sample temperature top_[pk] *num_beams max_length "
             "max_new_tokens *_penalty skip_special_tokens generation_*"
