@@ -81,7 +81,7 @@ std::vector<std::string> name_candidates(const std::string& file) {
   constexpr size_t kDatasetName = 3;  // hf:, datasets, the owner
   std::vector<std::string> names;
   if (file.starts_with("hf://") && parts.size() > kDatasetName)
-    names.push_back(parts[kDatasetName].substr(0, parts[kDatasetName].find('@')));
+    names.push_back(parts[kDatasetName].substr(0, parts[kDatasetName].find_first_of("@?")));
   if (!parts.empty()) parts.back() = parts.back().substr(0, parts.back().find('.'));
   names.insert(names.end(), parts.rbegin(), parts.rend());
   std::erase_if(names, [](const std::string& name) {

@@ -20,6 +20,13 @@ bool has_wildcard(std::string_view text) {
   return text.find_first_of(kWildcards) != std::string_view::npos;
 }
 
+// In hf://datasets/OWNER/NAME?split=train, the mark opens the arguments of a split.
+bool is_hub_glob(std::string_view address) {
+  constexpr int kSlashesBeforePath = 4;
+  const std::string_view head = address.substr(0, address.find('?'));
+  return std::ranges::count(head, '/') > kSlashesBeforePath && has_wildcard(address);
+}
+
 std::string stamp_of(const std::string& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0) return "";
@@ -61,7 +68,7 @@ struct Matches {
 Matches expand(Python& python, const std::string& key, const std::string& pattern) {
   if (pattern.starts_with("hf://")) {
     return {python.run({{"task", "fetch_data"}, {"address", pattern}}).get<std::vector<std::string>>(),
-            has_wildcard(pattern)};
+            is_hub_glob(pattern)};
   }
   std::error_code ignored;
   const fs::file_status status = fs::status(pattern, ignored);
