@@ -116,13 +116,24 @@ bool spare_if_added_to(const fs::path& checkpoint) {
   return added_to;
 }
 
+// Under the plan that it was saved with, or else under the present one.
+bool ends_stable_phase(const fs::path& checkpoint, int64_t step, const CheckpointState& newest) {
+  const auto says_so = [&](const CheckpointState& state) {
+    return state.resolved.contains(kStableStepKey) && state.resolved[kStableStepKey] == step;
+  };
+  try {
+    return says_so(newest) || says_so(read_state(checkpoint));
+  } catch (const InputError&) {
+    return false;  // it is damaged, and no run could go on from it
+  }
+}
+
 void prune(const fs::path& output, int64_t keep, const CheckpointState& newest) {
   const std::optional<int64_t> best = newest.best_step();
-  const int64_t stable = newest.resolved.value(kStableStepKey, int64_t{-1});
   const std::vector<ListedCheckpoint> listed = list_checkpoints(output);
   if (std::ssize(listed) <= keep) return;
   for (const auto& [step, folder] : std::span(listed).first(listed.size() - keep)) {
-    if (step == best || step == stable || spare_if_added_to(folder)) continue;
+    if (step == best || ends_stable_phase(folder, step, newest) || spare_if_added_to(folder)) continue;
     // Rename it before deleting it, so that a kill cannot leave half a checkpoint under a valid name.
     std::error_code error;
     const fs::path hidden = folder.parent_path() / fmt::format(".step-{}.pruned-{}", step, unique_token());

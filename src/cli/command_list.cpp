@@ -82,7 +82,6 @@ Command train() {
                "train.eval_every",
                "optimizer.learning_rate",
                "optimizer.schedule",
-               "optimizer.warmup_steps",
                "checkpoint.every_steps",
                "merge.after_training",
                "report.to"}};

@@ -155,14 +155,14 @@ void print_bytes(const char* kind, int64_t size) {
 
 // `say` is whether to print what it assumes.
 Workload workload_for(const Planned& planned, const Hardware& hardware, bool say) {
-  const auto& [config, data, built] = planned.rehearsal;
+  const auto& [config, data, built, start] = planned.rehearsal;
   Workload workload{.has_pairs = compares_pairs(config.objective)};
   if (say && workload.has_pairs && !built.model->facts().can_share_prompts)
     fmt::print("{}.\n", kPromptsAreNotShared);
   if (!data.train) {
     // At worst, both sides of a pair are that long and share next to nothing.
     workload.longest_example = assumed_length(planned, say) * (workload.has_pairs ? 2 : 1);
-    const auto [most, in_tokens] = batch_size(config);
+    const auto [most, in_tokens, repeats] = batch_size(config);
     const int64_t share = kernels::divide_up(most, hardware.ranks);
     workload.rank_tokens =
         in_tokens ? std::max(share, workload.longest_example) : share * workload.longest_example;
@@ -207,7 +207,7 @@ void print_plan(const Cohort& cohort, bool has_data) {
   const MemoryPlan plan = memory.choose();
   const MemoryEstimate bytes = memory.estimate(plan);
 
-  const auto [most, in_tokens] = batch_size(config);
+  const auto [most, in_tokens, repeats] = batch_size(config);
   const std::string examples = in_tokens
                                    ? fmt::format("up to {} tokens, in examples", workload.rank_tokens)
                                    : fmt::format("{} example(s)", kernels::divide_up(most, hardware.ranks));

@@ -51,9 +51,11 @@ void print_data(const Config& config, const ModelFolders& folders, const Prepare
     print_store("data.eval", source, config.objective, !config.data.eval.fraction);
 }
 
-void print_run(const Config& config, const PreparedData& data) {
+void print_run(const Rehearsal& rehearsal) {
+  const auto& [config, data, built, start] = rehearsal;
   fmt::print("\n");
-  for (const std::string& line : describe_batches(config, TokenStore(*data.train))) fmt::print("{}\n", line);
+  for (const std::string& line : describe_batches(config, TokenStore(*data.train), start))
+    fmt::print("{}\n", line);
   for (const std::string& remark : remarks_on_the_whole(config, data)) fmt::print("{}\n", remark);
   std::fflush(stdout);
 }
@@ -94,7 +96,7 @@ int prepare_command(dist::Job& job, const Arguments& arguments) {
         fmt::print("{}{}:{}\n", is_new && shown.size() > 1 ? "\n" : "", name,
                    is_new ? "" : " data that is shown above");
       if (is_new) print_data(rehearsal.config, base.folders, data);
-      print_run(rehearsal.config, data);
+      print_run(rehearsal);
     });
   }
   job.barrier();

@@ -11,7 +11,6 @@ void train_alone(Launch& launch, const Candidate& run) {
   const Platform& platform = launch.platform();
   launch.announce();
   const TrainingPlan plan = plan_training(run.hardware, run.config, launch.model(), run.workload);
-  launch.check_memory();
   launch.begin(/*sibling=*/nullptr);
 
   Walker walker(platform, launch.model(), plan.memory);
@@ -34,6 +33,7 @@ int train_command(dist::Job& job, const Arguments& arguments) {
   KnownBases known;
   launch.open(platform, known);
   const Candidate run = launch.candidate();
+  if (!launch.is_idle()) launch.check_memory();
   launch.load(expert_size_for(run));
   if (!launch.is_idle()) train_alone(launch, run);
   const Outcome& outcome = launch.finish();

@@ -15,6 +15,7 @@ namespace upcast {
 struct BatchSize {
   int64_t most = 0;
   bool in_tokens = false;  // or else in examples
+  bool repeats = false;    // whether it may hold an example many times, as a mixture's can
 };
 
 // Cuts an order of examples into batches. No batch crosses the end of an epoch, so the last may be short. A

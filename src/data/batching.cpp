@@ -19,35 +19,39 @@ int64_t mean_length(const TokenStore& store) {
   return kernels::divide_up(sum(store.token_counts()), store.size());
 }
 
+double epochs_at(const Cursor& cursor, int64_t examples) {
+  return static_cast<double>(cursor.epoch) +
+         static_cast<double>(cursor.offset) / static_cast<double>(examples);
+}
+
 struct Length {
   int64_t steps = 0;
   double epochs = 0;
 };
 
-// Under train.max_steps, every epoch is taken to have as many steps as the first, since a run that only a
+// Under train.max_steps, later epochs are taken to have as many steps as the second, since a run that only a
 // time limit ends may have too many to count.
-Length length_of(const Config& config, const TokenStore& train) {
-  const BatchPlan plan({train.size(), example_order(config), {}, mixture_of(config, source_sizes(train))},
+Length length_of(const Config& config, const TokenStore& train, const Position& start) {
+  const BatchPlan plan({train.size(), example_order(config), start, mixture_of(config, source_sizes(train))},
                        batch_size(config), train.token_counts());
   const auto epochs_after = [&](int64_t step) {
-    const Cursor cursor = plan.position_after(step).data;
-    return static_cast<double>(cursor.epoch) +
-           static_cast<double>(cursor.offset) / static_cast<double>(train.size());
+    return epochs_at(plan.position_after(step).data, train.size());
   };
-  if (!config.train.max_steps) {
-    const int64_t steps = plan.last_step(config.train.epochs);
-    return {steps, epochs_after(steps)};
-  }
-  const int64_t steps = *config.train.max_steps;
-  const auto [epochs, rest] = std::div(steps, plan.last_step(1));
-  return {steps, static_cast<double>(epochs) + epochs_after(rest)};
+  const int64_t steps =
+      config.train.max_steps ? *config.train.max_steps : plan.last_step(config.train.epochs);
+  const auto epoch = static_cast<double>(start.data.epoch);
+  if (!config.train.max_steps || steps <= plan.last_step(epoch + 1)) return {steps, epochs_after(steps)};
+  const int64_t first = plan.last_step(epoch + 1);
+  const auto [epochs, rest] = std::div(steps - first, plan.last_step(epoch + 2) - first);
+  return {steps, static_cast<double>(epochs) + epochs_after(first + rest)};
 }
 
 }  // namespace
 
 BatchSize batch_size(const Config& config) {
   const TrainConfig& train = config.train;
-  return {train.global_batch_tokens.value_or(train.global_batch_size), train.global_batch_tokens.has_value()};
+  return {train.global_batch_tokens.value_or(train.global_batch_size), train.global_batch_tokens.has_value(),
+          !shares_of(config.data.train).empty()};
 }
 
 std::string_view batch_key(const Config& config) {
@@ -55,7 +59,7 @@ std::string_view batch_key(const Config& config) {
 }
 
 int64_t usual_examples(const Config& config, const TokenStore& train) {
-  const auto [most, in_tokens] = batch_size(config);
+  const auto [most, in_tokens, repeats] = batch_size(config);
   return std::clamp<int64_t>(in_tokens ? most / mean_length(train) : most, 1, train.size());
 }
 
@@ -123,8 +127,9 @@ std::optional<std::string> oversize_remark(const Config& config, const TokenStor
       printable_line(train.origin(first - counts.begin())));
 }
 
-std::vector<std::string> describe_batches(const Config& config, const TokenStore& train) {
-  const auto [steps, epochs] = length_of(config, train);
+std::vector<std::string> describe_batches(const Config& config, const TokenStore& train,
+                                          const Position& start) {
+  const auto [steps, epochs] = length_of(config, train, start);
   const BatchSize size = batch_size(config);
   std::vector lines = {fmt::format("The run is {} update(s) of up to {} {}, in {:.3g} epoch(s)",
                                    grouped(steps), grouped(size.most), size.in_tokens ? "tokens" : "examples",
@@ -148,9 +153,13 @@ std::vector<std::string> describe_batches(const Config& config, const TokenStore
     const auto share = [&](int64_t count, double whole) {
       return fmt::format("{:.3g}%", 100 * repeats[source] * static_cast<double>(count) / whole);
     };
-    add_row(printable_line(train.sources()[source].name), grouped(train.size_of(source)),
-            grouped(tokens[source]), share(train.size_of(source), static_cast<double>(train.size())),
-            share(tokens[source], epoch_tokens), fmt::format("{:.2f}", repeats[source] * epochs));
+    const double earlier = source < start.sources.size()
+                               ? epochs_at(start.sources[source], train.size_of(source))
+                               : epochs_at(start.data, train.size());
+    add_row(
+        printable_line(train.sources()[source].name), grouped(train.size_of(source)), grouped(tokens[source]),
+        share(train.size_of(source), static_cast<double>(train.size())), share(tokens[source], epoch_tokens),
+        fmt::format("{:.2f}", earlier + repeats[source] * (epochs - epochs_at(start.data, train.size()))));
   }
   return lines;
 }

@@ -28,7 +28,9 @@ void check_batch_tokens(const Config& config, const TokenStore& train);
 // A sentence on the examples that are longer than train.global_batch_tokens, if there are any.
 std::optional<std::string> oversize_remark(const Config& config, const TokenStore& train);
 
-// Lines on the whole run: its updates and epochs, and a table of the sources if there are several.
-std::vector<std::string> describe_batches(const Config& config, const TokenStore& train);
+// Lines on the whole run: its updates and epochs, and a table of the sources if there are several. The
+// config holds from `start` on.
+std::vector<std::string> describe_batches(const Config& config, const TokenStore& train,
+                                          const Position& start);
 
 }  // namespace upcast

@@ -202,6 +202,12 @@ ChosenAdapter choose_without_run(const Config& given, const RunFolder& folder) {
   if (!folder.has_started) {
     refuse_if_run_is_elsewhere(given);
   } else if (folder.has_trained && !given.on_command_line(kInitFrom)) {
+    if (given.adapter.type == AdapterType::full && fs::exists(given.merge.output / "config.json")) {
+      throw InputError(
+          "the run in {} has no checkpoint. To use the model that it wrote, give model.path={} in place of "
+          "the run",
+          given.output.string(), given.merge.output.string());
+    }
     throw InputError(
         "the run in {} has no checkpoint and no adapter. If it is training, wait for its first checkpoint",
         given.output.string());

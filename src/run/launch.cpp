@@ -207,13 +207,17 @@ Trained Launch::trained() const {
 }
 
 void Launch::load(int expert_size) {
+  // Now, rather than fail after training. What needs no values comes before any SVD that they start from.
+  dist::on_rank_zero(job_, "checking the outputs", [&] {
+    check_export(trained());
+    if (may_merge()) check_merge_settings(trained());
+    return "";
+  });
   load_adapter(platform(), config_, start_, *base_, built_, expert_size);
   start_.share.clear();
   std::ranges::move(saved_shifts(model()), std::back_inserter(training_->attachments));
   if (start_.checkpoint) start_.checkpoint->close_files();
-  // Now, rather than fail after training.
-  dist::on_rank_zero(job_, "checking the outputs", [&] {
-    check_export(trained());
+  dist::on_rank_zero(job_, "checking the merge", [&] {
     if (may_merge()) check_merge(trained());
     return "";
   });
@@ -222,7 +226,7 @@ void Launch::load(int expert_size) {
 }
 
 void Launch::announce() const {
-  announce_training(platform(), config_, model(), stores(), training_->progress.total_steps(config_));
+  announce_training(platform(), config_, model(), stores(), training_->progress);
 }
 
 void Launch::check_memory() const {

@@ -7,10 +7,17 @@
 #include "src/config/settings.h"
 #include "src/config/sources.h"
 #include "src/support/error.h"
+#include "src/support/json.h"
 #include "src/support/log.h"
 
 namespace upcast {
 namespace {
+
+constexpr std::string_view kHoldsOutTrained = "examples that were trained on would be held out";
+
+Config recorded_config(const ChosenAdapter& resumed) {
+  return with_recorded_settings(load_config("", {}), resumed.record->settings, resumed.location);
+}
 
 // Whether the change can make the same data files tokenize differently.
 bool shapes_tokens(const Change& change) {
@@ -33,8 +40,7 @@ std::optional<std::string_view> obstacle(const Change& change, const Config& con
   if (key == "objective.type")
     return "a new objective starts a new run, with this one's adapter as adapter.init_from";
   if (key == "optimizer.name") return "the saved moments are of the other kind";
-  if (key == "data.eval" && config.data.eval.fraction)
-    return "examples that were trained on would be held out";
+  if (key == "data.eval" && config.data.eval.fraction) return kHoldsOutTrained;
   return std::nullopt;
 }
 
@@ -101,17 +107,40 @@ bool is_allowed(const Change& change, const Config& config, const RunRecord& now
          accepted[change.key] == now.settings.at(change.key);
 }
 
-// Where each source of the new mixture goes on: one that is unchanged, from where it was.
+// Where each source of the new mixture goes on: one that is unchanged, from where it was. Sources that were
+// shuffled together have no places of their own.
 std::vector<Cursor> carried_cursors(const Progress& progress, const Position& reached,
                                     const TokenStore& train, bool other_examples) {
-  if (!other_examples) return reached.sources;
+  const std::vector<Cursor> before =
+      progress.sources.size() == 1 ? std::vector{reached.data} : reached.sources;
+  if (!other_examples || before.empty()) return before;
   std::vector<Cursor> cursors;
   for (const SourceStore& source : train.sources()) {
     const auto old = std::ranges::find(progress.sources, source.fingerprint, &Progress::Source::fingerprint);
-    cursors.push_back(old == progress.sources.end() ? Cursor()
-                                                    : reached.sources.at(old - progress.sources.begin()));
+    cursors.push_back(old == progress.sources.end() ? Cursor() : before.at(old - progress.sources.begin()));
   }
   return cursors;
+}
+
+// Which records a source holds out depends on how many it has.
+std::vector<Change> changed_limits(const Config& before, const Config& now) {
+  const auto text = [](std::optional<int64_t> limit) { return limit ? std::to_string(*limit) : "null"; };
+  std::vector<Change> changes;
+  for (const DataSource& source : now.data.train) {
+    const auto old = std::ranges::find_if(before.data.train, [&](const DataSource& other) {
+      return other.files == source.files || other.name == source.name;
+    });
+    if (old == before.data.train.end() || old->limit == source.limit) continue;
+    changes.push_back({"data.train", fmt::format("the limit of {} was {}, now {}", brief(source.name),
+                                                 text(old->limit), text(source.limit))});
+  }
+  return changes;
+}
+
+bool has_lost_a_source(const Progress& before, const Progress& now) {
+  return before.sources.empty() || std::ranges::any_of(before.sources, [&](const Progress::Source& source) {
+           return std::ranges::count(now.sources, source.fingerprint, &Progress::Source::fingerprint) == 0;
+         });
 }
 
 // Restarts the batch plan at the current position after a change of the batch size, the order, the mixture or
@@ -123,9 +152,10 @@ void move_plan(Progress& progress, const Config& before, const Config& config,
   const bool in_tokens = before.train.global_batch_tokens.has_value();
   bool other_examples = has(changes, "data.train") && !same_files;
   if (train != nullptr) {
-    other_examples |= train->size() != progress.examples ||
-                      !std::ranges::equal(mixture_of(config, source_sizes(*train)), progress.sources, {},
-                                          &SourceShare::examples, &Progress::Source::examples);
+    other_examples |=
+        train->size() != progress.examples ||
+        (!progress.sources.empty() &&
+         !std::ranges::equal(source_sizes(*train), progress.sources, {}, {}, &Progress::Source::examples));
   }
   const bool other_batches =
       has(changes, "train.global_batch_size") || has(changes, "train.global_batch_tokens") ||
@@ -183,8 +213,12 @@ void settle_resumed_settings(ChosenAdapter& resumed) {
   }
 
   std::erase_if(changes, [&](const Change& change) { return !obstacle(change, config); });
-  if (changes.empty()) return;
   for (Change& change : changes) change.how += fmt::format(" ({})", *obstacle(change, config));
+  if (config.data.eval.fraction) {
+    for (const auto& [key, how] : changed_limits(recorded_config(resumed), config))
+      changes.push_back({key, fmt::format("{} ({})", how, kHoldsOutTrained)});
+  }
+  if (changes.empty()) return;
   throw InputError(
       "cannot resume from {}, because a run cannot change this:{}\nUndo the change, or choose another output",
       resumed.location, listing(changes));
@@ -193,7 +227,7 @@ void settle_resumed_settings(ChosenAdapter& resumed) {
 Progress resume_under(const Config& config, const RunRecord& now, const TokenStore* train,
                       const ChosenAdapter& resumed, const Json& accepted, bool new_template) {
   const RunRecord& record = *resumed.record;
-  const Config before = with_recorded_settings(load_config("", {}), record.settings, resumed.location);
+  const Config before = recorded_config(resumed);
   const std::vector<Change> changes = all_changes(record, now, new_template);
 
   Progress progress = resumed.progress;
@@ -218,6 +252,14 @@ Progress resume_under(const Config& config, const RunRecord& now, const TokenSto
 
   if (other_tokens && progress.plan_start.step == progress.step && progress.plan_start.data.offset == 0)
     info("Epoch {} starts from the beginning of the new data", progress.plan_start.data.epoch + 1);
+  if (config.data.eval.fraction && other_tokens &&
+      fingerprint(record, "data.files") != fingerprint(now, "data.files") &&
+      has_lost_a_source(resumed.progress, progress)) {
+    warn(
+        "data.eval: the share is held out anew from data that has changed, so it may have records that were "
+        "trained on. "
+        "A file in data.eval avoids that");
+  }
   const bool other_loss =
       std::ranges::any_of(changes, [](const Change& change) { return change.key.starts_with("objective."); });
   if (other_tokens || other_loss || has(changes, "model.path")) progress.first_update.reset();

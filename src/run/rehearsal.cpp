@@ -83,13 +83,14 @@ PreparedData find_data(dist::Job& job, const Config& config, const ChosenAdapter
 }
 
 // Checks that the run could resume. A rehearsal may lack the base's hash, the compute type or the data. It
-// takes those from the checkpoint, so that they count as unchanged.
-void check_resume(dist::Job& job, const Config& config, const ChosenAdapter& start, const RunFolder& folder,
-                  const OpenedBase& base, const PreparedData& data, bool new_template) {
+// takes those from the checkpoint, so that they count as unchanged. Returns where the batch plan would start.
+Position check_resume(dist::Job& job, const Config& config, const ChosenAdapter& start,
+                      const RunFolder& folder, const OpenedBase& base, const PreparedData& data,
+                      bool new_template) {
   const std::optional<TokenStore> train(data.train);
   // Version 1 checkpoints do not record the number of examples, and only the data can count batches in
   // tokens.
-  if (!train && (start.progress.examples == 0 || config.train.global_batch_tokens)) return;
+  if (!train && (start.progress.examples == 0 || config.train.global_batch_tokens)) return {};
   RunRecord now{.settings = result_settings(config),
                 .fingerprints = start.record->fingerprints,
                 .base = base.identity.sampled.empty() ? start.record->base : base.identity};
@@ -101,8 +102,9 @@ void check_resume(dist::Job& job, const Config& config, const ChosenAdapter& sta
   }
   const bool is_own = dist::rank_zero_finds(
       job, [&] { return is_own_checkpoint(config.output, start.checkpoint->folder()); });
-  resume_under(config, now, train ? &*train : nullptr, start,
-               is_own && folder.config_is_as_written ? folder.settings : Json(), new_template);
+  return resume_under(config, now, train ? &*train : nullptr, start,
+                      is_own && folder.config_is_as_written ? folder.settings : Json(), new_template)
+      .plan_start;
 }
 
 }  // namespace
@@ -120,7 +122,8 @@ Rehearsal rehearse_training(dist::Job& job, const ChosenAdapter& start, const Ru
     if (options.obeys_time_limit) request.time_limit = config.train.time_limit;
     rehearsal.data = find_data(job, config, start, base, request);
   }
-  if (start.checkpoint) check_resume(job, config, start, folder, base, rehearsal.data, new_template);
+  if (start.checkpoint)
+    rehearsal.plan_start = check_resume(job, config, start, folder, base, rehearsal.data, new_template);
   const Vocabulary vocabulary = options.reads_data
                                     ? vocabulary_from_data(job, config, start, base, rehearsal.data)
                                     : vocabulary_from_config(job, config, start, base);

@@ -16,7 +16,8 @@ struct RehearsalOptions {
 struct Rehearsal {
   Config config;
   PreparedData data;
-  BuiltModel built;  // whose parameters have no values
+  BuiltModel built;     // whose parameters have no values
+  Position plan_start;  // as in Progress
 };
 
 // Rehearses `train`. `start` comes from choose_training_start(). The tokenized data is left in the cache.

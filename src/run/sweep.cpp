@@ -117,9 +117,9 @@ void Sweep::train_cohort(Cohort cohort, std::span<Member* const> members) {
   const TrainingPlan plan = plan_training(cohort.hardware, cohort.config, *cohort.model, cohort.workload);
   for (size_t set = 0; Member* member : members) {
     as_member(member->name, [&] {
+      member->launch->check_memory();
       member->launch->load(plan.memory.expert_size);
       member->launch->announce();
-      member->launch->check_memory();
     });
     for (const AdapterSet& own : member->launch->model().adapters())
       cohort.model->adapter(set++).parameters.share(own.parameters);

@@ -47,7 +47,7 @@ Workload training_workload(const Hardware& hardware, const Config& config, const
 }
 
 void announce_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
-                       int64_t steps) {
+                       const Progress& progress) {
   const int ranks = platform.job.size();
   const TokenStore& train = *stores.front();
   if (const int64_t examples = usual_examples(config, train); ranks > examples) {
@@ -57,10 +57,10 @@ void announce_training(const Platform& platform, const Config& config, const Mod
         ranks, examples, batch_key(config));
   }
   if (train.sources().size() > 1) {
-    for (const std::string& line : describe_batches(config, train)) info("{}", line);
+    for (const std::string& line : describe_batches(config, train, progress.plan_start)) info("{}", line);
   }
   info("Training {} parameters of a {} model for {} steps, on {} x {}", model.adapter().parameters.count(),
-       model.spec().type, steps, ranks, platform.info.name);
+       model.spec().type, progress.total_steps(config), ranks, platform.info.name);
   if (stores.front()->has_pairs() && !model.facts().can_share_prompts) info("{}", kPromptsAreNotShared);
 }
 

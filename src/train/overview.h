@@ -3,6 +3,7 @@
 
 #include "src/engine/memory_check.h"
 #include "src/engine/platform.h"
+#include "src/train/progress.h"
 
 namespace upcast {
 
@@ -22,7 +23,7 @@ Workload training_workload(const Hardware& hardware, const Config& config, const
 
 // Says what will be trained.
 void announce_training(const Platform& platform, const Config& config, const Model& model, Stores stores,
-                       int64_t steps);
+                       const Progress& progress);
 
 // Chooses the memory plan, and prints it.
 TrainingPlan plan_training(const Hardware& hardware, const Config& config, const Model& model,

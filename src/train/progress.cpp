@@ -36,8 +36,8 @@ void Progress::take_data(const Config& config, const TokenStore& train) {
   check_batch_tokens(config, train);
   examples = train.size();
   sources.clear();
-  for (const SourceShare& source : mixture_of(config, source_sizes(train)))
-    sources.push_back({source.examples, train.sources()[sources.size()].fingerprint});
+  for (size_t source = 0; source < train.sources().size(); ++source)
+    sources.push_back({train.size_of(source), train.sources()[source].fingerprint});
   const bool counts = config.train.global_batch_tokens && !config.train.max_steps;
   last_step_in_tokens = counts ? batches(config, train.token_counts()).last_step(config.train.epochs) : 0;
 }

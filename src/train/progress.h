@@ -31,8 +31,8 @@ struct Progress {
     int64_t examples = 0;
     std::string fingerprint;
   };
-  std::vector<Source> sources;  // of a mixture
-  Position plan_start;          // where the present data, order and batch size took over
+  std::vector<Source> sources;
+  Position plan_start;  // where the present data, order and batch size took over
   // Batches in tokens cannot be counted without the data, which a later command may lack or have changed.
   int64_t last_step_in_tokens = 0;  // that train.epochs gives
   Position position;                // as of the last save

@@ -32,9 +32,11 @@ TaskRunner::TaskRunner(const StoreRef& store, const Objective& objective, BatchS
   if (objective.needs().reference) kept_ = at::full({store_.size(), 2}, kUnknown, at::kFloat);
   if (objective.needs().survey == Survey::mismatched) {
     partners_.resize(store_.size());
-    for (const ExampleIndices& batch : first_epoch()) {
-      for (int64_t before = batch.back(); const int64_t example : batch)
-        partners_[example] = std::exchange(before, example);
+    const std::vector<ExampleIndices> batches = first_epoch();
+    for (int64_t before = batches.back().back(); const ExampleIndices& batch : batches) {
+      // In TRL, a short last batch may pair an example with itself. In tokens, any long example might.
+      if (batch.size() > 1 || !batch_size.in_tokens) before = batch.back();
+      for (const int64_t example : batch) partners_[example] = std::exchange(before, example);
     }
   }
   fingerprint_ = Hasher().add(store.fingerprint()).add_bytes(std::as_bytes(std::span(partners_))).hex();

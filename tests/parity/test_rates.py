@@ -59,7 +59,16 @@ def test_a_finished_wsd_run_is_extended_from_its_last_stable_step(make_job, warm
     planned = job.variant("planned", {"train.max_steps": 20, "optimizer.warmup_steps": steps})
     planned.run(ranks=None)
     compare.assert_identical_runs(job, planned)
-    assert job.checkpoint_steps() == [17, 20]
+    assert job.checkpoint_steps() == [7, 17, 20]
+
+
+def test_the_last_stable_step_outlives_an_extension_that_did_not_go_back_to_it(make_job):
+    job = make_job(
+        settings=optimizer_keys(schedule="wsd", decay_steps=3) | {"checkpoint.keep": 1, "data.eval": None}
+    )
+    job.run(ranks=None)
+    job.run(overrides={"train.max_steps": 20, "checkpoint.allow_changes": ["train.max_steps"]}, ranks=None)
+    assert job.checkpoint_steps() == [7, 17, 20]
 
 
 def test_lora_plus_under_wsd_follows_pefts_optimizer(make_job):

@@ -141,6 +141,45 @@ def test_new_weights_and_sources_need_permission_and_each_source_goes_on_where_i
     assert sorted(job.column("tokens")) == list(range(2, 30))
 
 
+def test_weights_that_come_and_go_leave_the_length_of_the_run(tmp_path):
+    job = of_lengths(tmp_path, [range(2, 10), range(10, 18)], [None, None], {"train.max_steps": None})
+    job.run(overrides={"train.stop_after_steps": 6})
+    job.allowing({"data.train": reweighted(job, 1, 1)}, {"train.stop_after_steps": 12})
+    assert "The run is 16 update(s)" in job.allowing({"data.train": job.settings["data.train"]}).stderr
+    assert job.summary()["steps"] == 16
+
+
+def test_a_lone_source_goes_on_where_it_was_when_another_joins(tmp_path):
+    job = of_lengths(tmp_path, [range(2, 10), range(10, 14)], [1, 1], {"train.max_steps": None})
+    job.run(overrides={"data.train": tmp_path / "a.jsonl", "train.stop_after_steps": 4})
+    result = job.run(overrides={ALLOW: ["data.train"]})
+    assert sorted(job.column("tokens")[:12]) == list(range(2, 14))
+    assert f"The run is {job.summary()['steps']} update(s)" in result.stderr
+
+
+def test_a_held_out_share_is_not_drawn_again_without_a_word(tmp_path):
+    job = of_lengths(tmp_path, [range(2, 22), range(22, 30)], [1, 1], {"data.eval": 0.25})
+    first, second = job.settings["data.train"]
+    job.run(overrides={"data.train": [first], "train.stop_after_steps": 2})
+    refused = job.allowing({"data.train": [first | {"limit": 12}]}, status=2)
+    assert "examples that were trained on would be held out" in refused.stderr
+    assert (
+        "held out anew"
+        not in job.allowing({"data.train": [first, second]}, {"train.stop_after_steps": 4}).stderr
+    )
+    write_jsonl(first["path"], counting(0, 30))
+    assert "held out anew" in job.run(overrides={ALLOW: ["data.train"]}).stderr
+
+
+def test_the_plan_allows_for_a_long_example_that_fills_the_batch(tmp_path):
+    job = of_lengths(tmp_path, [[60], [3] * 40], [1000, 1], {"train.global_batch_size": 16})
+    uniform = job.variant(
+        "uniform", {"data.train": write_jsonl(tmp_path / "long.jsonl", [{"input_ids": [7] * 60}] * 16)}
+    )
+    mixed, expected = (re.search(r"activations .*", each.run("plan").stdout)[0] for each in (job, uniform))
+    assert mixed == expected
+
+
 def test_a_run_changes_between_examples_and_tokens_and_sees_each_example_once(tmp_path):
     job = of_lengths(
         tmp_path, [range(2, 30)], [None], {"train.max_steps": None, "train.global_batch_size": 2}
