@@ -111,8 +111,7 @@ bool is_allowed(const Change& change, const Config& config, const RunRecord& now
 // shuffled together have no places of their own.
 std::vector<Cursor> carried_cursors(const Progress& progress, const Position& reached,
                                     const TokenStore& train, bool other_examples) {
-  const std::vector<Cursor> before =
-      progress.sources.size() == 1 ? std::vector{reached.data} : reached.sources;
+  std::vector<Cursor> before = progress.sources.size() == 1 ? std::vector{reached.data} : reached.sources;
   if (!other_examples || before.empty()) return before;
   std::vector<Cursor> cursors;
   for (const SourceStore& source : train.sources()) {

@@ -8,7 +8,7 @@ import sys
 
 import h5py
 import pytest
-from harness.launch import ROOT, Job, read_jsonl, write_jsonl
+from harness.launch import ROOT, Job, write_jsonl
 from harness.requirements import require_hub_model, require_module
 from harness.text import CHAT_MODEL, read_examples
 

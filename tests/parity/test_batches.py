@@ -1,4 +1,4 @@
-"""Batches in tokens, mixed sources, and evaluations and checkpoints by epoch, against PEFT, TRL and Trainer."""
+"""Batches in tokens, mixed sources, and evaluating and saving by epoch, against PEFT, TRL and Trainer."""
 
 import itertools
 import re
