@@ -7,7 +7,7 @@ import torch
 from harness import compare, reference
 from harness.classifiers import make_labelled
 from harness.families import DISTINCT
-from harness.launch import PROGRAM
+from harness.launch import PROGRAM, write_jsonl
 from harness.models import read_tensors
 from harness.preferences import with_objective
 
@@ -123,4 +123,21 @@ def test_a_decomposed_start_with_its_own_rates_is_that_of_the_cpu(make_job, monk
     assert (
         compare.relative_error(read_tensors(job.merged), read_tensors(on_cpu.merged))
         < compare.LOGITS_TOLERANCE
+    )
+
+
+def test_each_sources_loss_costs_no_wait_for_the_device(make_job):
+    job = make_job(settings={"train.max_steps": 3, "data.eval": None})
+    masked = write_jsonl(
+        job.folder / "masked.jsonl", [{"input_ids": [5, 6], "labels": [-100, -100]}, {"input_ids": [7, 8]}]
+    )
+    files = [masked, job.settings["data.train"]]
+    plain, mixed = (
+        job.variant(name, {"data.train": data})
+        for name, data in [("plain", files), ("mixed", [{"path": file} for file in files])]
+    )
+    assert host_waits(mixed.run(ranks=None)) == host_waits(plain.run(ranks=None))
+    assert mixed.column("loss") == plain.column("loss")
+    assert mixed.column("loss/train")[1:] == pytest.approx(
+        plain.column("loss")[1:], rel=compare.LOSS_TOLERANCE
     )
