@@ -107,6 +107,11 @@ void weigh_best_step(const ReportedRun& run, double result, Verdict& verdict) {
     verdict.advice =
         "No evaluated step was better. Check that data.eval is like data.train, and try another "
         "optimizer.learning_rate.";
+    if (*best < result) {
+      append(verdict.advice,
+             fmt::format("Step {:.0f} comes nearest, with {}, and checkpoint.result=best would take it.",
+                         *step, loss_number(*best)));
+    }
     return;
   }
   if (static_cast<int64_t>(*step) == run.result_step()) {
