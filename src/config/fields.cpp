@@ -4,9 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <cmath>
-#include <cstdlib>
 
 #include "src/config/limits.h"
 #include "src/config/shapes.h"
@@ -18,31 +16,6 @@ namespace {
 using Kind = YamlNode::Kind;
 using fields::shaped;
 using std::chrono::milliseconds;
-
-std::string lower(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
-// YAML allows 1_000 and +1.
-template <class T>
-std::optional<T> parse_number(std::string text) {
-  if (text.starts_with('_')) return std::nullopt;
-  std::erase(text, '_');
-  if (text.starts_with('+')) text.erase(0, 1);
-  T value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return value;
-}
-
-bool is_whole(double value) {
-  return value == std::floor(value) && std::abs(value) < 9e15;
-}
-
-Json number_json(double value) {
-  return is_whole(value) ? Json(static_cast<int64_t>(value)) : Json(value);
-}
 
 template <class T, class U>
 bool assign(T& target, std::optional<U> value) {
@@ -198,51 +171,6 @@ Field choices(std::vector<Enum>& value) {
 }
 
 }  // namespace
-
-bool Given::is(std::string_view word) const {
-  return node.kind == Kind::scalar && lower(node.text) == word;
-}
-
-std::optional<std::string> Given::text() const {
-  if (node.text.empty()) return std::nullopt;
-  return node.text;
-}
-
-std::optional<bool> Given::boolean() const {
-  if (is("true") || is("yes") || is("on")) return true;
-  if (is("false") || is("no") || is("off")) return false;
-  return std::nullopt;
-}
-
-std::optional<double> Given::number() const {
-  const auto value = parse_number<double>(node.text);
-  return value && std::isfinite(*value) ? value : std::nullopt;
-}
-
-std::optional<int64_t> Given::integer(int64_t minimum, int64_t maximum) const {
-  auto value = parse_number<int64_t>(node.text);
-  if (const auto real = number(); !value && real && is_whole(*real)) value = static_cast<int64_t>(*real);
-  if (value ? *value > maximum : number().value_or(0) >= static_cast<double>(maximum))
-    throw InputError("{} is over the limit of {}", node.describe(), maximum);
-  return value && *value >= minimum ? value : std::nullopt;
-}
-
-std::optional<fs::path> Given::path() const {
-  if (!text()) return std::nullopt;
-  const char* home = std::getenv("HOME");
-  const bool in_home = home != nullptr && node.text.starts_with("~/");
-  const fs::path full =
-      (in_home ? fs::path(home) / node.text.substr(2) : base / node.text).lexically_normal();
-  return full.has_filename() ? full : full.parent_path();
-}
-
-std::vector<Given> Given::items() const {
-  if (node.kind != Kind::list) return {*this};
-  std::vector<Given> all;
-  all.reserve(node.items.size());
-  for (const YamlNode& item : node.items) all.push_back({item, base});
-  return all;
-}
 
 namespace fields {
 

@@ -8,25 +8,9 @@
 #include <vector>
 
 #include "src/config/config.h"
-#include "src/config/yaml.h"
-#include "src/support/files.h"
+#include "src/config/given.h"
 
 namespace upcast {
-
-// A YAML value as the user gave it. Each accessor returns nullopt if the value is not of that type.
-struct Given {
-  const YamlNode& node;
-  const fs::path& base;  // the folder that relative paths start from
-
-  bool is(std::string_view word) const;
-  std::optional<std::string> text() const;  // not empty
-  std::optional<bool> boolean() const;
-  std::optional<double> number() const;  // finite
-  std::optional<int64_t> integer(int64_t minimum,
-                                 int64_t maximum = std::numeric_limits<int32_t>::max()) const;
-  std::optional<fs::path> path() const;
-  std::vector<Given> items() const;  // of a list; any other value is a list of one
-};
 
 struct Field {
   using Get = std::function<Json()>;

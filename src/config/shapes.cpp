@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "src/config/given.h"
+
 namespace upcast::shapes {
 namespace {
 
 bool is_numeric(const Json& shape) {
   const Json types = shape.value("type", Json());
   return shape.contains("pattern") && types.is_array() && (types[0] == "number" || types[0] == "integer");
-}
-
-Json plain_number(double value) {
-  return value == std::floor(value) && value < 9e15 ? Json(static_cast<int64_t>(value)) : Json(value);
 }
 
 }  // namespace
@@ -105,7 +103,7 @@ Json bounded(Json shape, double least, double most) {
     for (Json& part : shape) part = bounded(part, least, most);
     return shape;
   }
-  if (most < shape.value("maximum", HUGE_VAL)) shape["maximum"] = plain_number(most);
+  if (most < shape.value("maximum", HUGE_VAL)) shape["maximum"] = number_json(most);
   if (least > 0 && shape.erase("exclusiveMinimum") > 0) {
     shape["minimum"] = least;
   } else if (least > 0) {

@@ -43,6 +43,11 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 60
 
 
+def printable(text: str) -> str:
+    """On one line, with escapes for the characters that a terminal would act on."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def brief(value: object) -> str:
     """A user's value for a message: short, with control characters escaped."""
     text = _BRIEF.repr(str(value) if isinstance(value, str) else value)

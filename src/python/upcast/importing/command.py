@@ -12,11 +12,11 @@ from pathlib import Path
 
 import yaml
 
-from ..data import InputError, Json, brief
+from ..data import InputError, Json, brief, printable
 from . import axolotl, checks, llama_factory, llama_factory_v1, trl
 from .account import Account, Keys, Kind
 from .reading import SECTIONS, TOOLS, read_map, recognise
-from .writing import account_lines, config_text, printable
+from .writing import account_lines, config_text
 
 BAD_INPUT = 2
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ..data import Json
+from ..data import Json, printable
 from .account import Account, Kind, as_number
 from .reading import SECTIONS
 
@@ -35,10 +35,6 @@ class _Dumper(yaml.SafeDumper):  # type: ignore[misc]
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(dict, _Dumper.represent_map)
-
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def settings_text(settings: Json) -> str:

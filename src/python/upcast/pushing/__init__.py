@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ..data import InputError
+from ..data import InputError, printable
 from .contents import read_contents
 
 _DESCRIPTION = """\
@@ -58,8 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _say(text: str) -> None:
-    shown = (each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
-    print("".join(shown), file=sys.stderr)
+    print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr)
 
 
 def _push(arguments: argparse.Namespace) -> None:

@@ -8,6 +8,8 @@ import threading
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
+from ..data import printable
+
 NOTHING_IS_LOST = (
     "Training does not wait for it. What it misses is sent when it is back, "
     "or by the same command later, even of a finished run"
@@ -60,9 +62,8 @@ class Messages:
         self._first_warning = threading.Lock()
 
     def info(self, text: str) -> None:
-        line = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
         with suppress(OSError):  # nobody reads the output of a job that was killed
-            os.write(self._descriptor, f"{self._erase}{line}\n".encode())
+            os.write(self._descriptor, f"{self._erase}{printable(text)}\n".encode())
 
     def warn(self, text: str) -> None:
         if self._first_warning.acquire(blocking=False):
