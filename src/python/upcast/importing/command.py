@@ -77,7 +77,7 @@ def _split_overrides(words: list[str]) -> tuple[Json, Json, list[str]]:
             value = text
         if key in ("output", "cache_dir") or "." in key or key == "sweep":
             if key.partition(".")[0] not in SECTIONS:
-                raise InputError(f"{brief(key)} is not a key of Upcast's. `upcast train --help` lists them.")
+                raise InputError(f"{brief(key)} is not a key of Upcast's. `upcast config --help` lists them.")
             ours[key] = value
             our_words.append(word)
         else:
